@@ -1,0 +1,51 @@
+#pragma once
+
+#include "pptrain/comm/world.hpp"
+#include "pptrain/core/backend.hpp"
+
+namespace pptrain {
+
+/// A device buffer that transfers and operations take turns on. Neither waits for the other unless they meet here.
+class Mailbox {
+ public:
+  explicit Mailbox(const Tensor& buffer) : buffer_(buffer) {}
+  Mailbox(const Mailbox&) = delete;
+  Mailbox& operator=(const Mailbox&) = delete;
+  virtual ~Mailbox() = default;
+
+  /// Both start after the operations before the last release. Two ranks must list their transfers in the same order.
+  virtual void send(int64_t rows, int to_rank) = 0;
+  virtual void receive(int64_t rows, int from_rank) = 0;
+
+  /// Operations from here on wait for the last transfer.
+  virtual void acquire() = 0;
+  /// Transfers from here on wait for the operations so far.
+  virtual void release() = 0;
+
+  const Tensor& buffer() const { return buffer_; }
+
+ private:
+  Tensor buffer_;
+};
+
+/// Carries tensors between ranks.
+class Transport {
+ public:
+  Transport() = default;
+  Transport(const Transport&) = delete;
+  Transport& operator=(const Transport&) = delete;
+  virtual ~Transport() = default;
+
+  virtual std::string description() const = 0;
+  virtual std::unique_ptr<Mailbox> open(const Tensor& buffer) = 0;
+  /// All ranks call it once. Those that name the same stage are replicas of each other.
+  virtual void join_replicas(int stage) = 0;
+  /// Sums a [1, count] f32 tensor over the replicas, in order with the backend's operations.
+  virtual void sum_replicas(const Tensor& tensor) = 0;
+};
+
+/// Through host memory, for any backend.
+std::unique_ptr<Transport> make_mpi_transport(World& world, Backend& backend);
+std::unique_ptr<Transport> make_nccl_transport(World& world, Backend& cuda_backend);
+
+}  // namespace pptrain

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "pptrain/core/files.hpp"
+#include "pptrain/core/layout.hpp"
+
+namespace pptrain {
+
+// An empty optional stands for "auto". The defaults are in the table of keys, src/config/keys.cpp.
+
+struct ModelSettings {
+  std::string path;
+  Quantization quantization{};
+  std::optional<DType> precision;
+};
+
+struct LoraSettings {
+  int rank{};
+  double alpha{};
+  double dropout{};
+  std::optional<std::vector<std::string>> targets;  ///< empty for "all"
+  std::optional<fs::path> init_from;
+};
+
+struct DataSource {
+  fs::path path;
+  double eval_fraction{};
+};
+
+struct TrainSettings {
+  double epochs{};
+  std::optional<int64_t> steps;  ///< replaces epochs
+  int64_t max_length{};
+  bool cut_freely{};
+  std::optional<int64_t> tokens_per_step;
+  std::optional<int64_t> examples_per_step;  ///< replaces tokens_per_step
+  bool shuffle{};
+  uint64_t seed{};
+  std::optional<int64_t> eval_every;
+};
+
+enum class RateSchedule : uint8_t { cosine, linear, constant };
+
+struct OptimizerSettings {
+  double learning_rate{};
+  RateSchedule schedule{};
+  std::optional<int64_t> warmup_steps;
+  std::array<double, 2> betas{};
+  double epsilon{};
+  double weight_decay{};
+  double clip_norm{};
+};
+
+struct HardwareSettings {
+  std::optional<DeviceKind> device;
+  std::optional<int64_t> stages;
+  std::optional<int64_t> micro_batch_tokens;
+  std::optional<Retention> retention;
+  std::vector<int64_t> memory_limits;  ///< none, one for all ranks, or one for each
+  double timeout_seconds{};
+};
+
+struct Config {
+  fs::path output_dir;
+  ModelSettings model;
+  LoraSettings lora;
+  std::vector<DataSource> data;
+  std::vector<DataSource> eval_data;
+  TrainSettings train;
+  OptimizerSettings optimizer;
+  HardwareSettings hardware;
+
+  std::set<std::string, std::less<>> given;  ///< the keys that the user set
+};
+
+/// Every key at its default; the required ones are empty.
+Config default_config();
+/// Reads a TOML file, then applies `--set` arguments of the form table.key=value.
+Config load_config(const fs::path& file, const std::vector<std::string>& overrides);
+/// A Markdown table of every key.
+std::string config_reference();
+
+}  // namespace pptrain

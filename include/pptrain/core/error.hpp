@@ -1,0 +1,34 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <stdexcept>
+#include <utility>
+
+namespace pptrain {
+
+/// The config, data, model or machine cannot be used. The message gives the cause and the remedy.
+class Refusal : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+template <class... Args>
+[[noreturn]] void refuse(fmt::format_string<Args...> format, Args&&... args) {
+  throw Refusal(fmt::format(format, std::forward<Args>(args)...));
+}
+
+/// For what goes wrong after a job was accepted.
+template <class... Args>
+[[noreturn]] void fail(fmt::format_string<Args...> format, Args&&... args) {
+  throw std::runtime_error(fmt::format(format, std::forward<Args>(args)...));
+}
+
+/// Guards a promise between parts of the program, never a user's input.
+inline void expect(bool holds, const char* promise) {
+  if (!holds) throw std::logic_error(fmt::format("internal error, please report it: expected {}", promise));
+}
+
+inline int exit_status_of(const std::exception& error) { return dynamic_cast<const Refusal*>(&error) ? 2 : 1; }
+
+}  // namespace pptrain

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "pptrain/config/config.hpp"
+#include "pptrain/core/random.hpp"
+#include "pptrain/data/examples.hpp"
+
+namespace pptrain {
+
+std::vector<int64_t> shuffled_order(int64_t count, RandomKey key);
+
+/// Which examples each step trains on. It follows from the job alone. An epoch's last step may be short.
+class StepPlan {
+ public:
+  /// `examples` must outlive it.
+  StepPlan(const Examples& examples, const TrainSettings& settings);
+
+  int64_t steps() const { return steps_; }
+  /// No step has more.
+  int64_t most_tokens() const;
+  /// `step` counts from 1, and must not fall from one call to the next.
+  Examples batch(int64_t step);
+
+ private:
+  struct Epoch {
+    int64_t index = 0;
+    int64_t steps_before = 0;
+    std::vector<int64_t> order;
+    std::vector<int64_t> step_ends;  ///< places in `order`
+  };
+  Epoch plan_epoch(int64_t index, int64_t steps_before) const;
+
+  const Examples& examples_;
+  TrainSettings settings_;
+  int64_t tokens_per_step_;
+  int64_t steps_ = 0;
+  Epoch current_;
+};
+
+}  // namespace pptrain

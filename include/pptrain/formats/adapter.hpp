@@ -1,0 +1,53 @@
+#pragma once
+
+// LoRA adapters in PEFT's format.
+
+#include <bitset>
+#include <functional>
+
+#include "pptrain/formats/model_files.hpp"
+#include "pptrain/formats/model_spec.hpp"
+#include "pptrain/formats/safetensors.hpp"
+
+namespace pptrain {
+
+struct AdapterSpec {
+  int rank = 0;
+  double alpha = 0;
+  double dropout = 0;
+  std::bitset<16> targets;  ///< by position in ModelSpec::projections()
+
+  float scale() const { return static_cast<float>(alpha / rank); }
+};
+
+/// An adapter computes B x A x input.
+enum class LoraFactor : uint8_t { a, b };
+
+struct AdapterTensor {
+  MatrixShape shape;
+  int layer = 0;
+  LoraFactor factor = LoraFactor::a;
+};
+
+std::string adapter_tensor_name(const Projection& projection, int layer, LoraFactor factor);
+std::vector<AdapterTensor> adapter_tensors(const ModelSpec& model, const AdapterSpec& adapter);
+
+class AdapterReader {
+ public:
+  AdapterReader(const fs::path& folder, const ModelSpec& model);
+
+  const AdapterSpec& spec() const { return spec_; }
+  std::vector<float> read(const AdapterTensor& tensor) const { return stored(tensor).read_floats(); }
+
+ private:
+  StoredMatrix stored(const AdapterTensor& tensor) const;
+
+  AdapterSpec spec_;
+  SafetensorsReader weights_;
+};
+
+/// Writes the adapter one tensor at a time, with the model's tokenizer. `folder` appears whole or not at all.
+void write_adapter(const fs::path& folder, ModelFiles& base, const ModelSpec& model, const AdapterSpec& adapter,
+                   const std::function<std::vector<float>(const AdapterTensor&)>& values_of);
+
+}  // namespace pptrain

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <set>
+
+#include "pptrain/formats/model_files.hpp"
+#include "pptrain/formats/model_spec.hpp"
+#include "pptrain/formats/safetensors.hpp"
+
+namespace pptrain {
+
+/// Where a model's frozen weights come from.
+class WeightSource {
+ public:
+  WeightSource() = default;
+  WeightSource(const WeightSource&) = delete;
+  WeightSource& operator=(const WeightSource&) = delete;
+  virtual ~WeightSource() = default;
+
+  virtual bool has(const std::string& name) const = 0;
+  virtual StoredMatrix matrix(const std::string& name, int64_t rows, int64_t columns) = 0;
+};
+
+/// A model's safetensors shards. A shard is opened, and downloaded, only when a tensor in it is asked for.
+class Checkpoint final : public WeightSource {
+ public:
+  explicit Checkpoint(ModelFiles& files);
+
+  bool has(const std::string& name) const override { return shard_of_.contains(name); }
+  StoredMatrix matrix(const std::string& name, int64_t rows, int64_t columns) override;
+  /// The type that the weights really have; config.json is not always right about it.
+  DType stored_type(const ModelSpec& spec);
+  /// Refuses tensors that the model would silently leave out, such as biases or further layers.
+  void check_all_used(const ModelSpec& spec) const;
+  void open_all_shards();
+
+ private:
+  const SafetensorsReader& open(const std::string& shard);
+
+  ModelFiles& files_;
+  std::map<std::string, std::string> shard_of_;
+  std::map<std::string, SafetensorsReader> shards_;
+};
+
+}  // namespace pptrain

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "pptrain/core/files.hpp"
+#include "pptrain/core/tensor.hpp"
+
+namespace pptrain {
+
+/// A matrix inside an open file. A vector counts as one row.
+struct StoredMatrix {
+  const File* file = nullptr;
+  int64_t offset = 0;
+  DType type = DType::f32;
+  int64_t rows = 0;
+  int64_t columns = 0;
+
+  int64_t row_bytes() const { return columns * size_of(type); }
+  std::vector<std::byte> read_rows(int64_t first, int64_t count) const;
+  std::vector<float> read_floats() const;
+};
+
+class SafetensorsReader {
+ public:
+  explicit SafetensorsReader(const fs::path& path);
+
+  std::vector<std::string> names() const;
+  /// Refuses a tensor that is missing, has another shape or is no float. `shape_source` is what promised the shape.
+  StoredMatrix matrix(const std::string& name, int64_t rows, int64_t columns, std::string_view shape_source) const;
+
+ private:
+  struct Entry {
+    std::string type;
+    std::vector<int64_t> shape;
+    int64_t begin;
+    int64_t end;
+  };
+
+  File file_;
+  std::map<std::string, Entry> entries_;
+};
+
+struct MatrixShape {
+  std::string name;
+  int64_t rows = 0;
+  int64_t columns = 0;
+};
+
+/// The start of a file whose f32 matrices follow in this order.
+std::string safetensors_header(const std::vector<MatrixShape>& matrices);
+
+}  // namespace pptrain

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <map>
+
+#include "pptrain/model/setup.hpp"
+
+namespace pptrain {
+
+struct Parameter {
+  Tensor value;     ///< in the device's precision
+  Tensor gradient;  ///< f32
+};
+
+/// The trained numbers of one rank, in flat tensors so that one operation covers them all, and by name.
+class AdapterStore {
+ public:
+  AdapterStore(const Placement& place, int layers);
+
+  /// The A matrices of a product's projections, one below the other.
+  Parameter take_stacked_a(std::span<const Projection> projections, int layer);
+  Parameter take_b(const Projection& projection, int layer);
+
+  const TrainedState& state() const { return state_; }
+  void clear(Backend& backend) const;
+  /// Both use the shape that PEFT stores.
+  void write(Backend& backend, const MatrixShape& tensor, std::span<const float> values) const;
+  std::vector<float> read(Backend& backend, const MatrixShape& tensor) const;
+
+ private:
+  struct Place {
+    int64_t offset;
+    int64_t rows;
+    int64_t columns;
+
+    Tensor in(const Tensor& flat) const { return flat.column_range(offset, rows * columns).reshaped(rows, columns); }
+  };
+  Parameter parameter_at(const Place& place) const { return {place.in(state_.working), place.in(state_.gradient)}; }
+  Place take(std::string name, int64_t rows, int64_t columns);
+
+  int64_t rank_;
+  TrainedState state_;
+  int64_t taken_ = 0;
+  std::map<std::string, Place> places_;
+};
+
+/// PEFT's default: A uniform within 1 / sqrt(inputs), and B zero.
+std::vector<float> initial_values(const AdapterTensor& tensor, uint64_t seed);
+
+}  // namespace pptrain

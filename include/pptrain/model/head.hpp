@@ -1,0 +1,40 @@
+#pragma once
+
+#include <optional>
+
+#include "pptrain/model/loader.hpp"
+#include "pptrain/model/setup.hpp"
+
+namespace pptrain {
+
+/// Where the gradient of the loss goes, and the weight of one target in it.
+struct LossGradient {
+  Tensor hidden;
+  float scale = 0;
+};
+
+/// The final norm, the head and the loss, on target tokens only and in chunks, so that full logits never exist.
+class Head {
+ public:
+  Head(const Placement& place, int64_t chunk_tokens);
+
+  void load(const Loader& loader, const ModelSpec& spec) const;
+  /// Adds the targets' losses to `total`. The backward pass follows each chunk at once, while its logits exist.
+  void run(Backend& backend, const Tensor& hidden, std::span<const int32_t> target_rows,
+           std::span<const int32_t> target_labels, const Tensor& total,
+           const std::optional<LossGradient>& gradient) const;
+
+ private:
+  int vocabulary_;
+  RmsNorm norm_;
+  Tensor weights_;  ///< [vocabulary rounded up with zeros, hidden]
+  Tensor rows_;     ///< [1, tokens] i32
+  Tensor labels_;   ///< [1, tokens] i32
+  Tensor losses_;   ///< [1, tokens] f32
+  Tensor picked_;   ///< [chunk, hidden], as are the next two
+  Tensor normalized_;
+  Tensor picked_gradient_;
+  Tensor logits_;
+};
+
+}  // namespace pptrain

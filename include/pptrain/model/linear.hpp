@@ -1,0 +1,60 @@
+#pragma once
+
+#include "pptrain/model/adapter_store.hpp"
+#include "pptrain/model/loader.hpp"
+
+namespace pptrain {
+
+/// What a linear layer's backward pass needs from its forward pass.
+struct LinearInput {
+  LinearInput() = default;
+  LinearInput(const Placement& place, Purpose purpose, Product product);
+  LinearInput top(int64_t rows) const;
+
+  Operand operand;  ///< [tokens, inputs]
+  Tensor low_rank;  ///< [tokens, adapted projections * rank]: the input times each A
+};
+
+/// One product with frozen weights, and the LoRA adapters of the projections that are stacked in it.
+class Linear {
+ public:
+  Linear(const Placement& place, AdapterStore& store, Product product, int layer);
+
+  void load(const Loader& loader) const;
+
+  /// Fills input.low_rank. It is all that a backward pass needs, where the result is not.
+  void reduce(const Pass& pass, const LinearInput& input) const;
+  Pending forward(const Pass& pass, const LinearInput& input, const Tensor& result) const;
+
+  void add_adapter_gradients(const Pass& pass, const LinearInput& input, const Operand& result_gradient) const;
+  /// Adds the adapters' gradients too. `input_gradient` may be the input's own memory.
+  Pending backward(const Pass& pass, const LinearInput& input, const Operand& result_gradient,
+                   const Tensor& input_gradient) const;
+
+ private:
+  struct Adapter {
+    int64_t first_output;
+    int64_t first_rank;  ///< its rows in the stacked A
+    Parameter b;
+    DropoutMask mask;
+
+    int64_t rank() const { return b.value.columns; }
+    Tensor outputs_in(const Tensor& result) const { return result.column_range(first_output, b.value.rows); }
+    Tensor ranks_in(const Tensor& low_rank) const { return low_rank.column_range(first_rank, rank()); }
+    Tensor rows_in(const Tensor& stacked_a) const { return stacked_a.row_range(first_rank, rank()); }
+  };
+
+  bool drops(const Pass& pass) const {
+    return pass.training && !adapters_.empty() && adapters_[0].mask.probability > 0;
+  }
+  static Tensor dropped(const Pass& pass, const Adapter& adapter, const Tensor& input);
+
+  std::vector<Projection> projections_;
+  int layer_;
+  float scale_;
+  FrozenMatrix frozen_;
+  Parameter a_;
+  std::vector<Adapter> adapters_;
+};
+
+}  // namespace pptrain

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "pptrain/core/backend.hpp"
+#include "pptrain/formats/checkpoint.hpp"
+
+namespace pptrain {
+
+/// Streams frozen weights to the device a slice at a time, so that the host never holds a whole matrix.
+struct Loader {
+  Backend& backend;
+  WeightSource& source;
+  Tensor staging;  ///< on the device, for weights on their way to being quantized
+
+  void load(const std::string& name, const Tensor& destination) const;
+  void load(const std::string& name, const FrozenMatrix& destination) const;
+};
+
+}  // namespace pptrain

@@ -1,0 +1,59 @@
+#pragma once
+
+#include "pptrain/core/arena.hpp"
+#include "pptrain/core/backend.hpp"
+#include "pptrain/formats/adapter.hpp"
+
+namespace pptrain {
+
+/// The model as it is trained.
+struct ModelSetup {
+  ModelSpec spec;
+  AdapterSpec adapter;
+  Quantization quantization = Quantization::nf4;
+
+  /// Ranks are stored rounded up, for aligned products. The extra weights are zero, and so are their gradients.
+  int64_t stored_rank() const { return round_up(adapter.rank, 8); }
+  /// The adapted projections of one product.
+  std::vector<Projection> adapted(Product product) const;
+  int64_t inputs(Product product) const;
+  int64_t outputs(Product product) const;
+};
+
+/// Where, and at which size, the model's tensors are laid out.
+struct Placement {
+  const ModelSetup& model;
+  Arena& arena;
+  DType precision;
+  int64_t tokens;  ///< a micro-batch's capacity
+
+  Tensor per_token(Purpose purpose, int64_t width) const { return arena.take(purpose, precision, tokens, width); }
+};
+
+/// Buffers that every layer of a stage uses in turn.
+struct Scratch {
+  Scratch(const Placement& place, int64_t expansion_bytes);
+
+  Tensor expansion;  ///< a slice of frozen weights; while loading, a slice of the checkpoint
+  Tensor branch;     ///< forward, what is added to the residual; backward, the attention output's gradient
+  Tensor qkv_gradient;
+  Tensor attention;
+  Tensor low_rank_gradient;
+  Tensor dropped;
+  Tensor rope_table;  ///< constant
+};
+
+/// One micro-batch on its way through a stage.
+struct Pass {
+  Backend& backend;
+  const Scratch& scratch;
+  Tensor positions;
+  Tensor token_keys;
+  bool training;
+
+  int64_t rows() const { return positions.columns; }
+  /// The start of a buffer, as one row of `width` for each token.
+  Tensor view(const Tensor& buffer, int64_t width) const { return buffer.reshaped(rows(), width); }
+};
+
+}  // namespace pptrain

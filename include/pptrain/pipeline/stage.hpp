@@ -1,0 +1,81 @@
+#pragma once
+
+#include "pptrain/comm/transport.hpp"
+#include "pptrain/data/micro_batch.hpp"
+#include "pptrain/model/embedding.hpp"
+#include "pptrain/pipeline/stage_memory.hpp"
+#include "pptrain/schedule/schedule.hpp"
+
+namespace pptrain {
+
+/// This rank's share of sums that run over the whole job.
+struct StageTotals {
+  double loss = 0;
+  double gradient_squares = 0;
+};
+
+/// One rank's part of the pipeline. It takes all its device memory when it is built.
+class Stage {
+ public:
+  Stage(const ModelSetup& model, const Layout& layout, int rank, Backend& backend, Transport& transport);
+
+  /// Reads the frozen weights. The adapter is zero until it is written.
+  void load(WeightSource& source);
+  const AdapterStore& adapters() const { return memory_.adapters; }
+
+  /// Leaves the gradient of the mean loss over `batch_targets` targets, summed over the replicas.
+  StageTotals train(std::span<const MicroBatch> micro_batches, int64_t batch_targets);
+  StageTotals evaluate(std::span<const MicroBatch> micro_batches);
+  void update(const AdamWStep& step) { backend_.update(memory_.adapters.state(), step); }
+
+ private:
+  /// Mailboxes that micro-batches take in turn.
+  class Ring {
+   public:
+    Ring(Transport& transport, std::span<const Tensor> buffers);
+    Mailbox& operator[](int micro_batch) const { return *mailboxes_[micro_batch % mailboxes_.size()]; }
+    void acquire_all() const;
+
+   private:
+    std::vector<std::unique_ptr<Mailbox>> mailboxes_;
+  };
+  struct Range {
+    const RangeMemory& memory;
+    Ring inputs;
+    Ring outputs;
+    Ring gradients;
+  };
+  struct Work {
+    const Range& range;
+    const MicroBatch& tokens;
+    int number;
+    std::optional<float> target_weight;  ///< set in training
+
+    const Slot& slot() const { return range.memory.slots[number % range.memory.slots.size()]; }
+    Tensor in(const Ring& ring) const { return ring[number].buffer().top(tokens.rows()); }
+    Tensor input_of(size_t layer) const;
+  };
+
+  void run(const Schedule& schedule, std::span<const MicroBatch> micro_batches, std::optional<float> target_weight);
+  void perform(const Action& action, const Work& work);
+  Pass pass_of(const Work& work) const;
+  Activations activations_of(const Work& work, size_t layer) const;
+  void forward(const Work& work, size_t layers);
+  void backward(const Work& work, size_t layers);
+  void run_every_shape();
+  StageTotals take_totals();
+
+  ModelSpec spec_;
+  Layout layout_;
+  int rank_;
+  Backend& backend_;
+  Transport& transport_;
+  int64_t bytes_;
+  DeviceMemory block_;
+  Arena arena_;
+  StageMemory memory_;
+  std::map<int, Range> ranges_;
+  std::optional<Embedding> embedding_;
+};
+
+}  // namespace pptrain

@@ -1,0 +1,140 @@
+// Each task takes one sequence and walks its queries in blocks, so that the scores of a block stay in the cache.
+// oneDNN runs a product on the calling thread when it is called from a parallel region.
+
+#include <algorithm>
+
+#include "cpu_backend.hpp"
+#include "rows.hpp"
+
+namespace pptrain::cpu {
+namespace {
+
+constexpr int64_t block_rows = 64;
+
+struct Sequence {
+  int64_t first;
+  int64_t length;
+};
+
+/// Longest first, so that the threads end together.
+std::vector<Sequence> sequences_of(const Tensor& positions) {
+  std::vector<Sequence> sequences;
+  for (int64_t token = 0; token < positions.columns; ++token) {
+    if (positions.row<int32_t>()[token] == 0) sequences.push_back({token, 0});
+    ++sequences.back().length;
+  }
+  std::ranges::stable_sort(sequences, std::greater(), &Sequence::length);
+  return sequences;
+}
+
+/// Calls `body` for every sequence and query head.
+template <class Body>
+void for_each_head(const Attention& attention, const Body& body) {
+  const std::vector<Sequence> sequences = sequences_of(attention.positions);
+  const int heads = attention.heads.query_heads;
+#pragma omp parallel for schedule(dynamic)
+  for (int64_t task = 0; task < std::ssize(sequences) * heads; ++task) body(sequences[task / heads], task % heads);
+}
+
+Tensor head_of(const Tensor& tensor, const HeadShape& heads, Sequence sequence, int64_t head) {
+  return tensor.row_range(sequence.first, sequence.length).column_range(head * heads.size, heads.size);
+}
+
+struct Qkv {
+  Qkv(const Tensor& qkv, const HeadShape& heads, Sequence sequence, int64_t head)
+      : queries(head_of(qkv, heads, sequence, head)),
+        keys(head_of(qkv, heads, sequence, heads.query_heads + head / heads.group())),
+        values(head_of(qkv, heads, sequence, heads.query_heads + heads.key_heads + head / heads.group())) {}
+
+  Tensor queries;
+  Tensor keys;
+  Tensor values;
+};
+
+Tensor matrix_in(std::vector<float>& buffer, int64_t rows, int64_t columns) {
+  if (std::ssize(buffer) < rows * columns) buffer.resize(rows * columns);
+  return {reinterpret_cast<std::byte*>(buffer.data()), DType::f32, rows, columns, columns};
+}
+
+/// The scaled scores of the queries from `first` on against every key up to the block's end.
+Tensor score_block(Backend& backend, const Qkv& qkv, float scale, int64_t first) {
+  thread_local std::vector<float> buffer;
+  const int64_t count = std::min(block_rows, qkv.queries.rows - first);
+  const Tensor scores = matrix_in(buffer, count, first + count);
+  backend.multiply(qkv.queries.row_range(first, count), transpose(qkv.keys.top(scores.columns)), scale, scores,
+                   Write::replace);
+  return scores;
+}
+
+/// Clears the scores of later keys and returns the others.
+Row visible_scores(const Tensor& scores, int64_t row) {
+  const int64_t hidden = scores.rows - 1 - row;
+  row_of(scores, row).tail(hidden).setZero();
+  return {scores.row<float>(row), scores.columns - hidden};
+}
+
+}  // namespace
+
+void CpuBackend::attend(const Attention& attention) {
+  for_each_head(attention, [&](Sequence sequence, int64_t head) {
+    const Qkv qkv(attention.qkv, attention.heads, sequence, head);
+    const Tensor output = head_of(attention.output.values, attention.heads, sequence, head);
+    float* log_sums = attention.log_sums.row<float>(head) + sequence.first;
+    for (int64_t first = 0; first < sequence.length; first += block_rows) {
+      const Tensor scores = score_block(*this, qkv, attention.scale, first);
+      for (int64_t row = 0; row < scores.rows; ++row) {
+        Row visible = visible_scores(scores, row);
+        const float largest = visible.maxCoeff();
+        visible = (visible - largest).exp();
+        const float sum = visible.sum();
+        visible *= 1.0F / sum;
+        log_sums[first + row] = largest + std::log(sum);
+      }
+      multiply(scores, qkv.values.top(scores.columns), 1, output.row_range(first, scores.rows), Write::replace);
+    }
+  });
+}
+
+void CpuBackend::attend_backward(const Attention& attention, const AttentionGradients& gradients) {
+  const HeadShape& heads = attention.heads;
+  // Each query head gets key and value gradients of its own, so that no two tasks write to one place.
+  const Tensor by_head = matrix_in(key_value_gradients_, attention.qkv.rows, 2 * heads.query_width());
+  for_each_head(attention, [&](Sequence sequence, int64_t head) {
+    thread_local std::vector<float> buffer;
+    const Qkv qkv(attention.qkv, heads, sequence, head);
+    const Tensor output = head_of(attention.output.values, heads, sequence, head);
+    const Tensor output_gradient = head_of(gradients.output.sum, heads, sequence, head);
+    const Tensor query_gradient = head_of(gradients.qkv, heads, sequence, head);
+    const Tensor key_gradient = head_of(by_head, heads, sequence, head);
+    const Tensor value_gradient = head_of(by_head, heads, sequence, heads.query_heads + head);
+    const float* log_sums = attention.log_sums.row<float>(head) + sequence.first;
+    zero(key_gradient);
+    zero(value_gradient);
+    for (int64_t first = 0; first < sequence.length; first += block_rows) {
+      const Tensor weights = score_block(*this, qkv, attention.scale, first);
+      const int64_t seen = weights.columns;
+      const Tensor incoming = output_gradient.row_range(first, weights.rows);
+      const Tensor score_gradient = matrix_in(buffer, weights.rows, seen);
+      multiply(incoming, transpose(qkv.values.top(seen)), 1, score_gradient, Write::replace);
+      for (int64_t row = 0; row < weights.rows; ++row) {
+        Row visible = visible_scores(weights, row);
+        visible = (visible - log_sums[first + row]).exp();
+        const float expected = (row_of(incoming, row) * row_of(output, first + row)).sum();
+        row_of(score_gradient, row) = row_of(weights, row) * (row_of(score_gradient, row) - expected) * attention.scale;
+      }
+      multiply(transpose(weights), incoming, 1, value_gradient.top(seen), Write::add);
+      multiply(transpose(score_gradient), qkv.queries.row_range(first, weights.rows), 1, key_gradient.top(seen),
+               Write::add);
+      multiply(score_gradient, qkv.keys.top(seen), 1, query_gradient.row_range(first, weights.rows), Write::replace);
+    }
+  });
+  for_each_row(by_head.rows, [&](int64_t row) {
+    for (int64_t head = 0; head < 2 * int64_t{heads.key_heads}; ++head) {
+      const Eigen::Map<Eigen::ArrayXXf> group(by_head.row<float>(row) + head * heads.group() * heads.size, heads.size,
+                                              heads.group());
+      row_of(gradients.qkv, row).segment(heads.query_width() + head * heads.size, heads.size) = group.rowwise().sum();
+    }
+  });
+}
+
+}  // namespace pptrain::cpu

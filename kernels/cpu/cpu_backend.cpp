@@ -1,0 +1,80 @@
+#include "cpu_backend.hpp"
+
+#include <dnnl.h>
+#include <omp.h>
+#include <sys/mman.h>
+
+#include <cstring>
+
+#ifdef __SSE__
+#include <xmmintrin.h>
+#endif
+
+#include "pptrain/core/activity.hpp"
+#include "pptrain/core/error.hpp"
+#include "pptrain/core/log.hpp"
+#include "pptrain/core/system.hpp"
+#include "pptrain/kernels/cpu.hpp"
+
+namespace pptrain {
+
+std::unique_ptr<Backend> make_cpu_backend(int ranks_on_host) {
+  return std::make_unique<cpu::CpuBackend>(ranks_on_host);
+}
+
+namespace cpu {
+
+CpuBackend::CpuBackend(int ranks_on_host) : ranks_on_host_(ranks_on_host) {
+#ifdef __SSE__
+  // Softmax makes subnormal numbers, which slow products many times over on some processors.
+#pragma omp parallel
+  _MM_SET_FLUSH_ZERO_MODE(_MM_FLUSH_ZERO_ON);
+#endif
+}
+
+std::string CpuBackend::description() const {
+  const int threads = omp_get_max_threads();
+  return fmt::format("CPU ({}), {} thread{}", processor_name(), threads, threads == 1 ? "" : "s");
+}
+
+int64_t CpuBackend::free_bytes() const { return available_host_bytes() / ranks_on_host_; }
+
+DeviceMemory CpuBackend::allocate(int64_t bytes) {
+  void* block = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (block == MAP_FAILED) {
+    refuse("cannot allocate {} of host memory. Lower hardware.memory_limit", format_bytes(bytes));
+  }
+  madvise(block, bytes, MADV_HUGEPAGE);
+  return {static_cast<std::byte*>(block), [bytes](std::byte* start) { munmap(start, bytes); }};
+}
+
+void CpuBackend::upload(const void* source, const Tensor& destination) {
+  expect(destination.dense(), "a dense tensor");
+  std::memcpy(destination.data, source, destination.bytes());
+}
+
+void CpuBackend::download(const Tensor& source, void* destination) {
+  expect(source.dense(), "a dense tensor");
+  std::memcpy(destination, source.data, source.bytes());
+}
+
+void CpuBackend::zero(const Tensor& tensor) {
+  for (int64_t row = 0; row < tensor.rows; ++row) {
+    const Tensor line = tensor.row_range(row, 1);
+    std::memset(line.data, 0, line.bytes());
+  }
+}
+
+void CpuBackend::multiply(const Factor& left, const Factor& right, float scale, const Tensor& result, Write write) {
+  expect(left.columns() == right.rows() && left.rows() == result.rows && right.columns() == result.columns,
+         "factors that fit their product");
+  const dnnl_status_t status =
+      dnnl_sgemm(left.transposed ? 'T' : 'N', right.transposed ? 'T' : 'N', result.rows, result.columns, left.columns(),
+                 scale, left.matrix.row<float>(), left.matrix.stride, right.matrix.row<float>(), right.matrix.stride,
+                 write == Write::add ? 1.0F : 0.0F, result.row<float>(), result.stride);
+  expect(status == dnnl_success, "oneDNN to accept a product");
+  note_progress();  // a large model's layer can take minutes here
+}
+
+}  // namespace cpu
+}  // namespace pptrain

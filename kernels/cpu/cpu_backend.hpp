@@ -1,0 +1,50 @@
+#pragma once
+
+#include <vector>
+
+#include "pptrain/core/backend.hpp"
+
+namespace pptrain::cpu {
+
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(int ranks_on_host);
+
+  DeviceKind kind() const override { return DeviceKind::cpu; }
+  std::string description() const override;
+  int64_t free_bytes() const override;
+  DeviceMemory allocate(int64_t bytes) override;
+  void upload(const void* source, const Tensor& destination) override;
+  void download(const Tensor& source, void* destination) override;
+  void finish() override {}
+  void zero(const Tensor& tensor) override;
+
+  void quantize(const Tensor& weights, const FrozenMatrix& matrix) override;
+  void expand(const FrozenMatrix& matrix, const Tensor& weights) override;
+  void multiply(const Factor& left, const Factor& right, float scale, const Tensor& result, Write write) override;
+
+  void add(const Tensor& residual, const Pending& branch, const Tensor& sum) override;
+  void normalize(const Tensor& input, const RmsNorm& norm, const Operand& output) override;
+  void add_normalize(const Tensor& residual, const Pending& branch, const Tensor& sum, const RmsNorm& norm,
+                     const Operand& output) override;
+  void normalize_backward(const Tensor& input, const RmsNorm& norm, const Pending& output_gradient,
+                          const Operand& input_gradient) override;
+  void rotate(const Pending& qkv, const Rotation& rotation, Direction direction) override;
+  void attend(const Attention& attention) override;
+  void attend_backward(const Attention& attention, const AttentionGradients& gradients) override;
+  void gate(const Pending& gate_up, const Operand& output) override;
+  void gate_backward(const Pending& output_gradient, const Operand& gate_up) override;
+  void drop(const Tensor& input, const Dropout& dropout, const Tensor& output, Write write) override;
+
+  void gather_rows(const Tensor& all, const Tensor& indices, const Tensor& picked) override;
+  void scatter_rows(const Tensor& picked, const Tensor& indices, const Tensor& all) override;
+  void cross_entropy(const CrossEntropy& loss) override;
+  void accumulate(const Tensor& values, Summand summand, const Tensor& total) override;
+  void update(const TrainedState& state, const AdamWStep& step) override;
+
+ private:
+  int ranks_on_host_;
+  std::vector<float> key_value_gradients_;
+};
+
+}  // namespace pptrain::cpu

@@ -1,0 +1,22 @@
+#include <iostream>
+
+#include "command.hpp"
+#include "pptrain/formats/checkpoint.hpp"
+
+namespace pptrain {
+namespace {
+
+void run(const Arguments& arguments) {
+  const auto files = open_model(arguments.config().model.path);
+  const fs::path config_json = config_json_of(*files);
+  read_model_spec(config_json);  // an unsupported model is refused before its weights are downloaded
+  for (const char* name : tokenizer_file_names) files->find(name);
+  Checkpoint(*files).open_all_shards();
+  std::cout << config_json.parent_path().string() << '\n';
+}
+
+}  // namespace
+
+Command fetch_command() { return {"fetch", "fetch CONFIG", "download the model, and print its folder", {}, run}; }
+
+}  // namespace pptrain

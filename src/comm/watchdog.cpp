@@ -1,0 +1,137 @@
+#include "watchdog.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "pptrain/core/log.hpp"
+#include "pptrain/core/system.hpp"
+
+namespace pptrain {
+namespace {
+
+// Each look also lets MPI move the main thread's transfers on while that computes.
+constexpr std::chrono::milliseconds between_looks{10};
+constexpr double own_failure_first = 0.25;  // rank 0 may be about to fail in the same way, and needs no rank's name
+constexpr double root_answers_within = 5;
+
+}  // namespace
+
+Watchdog::Watchdog(double timeout_seconds)
+    : timeout_seconds_(timeout_seconds),
+      liveness_({host_name()}, timeout_seconds),
+      thread_([this](const std::stop_token& stop) { watch(stop); }) {}
+
+Watchdog::~Watchdog() {
+  thread_.request_stop();
+  thread_.join();
+  if (!line_) return;
+  // A letter is complete once it is received, so after this barrier none is left for MPI_Finalize to complain about.
+  MPI_Request barrier = MPI_REQUEST_NULL;
+  wait_until([&] {
+    exchange_letters();
+    if (outbox_.empty() && barrier == MPI_REQUEST_NULL) MPI_Ibarrier(line_->get(), &barrier);
+    return outbox_.empty() && is_complete(barrier);
+  });
+}
+
+void Watchdog::connect(int rank, const std::vector<std::string>& hosts) {
+  auto line = std::make_unique<Communicator>();  // outside the lock, since it can hang
+  const std::lock_guard lock(mutex_);
+  line_ = std::move(line);
+  rank_ = rank;
+  size_ = static_cast<int>(hosts.size());
+  liveness_ = Liveness(hosts, timeout_seconds_);
+}
+
+void Watchdog::end_job(int status, const std::string& message) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (rank_ == 0) exit_all(status, message);
+    failure_ = {status, liveness_.name_of(rank_) + ": " + message, root_answers_within};
+    post(0, {Kind::failure, false, status, 0}, failure_->message);
+  }
+  for (;;) pause();
+}
+
+void Watchdog::watch(const std::stop_token& stop) {
+  while (!stop.stop_requested()) {
+    const Stopwatch clock;
+    std::this_thread::sleep_for(between_looks);
+    const std::lock_guard lock(mutex_);
+    try {
+      // A job that was suspended as a whole has not hung, so a long gap counts as a short one.
+      look_around(std::min(clock.seconds(), 0.25));
+    } catch (const std::exception& error) {
+      exit_all(1, error.what());
+    }
+  }
+}
+
+void Watchdog::look_around(double seconds) {
+  const Activity activity = current_activity();
+  liveness_.pass_time(seconds);
+  liveness_.report(rank_, activity);
+  if (line_) exchange_letters();
+  since_heartbeat_ += seconds;
+  if (since_heartbeat_ > std::min(0.5, timeout_seconds_ / 10)) {
+    since_heartbeat_ = 0;
+    post_to_partners({Kind::heartbeat, activity.waiting, 0, activity.progress}, activity.doing);
+  }
+  if (failure_) {
+    failure_->print_after -= seconds;
+    if (failure_->print_after < 0) exit_all(failure_->status, failure_->message);
+    return;
+  }
+  // Rank 1 speaks for a silent rank 0; the others give it time to.
+  const auto hang = rank_ == 0 ? liveness_.verdict() : liveness_.silence_of(0, rank_ == 1 ? 0 : root_answers_within);
+  if (hang) exit_all(1, *hang);
+}
+
+void Watchdog::post(int to_rank, const Header& header, const std::string& text) {
+  Letter& letter =
+      outbox_.emplace_back(Letter{std::string(reinterpret_cast<const char*>(&header), sizeof header) + text});
+  MPI_Issend(letter.bytes.data(), static_cast<int>(letter.bytes.size()), MPI_CHAR, to_rank, 0, line_->get(),
+             &letter.request);
+}
+
+void Watchdog::post_to_partners(const Header& header, const std::string& text) {
+  for (int other = 0; other < size_; ++other) {
+    if (other != rank_ && (rank_ == 0 || other == 0 || header.kind == Kind::exit)) post(other, header, text);
+  }
+}
+
+void Watchdog::exchange_letters() {
+  std::erase_if(outbox_, [](Letter& letter) { return is_complete(letter.request); });
+  for (;;) {
+    int arrived = 0;
+    MPI_Status envelope;
+    check_mpi(MPI_Iprobe(MPI_ANY_SOURCE, 0, line_->get(), &arrived, &envelope));
+    if (arrived == 0) return;
+    int length = 0;
+    MPI_Get_count(&envelope, MPI_CHAR, &length);
+    std::string bytes(length, ' ');
+    check_mpi(MPI_Recv(bytes.data(), length, MPI_CHAR, envelope.MPI_SOURCE, 0, line_->get(), MPI_STATUS_IGNORE));
+    Header header{};
+    std::memcpy(&header, bytes.data(), sizeof header);
+    const std::string text = bytes.substr(sizeof header);
+    if (header.kind == Kind::exit) _exit(header.status);
+    if (header.kind == Kind::heartbeat) liveness_.report(envelope.MPI_SOURCE, {header.progress, header.waiting, text});
+    if (header.kind == Kind::failure && !failure_) failure_ = {header.status, text, own_failure_first};
+  }
+}
+
+void Watchdog::exit_all(int status, const std::string& message) {
+  log("pptrain: error: {}", message);
+  post_to_partners({Kind::exit, false, status, 0}, "");
+  const Stopwatch clock;
+  for (Letter& letter : outbox_) {
+    for (int done = 0; done == 0 && clock.seconds() < 0.5; std::this_thread::yield()) {
+      MPI_Test(&letter.request, &done, MPI_STATUS_IGNORE);
+    }
+  }
+  _exit(status);
+}
+
+}  // namespace pptrain

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <list>
+#include <mutex>
+#include <thread>
+
+#include "communicator.hpp"
+#include "liveness.hpp"
+
+namespace pptrain {
+
+/// A thread that ends the job when any rank fails or hangs. It does not depend on the main thread, so it also works
+/// when that is stuck inside a driver. Ranks report to rank 0, which prints the one message and tells all to exit.
+class Watchdog {
+ public:
+  explicit Watchdog(double timeout_seconds);
+  /// All ranks must destroy theirs together.
+  ~Watchdog();
+
+  /// Until then it watches this process alone.
+  void connect(int rank, const std::vector<std::string>& hosts);
+  [[noreturn]] void end_job(int status, const std::string& message);
+
+ private:
+  enum class Kind : uint8_t { heartbeat, failure, exit };
+  struct Header {
+    Kind kind;
+    bool waiting;
+    int status;
+    uint64_t progress;
+  };
+  struct Letter {
+    std::string bytes;
+    MPI_Request request = MPI_REQUEST_NULL;
+  };
+  struct Failure {
+    int status;
+    std::string message;
+    double print_after;  ///< seconds
+  };
+
+  void watch(const std::stop_token& stop);
+  void look_around(double seconds);
+  void post(int to_rank, const Header& header, const std::string& text);
+  void post_to_partners(const Header& header, const std::string& text);
+  void exchange_letters();
+  [[noreturn]] void exit_all(int status, const std::string& message);
+
+  double timeout_seconds_;
+  std::mutex mutex_;
+  int rank_ = 0;
+  int size_ = 1;
+  Liveness liveness_;
+  std::unique_ptr<Communicator> line_;
+  std::list<Letter> outbox_;
+  std::optional<Failure> failure_;
+  double since_heartbeat_ = 0;
+  std::jthread thread_;
+};
+
+}  // namespace pptrain

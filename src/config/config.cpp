@@ -1,0 +1,148 @@
+#include "pptrain/config/config.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+#include "keys.hpp"
+#include "pptrain/core/error.hpp"
+#include "written.hpp"
+
+namespace pptrain {
+namespace {
+
+constexpr std::array<std::string_view, 2> source_tables{"data", "eval_data"};
+
+/// Keys that say the same thing in two ways.
+constexpr std::array<std::pair<const char*, const char*>, 2> rivals{
+    {{"train.epochs", "train.steps"}, {"train.tokens_per_step", "train.examples_per_step"}}};
+
+size_t edit_distance(std::string_view from, std::string_view to) {
+  std::vector<size_t> costs(to.size() + 1);
+  std::iota(costs.begin(), costs.end(), 0);
+  for (const char letter : from) {
+    size_t diagonal = costs[0]++;
+    for (size_t i = 1; i < costs.size(); ++i) {
+      const size_t cost = std::min({costs[i] + 1, costs[i - 1] + 1, diagonal + (letter == to[i - 1] ? 0 : 1)});
+      diagonal = std::exchange(costs[i], cost);
+    }
+  }
+  return costs.back();
+}
+
+std::string_view last_part(std::string_view name) { return name.substr(name.rfind('.') + 1); }
+
+[[noreturn]] void refuse_unknown(const Value& value) {
+  std::vector<std::string> known;
+  for (const auto& key : config_keys()) known.emplace_back(key.name);
+  for (const std::string_view table : source_tables) {
+    for (const auto& key : source_keys()) known.push_back(fmt::format("{}.{}", table, key.name));
+  }
+  // The last part counts double, so that a key in the wrong table is found too.
+  const auto nearest = std::ranges::min_element(known, {}, [&](const std::string& name) {
+    return edit_distance(value.key, name) + 2 * edit_distance(last_part(value.key), last_part(name));
+  });
+  refuse("{}: unknown key {}. Did you mean {}?", value.origin, value.key, *nearest);
+}
+
+bool has_entry(const WrittenValues& values, std::string_view table, size_t index) {
+  const std::string prefix = fmt::format("{}.{}.", table, index);
+  const auto next = values.lower_bound(prefix);
+  return next != values.end() && next->first.starts_with(prefix);
+}
+
+/// "data.path" means the only [[data]] table.
+std::string indexed_name(const Value& value, const WrittenValues& earlier) {
+  for (const std::string_view table : source_tables) {
+    if (value.key != fmt::format("{}.{}", table, last_part(value.key))) continue;
+    const std::string name = fmt::format("{}.0.{}", table, last_part(value.key));
+    if (has_entry(earlier, table, 1)) {
+      refuse("{}: there are several [[{}]] tables. Say which, as in {}", value.origin, table, name);
+    }
+    return name;
+  }
+  return value.key;
+}
+
+void merge(const WrittenValues& changes, WrittenValues& values) {
+  for (const auto& [name, value] : changes) values[indexed_name(value, values)] = value;
+}
+
+void apply_override(const std::string& setting, WrittenValues& values) {
+  const size_t equals = setting.find('=');
+  if (equals == std::string::npos) refuse("--set {}: write it as table.key=value", setting);
+  const std::string key = setting.substr(0, equals);
+  for (const auto& [one, other] : rivals) {
+    if (key == one || key == other) values.erase(key == one ? other : one);
+  }
+  std::erase_if(values, [&](const auto& entry) { return entry.first.starts_with(key + "."); });
+  if (std::ranges::count(source_tables, key) > 0 && setting.ends_with("=[]")) return;
+  merge(read_setting(key, setting.substr(equals + 1), "--set"), values);
+}
+
+/// Takes the values of `keys` out of `values`, with defaults for the others.
+template <class Target>
+Target take(std::span<const Key<Target>> keys, const std::string& prefix, WrittenValues& values) {
+  Target target;
+  for (const Key<Target>& key : keys) {
+    const std::string name = prefix + std::string(key.name);
+    if (const auto written = values.extract(name)) {
+      key.read(target, written.mapped());
+    } else if (!key.fallback.empty()) {
+      key.read(target, read_setting(name, std::string(key.fallback), "default").at(name));
+    }
+  }
+  return target;
+}
+
+std::vector<DataSource> take_sources(std::string_view table, WrittenValues& values) {
+  std::vector<DataSource> sources;
+  while (has_entry(values, table, sources.size())) {
+    sources.push_back(take(source_keys(), fmt::format("{}.{}.", table, sources.size()), values));
+  }
+  return sources;
+}
+
+void check_complete(const Config& config, const std::string& file) {
+  const auto lacks_path = [](const DataSource& source) { return source.path.empty(); };
+  if (config.output_dir.empty()) refuse("{}: output_dir is missing. Put output_dir = \"runs/NAME\" at the top", file);
+  if (config.model.path.empty()) refuse("{}: model.path is missing. Give a folder or a Hub id under [model]", file);
+  if (config.data.empty() || std::ranges::any_of(config.data, lacks_path)) {
+    refuse("{}: data.path is missing. Name a file under [[data]]", file);
+  }
+  if (std::ranges::any_of(config.eval_data, lacks_path)) {
+    refuse("{}: eval_data.path is missing. Name a file under [[eval_data]]", file);
+  }
+  if (std::ranges::any_of(config.eval_data, [](const DataSource& source) { return source.eval_fraction > 0; })) {
+    refuse("{}: all of an [[eval_data]] file is evaluated. Remove eval_data.eval_fraction", file);
+  }
+  for (const auto& [one, other] : rivals) {
+    if (config.given.contains(one) && config.given.contains(other)) {
+      refuse("{}: {} and {} are both set. Keep one", file, one, other);
+    }
+  }
+}
+
+}  // namespace
+
+Config default_config() {
+  WrittenValues none;
+  return take(config_keys(), "", none);
+}
+
+Config load_config(const fs::path& file, const std::vector<std::string>& overrides) {
+  WrittenValues values;
+  merge(read_toml_file(file), values);
+  for (const std::string& setting : overrides) apply_override(setting, values);
+
+  decltype(Config::given) given;
+  for (const auto& [name, value] : values) given.insert(name);
+  Config config = take(config_keys(), "", values);
+  config.given = std::move(given);
+  config.data = take_sources("data", values);
+  config.eval_data = take_sources("eval_data", values);
+  if (!values.empty()) refuse_unknown(values.begin()->second);
+  check_complete(config, file.string());
+  return config;
+}
+
+}  // namespace pptrain

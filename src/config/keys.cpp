@@ -1,0 +1,160 @@
+#include "keys.hpp"
+
+#include "pptrain/core/error.hpp"
+
+namespace pptrain {
+namespace {
+
+constexpr int64_t most_tokens = 1 << 22;
+
+template <class T>
+using Auto = std::optional<T>;
+
+void read_targets(Config& config, const Value& value) {
+  config.lora.targets.reset();
+  if (value.is("all")) return;
+  if (value.list().empty()) value.reject(R"("all", or a list such as ["q_proj", "v_proj"])");
+  config.lora.targets.emplace();
+  for (const Value& item : value.list()) config.lora.targets->push_back(item.text());
+}
+
+void read_betas(Config& config, const Value& value) {
+  if (value.items.size() != 2) value.reject("two numbers, such as [0.9, 0.999]");
+  config.optimizer.betas = {value.items[0].fraction(), value.items[1].fraction()};
+}
+
+void read_memory_limits(Config& config, const Value& value) {
+  if (value.is("auto")) return;
+  for (const Value& item : value.list()) config.hardware.memory_limits.push_back(item.bytes());
+}
+
+}  // namespace
+
+std::span<const Key<Config>> config_keys() {
+  static const std::vector<Key<Config>> keys{
+      {"output_dir", "", "Required. The folder for the adapter and the metrics.",
+       [](Config& c, const Value& v) { c.output_dir = v.path(); }},
+
+      {"model.path", "", "Required. A Hugging Face checkpoint: a folder or a Hub id.",
+       [](Config& c, const Value& v) { c.model.path = v.path(); }},
+      {"model.quantization", R"("nf4")", "How the layers' linear weights are stored: `nf4` or `none`.",
+       [](Config& c, const Value& v) {
+         c.model.quantization = v.choice<Quantization>({{"nf4", Quantization::nf4}, {"none", Quantization::none}});
+       }},
+      {"model.precision", R"("auto")", "The type of the activations: `bf16` on a GPU, `fp32` on the CPU.",
+       [](Config& c, const Value& v) {
+         c.model.precision = v.choice<Auto<DType>>({{"auto", {}}, {"bf16", DType::bf16}, {"fp32", DType::f32}});
+       }},
+      {"model.matmul", R"("auto")",
+       "The arithmetic of the frozen weights' products. `auto` is `exact`: they run in `model.precision`.",
+       [](Config&, const Value& v) {
+         v.choice<bool>({{"auto", true}, {"exact", true}});
+       }},
+
+      {"lora.rank", "16", "The adapter's rank.", [](Config& c, const Value& v) { c.lora.rank = v.integer(1, 1024); }},
+      {"lora.alpha", "32", "The adapter's output is scaled by alpha / rank.",
+       [](Config& c, const Value& v) { c.lora.alpha = v.positive(); }},
+      {"lora.dropout", "0.0", "The share of each adapter's input that is dropped in training.",
+       [](Config& c, const Value& v) { c.lora.dropout = v.fraction(); }},
+      {"lora.targets", R"("all")", R"(The linear layers to adapt: `all`, or a list such as `["q_proj", "v_proj"]`.)",
+       read_targets},
+      {"lora.init_from", "", "A PEFT adapter to start from. Rank, alpha and targets then default to its own.",
+       [](Config& c, const Value& v) { c.lora.init_from = v.path(); }},
+
+      {"train.epochs", "1", "Passes over the data; may be a fraction.",
+       [](Config& c, const Value& v) {
+         c.train.epochs = v.positive();
+         if (c.train.epochs > 1e5) v.reject("at most 100000");
+       }},
+      {"train.steps", "", "Steps to run, in place of `epochs`.",
+       [](Config& c, const Value& v) { c.train.steps = v.integer(1); }},
+      {"train.max_length", "2048", "Tokens in one example. Longer ones are cut and counted.",
+       [](Config& c, const Value& v) { c.train.max_length = v.integer(2, most_tokens); }},
+      {"train.long_examples", R"("auto")",
+       "`auto` refuses a job whose cuts would lose over 5% of the targets; `cut` accepts that.",
+       [](Config& c, const Value& v) {
+         c.train.cut_freely = v.choice<bool>({{"auto", false}, {"cut", true}});
+       }},
+      {"train.tokens_per_step", R"("auto")",
+       "The whole job's batch. `auto` is the power of two nearest 8 x sqrt(tokens in the data), from 512 to 131072.",
+       [](Config& c, const Value& v) { c.train.tokens_per_step = v.integer_or_auto(1); }},
+      {"train.examples_per_step", "", "The batch in examples, in place of `tokens_per_step`.",
+       [](Config& c, const Value& v) { c.train.examples_per_step = v.integer(1); }},
+      {"train.shuffle", "true", "A new order each epoch. With `false`, steps take the examples in file order.",
+       [](Config& c, const Value& v) { c.train.shuffle = v.boolean(); }},
+      {"train.seed", "0", "Decides the order, the held-out examples, the initial weights and dropout.",
+       [](Config& c, const Value& v) { c.train.seed = v.integer(0, INT64_MAX); }},
+      {"train.eval_every", R"("auto")",
+       "Steps between evaluations. `auto` is at most ten in a run, over at most a fifth of its tokens. "
+       "There is always one before the first step and one after the last.",
+       [](Config& c, const Value& v) { c.train.eval_every = v.integer_or_auto(1); }},
+
+      {"optimizer.learning_rate", "2e-4", "AdamW's peak rate.",
+       [](Config& c, const Value& v) { c.optimizer.learning_rate = v.not_negative(); }},
+      {"optimizer.schedule", R"("cosine")", "The rate after warm-up: `cosine` or `linear` toward 0, or `constant`.",
+       [](Config& c, const Value& v) {
+         c.optimizer.schedule = v.choice<RateSchedule>({{"cosine", RateSchedule::cosine},
+                                                        {"linear", RateSchedule::linear},
+                                                        {"constant", RateSchedule::constant}});
+       }},
+      {"optimizer.warmup_steps", R"("auto")",
+       "Step n of these runs at n / warmup_steps of the peak. `auto` is 5% of the steps, at most 100.",
+       [](Config& c, const Value& v) { c.optimizer.warmup_steps = v.integer_or_auto(0); }},
+      {"optimizer.betas", "[0.9, 0.999]", "AdamW's decay rates.", read_betas},
+      {"optimizer.epsilon", "1e-8", "Added to AdamW's denominator.",
+       [](Config& c, const Value& v) { c.optimizer.epsilon = v.positive(); }},
+      {"optimizer.weight_decay", "0.0", "AdamW's decoupled decay.",
+       [](Config& c, const Value& v) { c.optimizer.weight_decay = v.not_negative(); }},
+      {"optimizer.clip_norm", "1.0", "The largest gradient norm, over all stages together. 0 turns clipping off.",
+       [](Config& c, const Value& v) { c.optimizer.clip_norm = v.not_negative(); }},
+
+      {"hardware.device", R"("cuda")",
+       "`cuda`, `cpu` or `auto`, which takes the CPU only on a machine that has no NVIDIA GPU at all.",
+       [](Config& c, const Value& v) {
+         c.hardware.device =
+             v.choice<Auto<DeviceKind>>({{"cuda", DeviceKind::cuda}, {"cpu", DeviceKind::cpu}, {"auto", {}}});
+       }},
+      {"hardware.stages", R"("auto")", "Pipeline stages. The ranks form ranks / stages data-parallel replicas.",
+       [](Config& c, const Value& v) { c.hardware.stages = v.integer_or_auto(1); }},
+      {"hardware.micro_batch_tokens", R"("auto")", "The most tokens in a micro-batch; at least the longest example.",
+       [](Config& c, const Value& v) { c.hardware.micro_batch_tokens = v.integer_or_auto(2, most_tokens); }},
+      {"hardware.recompute", R"("auto")",
+       "Layers that run forward again to save memory: `none`, `all`, or `auto` for as few as memory allows.",
+       [](Config& c, const Value& v) {
+         c.hardware.retention =
+             v.choice<Auto<Retention>>({{"auto", {}}, {"none", Retention::keep}, {"all", Retention::recompute}});
+       }},
+      {"hardware.memory_limit", R"("auto")",
+       R"(Device memory for a rank: `auto` for what is free, a size such as `"12GiB"`, or a list by rank.)",
+       read_memory_limits},
+      {"hardware.timeout_seconds", "300",
+       "The job ends when a rank is silent, or no rank makes progress, for this long.",
+       [](Config& c, const Value& v) { c.hardware.timeout_seconds = v.positive(); }},
+  };
+  return keys;
+}
+
+std::span<const Key<DataSource>> source_keys() {
+  static const std::vector<Key<DataSource>> keys{
+      {"path", "", "Required. A JSON Lines file. `[[data]]` and `[[eval_data]]` may each stand several times.",
+       [](DataSource& s, const Value& v) { s.path = v.path(); }},
+      {"eval_fraction", "0.0", "The share of this file that is held out for evaluation.",
+       [](DataSource& s, const Value& v) { s.eval_fraction = v.fraction(); }},
+  };
+  return keys;
+}
+
+std::string config_reference() {
+  std::string table = "| Key | Default | Meaning |\n|---|---|---|\n";
+  const auto add_rows = [&](const auto& keys, std::string_view prefix) {
+    for (const auto& key : keys) {
+      table += fmt::format("| `{0}{1}` | {2}{3}{2} | {4} |\n", prefix, key.name, key.fallback.empty() ? "" : "`",
+                           key.fallback, key.help);
+    }
+  };
+  add_rows(config_keys(), "");
+  add_rows(source_keys(), "data.");
+  return table;
+}
+
+}  // namespace pptrain

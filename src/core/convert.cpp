@@ -1,0 +1,34 @@
+#include <Eigen/Core>
+#include <algorithm>
+#include <cstring>
+
+#include "pptrain/core/error.hpp"
+#include "pptrain/core/tensor.hpp"
+
+namespace pptrain {
+namespace {
+
+template <class Visitor>
+void visit_float_type(DType type, const Visitor& visit) {
+  if (type == DType::bf16) return visit(Eigen::bfloat16());
+  if (type == DType::f16) return visit(Eigen::half());
+  expect(type == DType::f32, "a floating-point type");
+  visit(0.0F);
+}
+
+}  // namespace
+
+void convert(const void* source, DType source_type, void* destination, DType destination_type, int64_t count) {
+  if (source_type == destination_type) {
+    std::memcpy(destination, source, count * size_of(source_type));
+    return;
+  }
+  visit_float_type(source_type, [&]<class From>(From) {
+    visit_float_type(destination_type, [&]<class To>(To) {
+      std::transform(static_cast<const From*>(source), static_cast<const From*>(source) + count,
+                     static_cast<To*>(destination), [](From value) { return To(static_cast<float>(value)); });
+    });
+  });
+}
+
+}  // namespace pptrain

@@ -1,0 +1,91 @@
+#include "pptrain/core/files.hpp"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <fstream>
+#include <sstream>
+
+#include "pptrain/core/error.hpp"
+
+namespace pptrain {
+namespace {
+
+[[noreturn]] void refuse_reading(const fs::path& path) {
+  refuse("cannot read {}: {}. Check the path and its permissions", path.string(), std::strerror(errno));
+}
+
+[[noreturn]] void fail_writing(const fs::path& path) {
+  fail("cannot write {}: {}. Check the disk's free space and the folder's permissions", path.string(),
+       std::strerror(errno));
+}
+
+int flags_of(File::Mode mode) {
+  if (mode == File::Mode::read) return O_RDONLY;
+  return O_WRONLY | O_CREAT | (mode == File::Mode::append ? O_APPEND : O_TRUNC);
+}
+
+}  // namespace
+
+File::File(fs::path path, Mode mode)
+    : path_(std::move(path)), descriptor_(open(path_.c_str(), flags_of(mode) | O_CLOEXEC, 0666)) {
+  if (descriptor_ >= 0) return;
+  if (mode == Mode::read) refuse_reading(path_);
+  fail_writing(path_);
+}
+
+File::~File() { close(descriptor_); }
+
+int64_t File::size() const { return lseek(descriptor_, 0, SEEK_END); }
+
+void File::read(int64_t offset, std::span<std::byte> bytes) const {
+  while (!bytes.empty()) {
+    const ssize_t count = TEMP_FAILURE_RETRY(pread(descriptor_, bytes.data(), bytes.size(), offset));
+    if (count < 0) refuse_reading(path_);
+    if (count == 0) refuse("{} ends too early. Copy or download it again", path_.string());
+    bytes = bytes.subspan(count);
+    offset += count;
+  }
+}
+
+void File::write(std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    const ssize_t count = TEMP_FAILURE_RETRY(::write(descriptor_, bytes.data(), bytes.size()));
+    if (count < 0) fail_writing(path_);
+    bytes = bytes.subspan(count);
+  }
+}
+
+void File::sync() {
+  // EINVAL: the file system has nothing to sync, as some answer for folders.
+  if (fsync(descriptor_) != 0 && errno != EINVAL) fail_writing(path_);
+}
+
+bool File::try_lock() {
+  // Cluster file systems that have no locks give other errors, and must still be usable.
+  return flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
+}
+
+std::string read_file(const fs::path& path) {
+  std::ifstream stream(path, std::ios::binary);
+  if (!stream) refuse_reading(path);
+  if (fs::is_directory(path)) refuse("{} is a folder. Name a file", path.string());
+  std::ostringstream content;
+  content << stream.rdbuf();
+  return std::move(content).str();
+}
+
+void write_file(const fs::path& path, std::string_view content) {
+  File file(path, File::Mode::replace);
+  file.write(content);
+  file.sync();
+}
+
+void rename_durably(const fs::path& from, const fs::path& to) {
+  if (std::rename(from.c_str(), to.c_str()) != 0) fail_writing(to);
+  File(fs::absolute(to).parent_path(), File::Mode::read).sync();
+}
+
+}  // namespace pptrain

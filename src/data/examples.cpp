@@ -1,0 +1,44 @@
+#include "pptrain/data/examples.hpp"
+
+#include <algorithm>
+
+#include "pptrain/core/numbers.hpp"
+
+namespace pptrain {
+
+int64_t ExampleView::targets() const {
+  return labels.empty() ? 0 : length() - 1 - std::ranges::count(labels.subspan(1), ignored_label);
+}
+
+ExampleView Examples::operator[](int64_t index) const {
+  const int64_t begin = index == 0 ? 0 : ends[index - 1];
+  const int64_t length = ends[index] - begin;
+  return {std::span(tokens).subspan(begin, length), std::span(labels).subspan(begin, length), ids[index]};
+}
+
+void Examples::add(const ExampleView& example) {
+  tokens.insert(tokens.end(), example.tokens.begin(), example.tokens.end());
+  labels.insert(labels.end(), example.labels.begin(), example.labels.end());
+  ends.push_back(std::ssize(tokens));
+  ids.push_back(example.id);
+}
+
+Examples Examples::select(std::span<const int64_t> indices) const {
+  Examples selected;
+  for (const int64_t index : indices) selected.add((*this)[index]);
+  return selected;
+}
+
+int64_t Examples::targets() const {
+  int64_t count = 0;
+  for (int64_t i = 0; i < size(); ++i) count += (*this)[i].targets();
+  return count;
+}
+
+int64_t Examples::longest() const {
+  int64_t most = 0;
+  for (int64_t i = 0; i < size(); ++i) most = std::max(most, (*this)[i].length());
+  return most;
+}
+
+}  // namespace pptrain

@@ -1,0 +1,77 @@
+#include "pptrain/data/micro_batch.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <queue>
+
+#include "pptrain/core/error.hpp"
+
+namespace pptrain {
+namespace {
+
+using Group = std::vector<int64_t>;
+
+/// The longest example first, each into the emptiest group. Empty if they do not fit.
+std::vector<Group> balance(const Examples& batch, const Group& longest_first, int64_t count, int64_t capacity) {
+  using Load = std::pair<int64_t, int64_t>;  // tokens, group
+  std::priority_queue<Load, std::vector<Load>, std::greater<>> emptiest;
+  for (int64_t group = 0; group < count; ++group) emptiest.emplace(0, group);
+  std::vector<Group> groups(count);
+  for (const int64_t example : longest_first) {
+    const auto [tokens, group] = emptiest.top();
+    if (tokens + batch[example].length() > capacity) return {};
+    emptiest.pop();
+    emptiest.emplace(tokens + batch[example].length(), group);
+    groups[group].push_back(example);
+  }
+  return groups;
+}
+
+/// A multiple of the replicas in number, so that they finish together. Some may be empty.
+std::vector<Group> group_examples(const Examples& batch, const Layout& layout) {
+  expect(batch.longest() <= layout.token_capacity, "every example to fit a micro-batch");
+  Group order(batch.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](int64_t example) { return batch[example].length(); });
+  int64_t each = divide_up(std::ssize(batch.tokens), layout.replicas * layout.micro_batch_tokens);
+  for (each = std::max<int64_t>(each, 1);; each += 1 + each / 32) {
+    auto groups = balance(batch, order, each * layout.replicas, layout.token_capacity);
+    if (!groups.empty()) return groups;
+  }
+}
+
+void append(const ExampleView& example, RandomKey noise, MicroBatch& packed) {
+  const RandomKey example_key = noise.with(example.id);
+  for (int32_t position = 0; position < example.length(); ++position) {
+    if (position + 1 < example.length() && example.labels[position + 1] != ignored_label) {
+      packed.target_rows.push_back(static_cast<int32_t>(packed.rows()));
+      packed.target_labels.push_back(example.labels[position + 1]);
+    }
+    packed.tokens.push_back(example.tokens[position]);
+    packed.positions.push_back(position);
+    packed.token_keys.push_back(static_cast<uint32_t>(example_key.with(position).bits));
+  }
+}
+
+void round_out(int64_t multiple, MicroBatch& packed) {
+  const int64_t filler = round_up(packed.rows(), multiple) - packed.rows();
+  append({std::vector<int32_t>(filler, 0), std::vector<int32_t>(filler, ignored_label)}, {}, packed);
+  const int64_t targets = round_up(std::ssize(packed.target_rows), multiple);
+  packed.target_rows.resize(targets, -1);
+  packed.target_labels.resize(targets, ignored_label);
+}
+
+}  // namespace
+
+std::vector<MicroBatch> pack(const Examples& batch, const Layout& layout, int replica, RandomKey noise) {
+  const std::vector<Group> groups = group_examples(batch, layout);
+  std::vector<MicroBatch> micro_batches;
+  for (size_t group = replica; group < groups.size() && !groups[group].empty(); group += layout.replicas) {
+    MicroBatch& packed = micro_batches.emplace_back();
+    for (const int64_t example : groups[group]) append(batch[example], noise, packed);
+    round_out(layout.token_multiple, packed);
+  }
+  return micro_batches;
+}
+
+}  // namespace pptrain

@@ -1,0 +1,72 @@
+#include "pptrain/data/steps.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+namespace pptrain {
+namespace {
+
+/// The batch and the number of steps both grow with the square root of the data, so neither runs short.
+int64_t automatic_tokens_per_step(int64_t tokens) {
+  const int64_t exponent = std::llround(std::log2(8 * std::sqrt(static_cast<double>(tokens))));
+  return int64_t{1} << std::clamp<int64_t>(exponent, 9, 17);
+}
+
+}  // namespace
+
+std::vector<int64_t> shuffled_order(int64_t count, RandomKey key) {
+  std::vector<int64_t> order(count);
+  std::iota(order.begin(), order.end(), 0);
+  // Our own Fisher-Yates: std::shuffle differs between standard libraries.
+  for (int64_t i = count - 1; i > 0; --i) std::swap(order[i], order[key.with(i).bits % (i + 1)]);
+  return order;
+}
+
+StepPlan::StepPlan(const Examples& examples, const TrainSettings& settings)
+    : examples_(examples),
+      settings_(settings),
+      tokens_per_step_(settings.tokens_per_step.value_or(automatic_tokens_per_step(std::ssize(examples.tokens)))),
+      steps_(settings.steps.value_or(0)),
+      current_(plan_epoch(0, 0)) {
+  for (int epoch = 0; !settings.steps && epoch < settings.epochs; ++epoch) {
+    const double share = std::min(1.0, settings.epochs - epoch);
+    const auto steps = static_cast<double>(plan_epoch(epoch, 0).step_ends.size());
+    steps_ += std::max<int64_t>(1, std::llround(share * steps));
+  }
+}
+
+int64_t StepPlan::most_tokens() const {
+  const int64_t limit = settings_.examples_per_step ? *settings_.examples_per_step * examples_.longest()
+                                                    : std::max(tokens_per_step_, examples_.longest());
+  return std::min(limit, std::ssize(examples_.tokens));
+}
+
+StepPlan::Epoch StepPlan::plan_epoch(int64_t index, int64_t steps_before) const {
+  Epoch epoch{
+      index, steps_before, shuffled_order(examples_.size(), random_key(settings_.seed, "order").with(index)), {}};
+  if (!settings_.shuffle) std::ranges::sort(epoch.order);
+  const int64_t room = settings_.examples_per_step.value_or(tokens_per_step_);
+  int64_t filled = 0;
+  for (int64_t place = 0; place < examples_.size(); ++place) {
+    const int64_t size = settings_.examples_per_step ? 1 : examples_[epoch.order[place]].length();
+    if (filled > 0 && filled + size > room) {
+      epoch.step_ends.push_back(place);
+      filled = 0;
+    }
+    filled += size;
+  }
+  epoch.step_ends.push_back(examples_.size());
+  return epoch;
+}
+
+Examples StepPlan::batch(int64_t step) {
+  while (step > current_.steps_before + std::ssize(current_.step_ends)) {
+    current_ = plan_epoch(current_.index + 1, current_.steps_before + std::ssize(current_.step_ends));
+  }
+  const int64_t within = step - 1 - current_.steps_before;
+  const int64_t begin = within == 0 ? 0 : current_.step_ends[within - 1];
+  return examples_.select(std::span(current_.order).subspan(begin, current_.step_ends[within] - begin));
+}
+
+}  // namespace pptrain

@@ -1,0 +1,123 @@
+#include "pptrain/formats/adapter.hpp"
+
+#include <set>
+
+#include "pptrain/formats/json.hpp"
+
+namespace pptrain {
+namespace {
+
+constexpr const char* config_name = "adapter_config.json";
+constexpr const char* weights_name = "adapter_model.safetensors";
+
+AdapterSpec to_spec(const Json& config) {
+  if (field(config, "peft_type") != "LORA") refuse("peft_type is not \"LORA\". Start from a LoRA adapter");
+  for (const char* variant : {"use_dora", "use_rslora", "use_qalora", "rank_pattern", "alpha_pattern", "lora_bias",
+                              "layer_replication", "alora_invocation_tokens", "fan_in_fan_out"}) {
+    const Json& value = field(config, variant);
+    if (!value.empty() && value != false) refuse("{} is set. Start from a plain LoRA adapter", variant);
+  }
+  // These change the base model's weights whenever PEFT loads the adapter.
+  const std::string initialization = field(config, "init_lora_weights").dump();
+  for (const char* method : {"pissa", "olora", "corda", "loftq"}) {
+    if (initialization.find(method) != std::string::npos) {
+      refuse("init_lora_weights is {}. Convert the adapter to plain LoRA with PEFT first", initialization);
+    }
+  }
+  const AdapterSpec spec{config.at("r"), config.at("lora_alpha"), 0, {}};
+  if (spec.rank < 1 || spec.rank > 1024 || spec.alpha <= 0) refuse("r must be 1 to 1024, and lora_alpha above 0");
+  return spec;
+}
+
+std::string config_text(const std::string& base, const ModelSpec& model, const AdapterSpec& adapter) {
+  const std::vector<Projection> projections = model.projections();
+  Json targets = Json::array();
+  for (size_t i = 0; i < projections.size(); ++i) {
+    if (adapter.targets[i]) targets.push_back(projections[i].name);
+  }
+  const bool whole_alpha = adapter.alpha == std::floor(adapter.alpha);  // some readers want an integer
+  const Json config{{"peft_type", "LORA"},
+                    {"task_type", "CAUSAL_LM"},
+                    {"base_model_name_or_path", base},
+                    {"r", adapter.rank},
+                    {"lora_alpha", whole_alpha ? Json(std::llround(adapter.alpha)) : Json(adapter.alpha)},
+                    {"lora_dropout", adapter.dropout},
+                    {"target_modules", targets},
+                    {"bias", "none"},
+                    {"fan_in_fan_out", false},
+                    {"inference_mode", true}};
+  return config.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
+}  // namespace
+
+std::string adapter_tensor_name(const Projection& projection, int layer, LoraFactor factor) {
+  return fmt::format("base_model.model.{}.lora_{}.weight", projection.path(layer), factor == LoraFactor::a ? 'A' : 'B');
+}
+
+std::vector<AdapterTensor> adapter_tensors(const ModelSpec& model, const AdapterSpec& adapter) {
+  const std::vector<Projection> projections = model.projections();
+  std::vector<AdapterTensor> tensors;
+  for (int layer = 0; layer < model.layers; ++layer) {
+    for (size_t i = 0; i < projections.size(); ++i) {
+      if (!adapter.targets[i]) continue;
+      const auto add = [&](LoraFactor factor, int64_t rows, int64_t columns) {
+        tensors.push_back({{adapter_tensor_name(projections[i], layer, factor), rows, columns}, layer, factor});
+      };
+      add(LoraFactor::a, adapter.rank, projections[i].inputs);
+      add(LoraFactor::b, projections[i].outputs, adapter.rank);
+    }
+  }
+  return tensors;
+}
+
+AdapterReader::AdapterReader(const fs::path& folder, const ModelSpec& model)
+    : spec_(read_json_file(folder / config_name, to_spec)), weights_(folder / weights_name) {
+  // The tensors say what is adapted; target_modules may be a pattern.
+  const std::vector<std::string> names = weights_.names();
+  std::set<std::string> unused(names.begin(), names.end());
+  const std::vector<Projection> projections = model.projections();
+  for (size_t i = 0; i < projections.size(); ++i) {
+    spec_.targets[i] = unused.contains(adapter_tensor_name(projections[i], 0, LoraFactor::a));
+  }
+  for (const AdapterTensor& tensor : adapter_tensors(model, spec_)) {
+    stored(tensor);
+    unused.erase(tensor.shape.name);
+  }
+  if (!unused.empty() || spec_.targets.none()) {
+    refuse("{} holds {}. Start from an adapter of this model that has the same linear layers in every decoder layer",
+           (folder / weights_name).string(), unused.empty() ? "no tensors" : *unused.begin());
+  }
+}
+
+StoredMatrix AdapterReader::stored(const AdapterTensor& tensor) const {
+  return weights_.matrix(tensor.shape.name, tensor.shape.rows, tensor.shape.columns, config_name);
+}
+
+void write_adapter(const fs::path& folder, ModelFiles& base, const ModelSpec& model, const AdapterSpec& adapter,
+                   const std::function<std::vector<float>(const AdapterTensor&)>& values_of) {
+  const fs::path partial = folder.string() + ".partial";
+  fs::remove_all(partial);
+  fs::create_directory(partial);
+
+  const std::vector<AdapterTensor> tensors = adapter_tensors(model, adapter);
+  std::vector<MatrixShape> shapes;
+  shapes.reserve(tensors.size());
+  for (const AdapterTensor& tensor : tensors) shapes.push_back(tensor.shape);
+  File weights(partial / weights_name, File::Mode::replace);
+  weights.write(safetensors_header(shapes));
+  for (const AdapterTensor& tensor : tensors) {
+    const std::vector<float> values = values_of(tensor);
+    weights.write(std::as_bytes(std::span(values)));
+  }
+  weights.sync();
+
+  write_file(partial / config_name, config_text(base.name(), model, adapter));
+  for (const char* name : tokenizer_file_names) {
+    if (const auto source = base.find_local(name)) write_file(partial / name, read_file(*source));
+  }
+  File(partial, File::Mode::read).sync();
+  rename_durably(partial, folder);
+}
+
+}  // namespace pptrain

@@ -1,0 +1,102 @@
+#include "pptrain/formats/safetensors.hpp"
+
+#include <fmt/format.h>
+
+#include <bit>
+
+#include "pptrain/core/numbers.hpp"
+#include "pptrain/formats/json.hpp"
+
+namespace pptrain {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "safetensors files are little-endian");
+
+constexpr int64_t length_bytes = sizeof(uint64_t);
+constexpr uint64_t longest_header = 100'000'000;  // the format's own limit
+
+[[noreturn]] void refuse_damaged(const fs::path& path, std::string_view reason) {
+  refuse("{} is not a whole safetensors file: {}. Download it again (in a git clone, with `git lfs pull`)",
+         path.string(), reason);
+}
+
+}  // namespace
+
+std::vector<std::byte> StoredMatrix::read_rows(int64_t first, int64_t count) const {
+  std::vector<std::byte> bytes(count * row_bytes());
+  file->read(offset + first * row_bytes(), bytes);
+  return bytes;
+}
+
+std::vector<float> StoredMatrix::read_floats() const {
+  std::vector<float> values(rows * columns);
+  convert(read_rows(0, rows).data(), type, values.data(), DType::f32, rows * columns);
+  return values;
+}
+
+SafetensorsReader::SafetensorsReader(const fs::path& path) : file_(path, File::Mode::read) {
+  const int64_t size = file_.size();
+  uint64_t length = 0;
+  if (size < length_bytes) refuse_damaged(path, "it has no header");
+  file_.read(0, std::as_writable_bytes(std::span(&length, 1)));
+  if (length > std::min<uint64_t>(longest_header, size - length_bytes)) refuse_damaged(path, "it has no header");
+  std::string header(length, ' ');
+  file_.read(length_bytes, std::as_writable_bytes(std::span(header)));
+  const int64_t start = length_bytes + std::ssize(header);
+  try {
+    const Json tensors = parse_json(header);
+    for (const auto& [name, entry] : tensors.items()) {
+      if (name == "__metadata__") continue;
+      const auto [begin, end] = entry.at("data_offsets").get<std::pair<int64_t, int64_t>>();
+      if (begin < 0 || begin > end || end > size - start) refuse("{} lies past its end", name);
+      entries_[name] = {entry.at("dtype"), entry.at("shape"), start + begin, start + end};
+    }
+  } catch (const Json::exception& error) {
+    refuse_damaged(path, reason_of(error));
+  } catch (const Refusal& error) {
+    refuse_damaged(path, error.what());
+  }
+}
+
+std::vector<std::string> SafetensorsReader::names() const {
+  std::vector<std::string> names;
+  names.reserve(entries_.size());
+  for (const auto& [name, entry] : entries_) names.push_back(name);
+  return names;
+}
+
+StoredMatrix SafetensorsReader::matrix(const std::string& name, int64_t rows, int64_t columns,
+                                       std::string_view shape_source) const {
+  static const std::map<std::string, DType> types{{"F32", DType::f32}, {"BF16", DType::bf16}, {"F16", DType::f16}};
+  const std::string path = file_.path().string();
+  const auto found = entries_.find(name);
+  if (found == entries_.end()) {
+    refuse("{} has no tensor {}. Check that it belongs to the {} beside it", path, name, shape_source);
+  }
+  const Entry& entry = found->second;
+  if (!types.contains(entry.type)) {
+    refuse("{}: {} has the type {}. Use weights in bf16, fp16 or fp32", path, name, entry.type);
+  }
+  if (entry.shape != std::vector{rows, columns} && (rows != 1 || entry.shape != std::vector{columns})) {
+    refuse("{}: {} has the shape [{}], but {} asks for [{}, {}]. Check that they belong to the same model", path, name,
+           fmt::join(entry.shape, ", "), shape_source, rows, columns);
+  }
+  const StoredMatrix matrix{&file_, entry.begin, types.at(entry.type), rows, columns};
+  if (entry.end - entry.begin != rows * matrix.row_bytes()) refuse_damaged(path, name + " has the wrong size");
+  return matrix;
+}
+
+std::string safetensors_header(const std::vector<MatrixShape>& matrices) {
+  Json tensors{{"__metadata__", {{"format", "pt"}}}};
+  int64_t end = 0;
+  for (const auto& [name, rows, columns] : matrices) {
+    const int64_t begin = std::exchange(end, end + rows * columns * size_of(DType::f32));
+    tensors[name] = {{"dtype", "F32"}, {"shape", {rows, columns}}, {"data_offsets", {begin, end}}};
+  }
+  std::string header = tensors.dump();
+  header.resize(round_up(std::ssize(header), length_bytes), ' ');
+  const auto length = std::bit_cast<std::array<char, length_bytes>>(uint64_t{header.size()});
+  return std::string(length.begin(), length.end()) + header;
+}
+
+}  // namespace pptrain

@@ -1,0 +1,24 @@
+#include "pptrain/model/embedding.hpp"
+
+namespace pptrain {
+
+const std::string& stored_name(const std::string& name, const WeightSource& source, const ModelSpec& spec) {
+  if (!spec.tied_embeddings || source.has(name)) return name;
+  return name == tensor_names::head ? tensor_names::embedding : tensor_names::head;
+}
+
+Embedding::Embedding(WeightSource& source, const ModelSpec& spec)
+    : stored_(source.matrix(stored_name(tensor_names::embedding, source, spec), spec.vocabulary, spec.hidden)),
+      table_(stored_.read_rows(0, stored_.rows)) {}
+
+void Embedding::look_up(Backend& backend, std::span<const int32_t> tokens, const Tensor& output) {
+  const int64_t row_bytes = output.columns * size_of(output.type);
+  rows_.resize(output.bytes());
+  for (int64_t row = 0; row < std::ssize(tokens); ++row) {
+    convert(&table_[tokens[row] * stored_.row_bytes()], stored_.type, &rows_[row * row_bytes], output.type,
+            output.columns);
+  }
+  backend.upload(rows_.data(), output);
+}
+
+}  // namespace pptrain

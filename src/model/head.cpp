@@ -1,0 +1,59 @@
+#include "pptrain/model/head.hpp"
+
+#include <algorithm>
+
+#include "pptrain/model/decoder_layer.hpp"
+#include "pptrain/model/embedding.hpp"
+
+namespace pptrain {
+
+Head::Head(const Placement& place, int64_t chunk_tokens)
+    : vocabulary_(place.model.spec.vocabulary), norm_(take_norm(place)) {
+  Arena& arena = place.arena;
+  const int64_t hidden = place.model.spec.hidden;
+  // An odd size, such as 32001, would rule out the fast products.
+  weights_ = arena.take(Purpose::weights, place.precision, round_up(vocabulary_, 64), hidden);
+  rows_ = arena.take(Purpose::scratch, DType::i32, 1, place.tokens);
+  labels_ = arena.take(Purpose::scratch, DType::i32, 1, place.tokens);
+  losses_ = arena.take(Purpose::scratch, DType::f32, 1, place.tokens);
+  for (Tensor* buffer : {&picked_, &normalized_, &picked_gradient_}) {
+    *buffer = arena.take(Purpose::scratch, place.precision, chunk_tokens, hidden);
+  }
+  logits_ = arena.take(Purpose::scratch, place.precision, chunk_tokens, weights_.rows);
+}
+
+void Head::load(const Loader& loader, const ModelSpec& spec) const {
+  loader.load(tensor_names::final_norm, norm_.weight);
+  loader.load(stored_name(tensor_names::head, loader.source, spec), weights_.top(vocabulary_));
+  loader.backend.zero(weights_.row_range(vocabulary_, weights_.rows - vocabulary_));
+}
+
+void Head::run(Backend& backend, const Tensor& hidden, std::span<const int32_t> target_rows,
+               std::span<const int32_t> target_labels, const Tensor& total,
+               const std::optional<LossGradient>& gradient) const {
+  const int64_t targets = std::ssize(target_rows);
+  backend.upload(target_rows.data(), rows_.column_range(0, targets));
+  backend.upload(target_labels.data(), labels_.column_range(0, targets));
+  if (gradient) backend.zero(gradient->hidden);
+  for (int64_t first = 0; first < targets; first += logits_.rows) {
+    const int64_t count = std::min(logits_.rows, targets - first);
+    const Tensor rows = rows_.column_range(first, count);
+    const Tensor picked = picked_.top(count);
+    const Tensor normalized = normalized_.top(count);
+    const Tensor logits = logits_.top(count);
+    backend.gather_rows(hidden, rows, picked);
+    backend.normalize(picked, norm_, {normalized});
+    backend.multiply(normalized, transpose(weights_), 1, logits, Write::replace);
+    backend.cross_entropy({logits, labels_.column_range(first, count), losses_.column_range(first, count), vocabulary_,
+                           gradient ? gradient->scale : 0});
+    if (!gradient) continue;
+    const Tensor picked_gradient = picked_gradient_.top(count);
+    backend.multiply(logits, weights_, 1, normalized, Write::replace);
+    backend.zero(picked_gradient);
+    backend.normalize_backward(picked, norm_, {normalized}, {picked_gradient});
+    backend.scatter_rows(picked_gradient, rows, gradient->hidden);
+  }
+  backend.accumulate(losses_.column_range(0, targets), Summand::values, total);
+}
+
+}  // namespace pptrain

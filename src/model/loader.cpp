@@ -1,0 +1,49 @@
+#include "pptrain/model/loader.hpp"
+
+#include <algorithm>
+
+#include "pptrain/core/activity.hpp"
+#include "pptrain/core/error.hpp"
+
+namespace pptrain {
+namespace {
+
+// Small enough to stay in the processor's cache between reading and converting.
+constexpr int64_t slice_bytes = 8 * mebibyte;
+
+template <class Use>
+void for_each_slice(const StoredMatrix& stored, int64_t most_bytes, const Use& use) {
+  const int64_t step = std::max<int64_t>(1, most_bytes / stored.row_bytes());
+  for (int64_t first = 0; first < stored.rows; first += step) {
+    const int64_t count = std::min(step, stored.rows - first);
+    use(stored.read_rows(first, count).data(), first, count);
+    note_progress();
+  }
+}
+
+}  // namespace
+
+void Loader::load(const std::string& name, const Tensor& destination) const {
+  const StoredMatrix stored = source.matrix(name, destination.rows, destination.columns);
+  for_each_slice(stored, slice_bytes, [&](const std::byte* values, int64_t first, int64_t count) {
+    upload_as(backend, values, stored.type, destination.row_range(first, count));
+  });
+}
+
+void Loader::load(const std::string& name, const FrozenMatrix& destination) const {
+  if (destination.quantization == Quantization::none) return load(name, destination.values);
+  const StoredMatrix stored = source.matrix(name, destination.outputs(), destination.inputs());
+  const DType type = destination.scales.type;
+  if (stored.type != type && type != DType::f32) {
+    refuse("the model's {} is in {} and its first layer in {}. Save the model again in one type", name,
+           name_of(stored.type), name_of(type));
+  }
+  const int64_t room = staging.bytes() / size_of(type) * size_of(stored.type);
+  for_each_slice(stored, std::min(slice_bytes, room), [&](const std::byte* values, int64_t first, int64_t count) {
+    const Tensor weights = staging.reshaped(count, stored.columns, type);
+    upload_as(backend, values, stored.type, weights);
+    backend.quantize(weights, destination.output_range(first, count));
+  });
+}
+
+}  // namespace pptrain

@@ -1,0 +1,63 @@
+#include "pptrain/model/setup.hpp"
+
+#include <algorithm>
+
+#include "pptrain/core/nf4.hpp"
+
+namespace pptrain {
+namespace {
+
+Projection last_of(const ModelSpec& spec, Product product) {
+  const std::vector<Projection> projections = spec.projections();
+  return *std::find_if(projections.rbegin(), projections.rend(), [&](const auto& p) { return p.product == product; });
+}
+
+template <class Size>
+int64_t largest(const Size& size_of_product) {
+  int64_t most = 0;
+  for (const Product product : all_products) most = std::max<int64_t>(most, size_of_product(product));
+  return most;
+}
+
+int64_t expansion_count(const Placement& place, int64_t wanted_bytes) {
+  const ModelSetup& model = place.model;
+  if (model.quantization == Quantization::none) return 0;
+  const int64_t whole = largest([&](Product p) { return model.inputs(p) * model.outputs(p); });
+  const int64_t thinnest =
+      nf4::block_size * largest([&](Product p) { return std::max(model.inputs(p), model.outputs(p)); });
+  return std::max(thinnest, std::min(whole, wanted_bytes / size_of(place.precision)));
+}
+
+}  // namespace
+
+std::vector<Projection> ModelSetup::adapted(Product product) const {
+  const std::vector<Projection> projections = spec.projections();
+  std::vector<Projection> chosen;
+  for (size_t i = 0; i < projections.size(); ++i) {
+    if (adapter.targets[i] && projections[i].product == product) chosen.push_back(projections[i]);
+  }
+  return chosen;
+}
+
+int64_t ModelSetup::inputs(Product product) const { return last_of(spec, product).inputs; }
+
+int64_t ModelSetup::outputs(Product product) const {
+  const Projection last = last_of(spec, product);
+  return last.first_output + last.outputs;
+}
+
+Scratch::Scratch(const Placement& place, int64_t expansion_bytes) {
+  const ModelSetup& model = place.model;
+  const HeadShape& heads = model.spec.heads;
+  const int64_t most_adapted = largest([&](Product p) { return model.adapted(p).size(); });
+  const int64_t widest_adapted = largest([&](Product p) { return model.adapted(p).empty() ? 0 : model.inputs(p); });
+  expansion = place.arena.take(Purpose::scratch, place.precision, 1, expansion_count(place, expansion_bytes));
+  branch = place.per_token(Purpose::scratch, std::max<int64_t>(model.spec.hidden, heads.query_width()));
+  qkv_gradient = place.per_token(Purpose::scratch, heads.qkv_width());
+  attention = place.arena.take(Purpose::scratch, DType::f32, heads.query_heads, place.tokens);
+  low_rank_gradient = place.per_token(Purpose::scratch, most_adapted * model.stored_rank());
+  dropped = place.per_token(Purpose::scratch, model.adapter.dropout > 0 ? widest_adapted : 0);
+  rope_table = place.arena.take(Purpose::scratch, DType::f32, place.tokens, heads.size);
+}
+
+}  // namespace pptrain

@@ -1,0 +1,194 @@
+#include "pptrain/pipeline/stage.hpp"
+
+#include <algorithm>
+
+#include "pptrain/core/activity.hpp"
+#include "pptrain/core/log.hpp"
+#include "pptrain/model/rope.hpp"
+
+namespace pptrain {
+
+Stage::Ring::Ring(Transport& transport, std::span<const Tensor> buffers) {
+  for (const Tensor& buffer : buffers) mailboxes_.push_back(transport.open(buffer));
+}
+
+void Stage::Ring::acquire_all() const {
+  for (const auto& mailbox : mailboxes_) mailbox->acquire();
+}
+
+Tensor Stage::Work::input_of(size_t layer) const {
+  if (layer == 0) return in(range.inputs);
+  return layer == range.memory.layers.size() ? in(range.outputs) : slot().inner_inputs[layer - 1].top(tokens.rows());
+}
+
+Stage::Stage(const ModelSetup& model, const Layout& layout, int rank, Backend& backend, Transport& transport)
+    : spec_(model.spec),
+      layout_(layout),
+      rank_(rank),
+      backend_(backend),
+      transport_(transport),
+      bytes_(count_stage_memory(model, layout, layout.stage_of(rank)).used()),
+      block_(backend.allocate(bytes_)),
+      arena_(std::span(block_.get(), bytes_)),
+      memory_(model, layout, layout.stage_of(rank), arena_) {
+  for (const RangeMemory& range : memory_.ranges) {
+    ranges_.emplace(range.index,
+                    Range{range, {transport, range.inputs}, {transport, range.outputs}, {transport, range.gradients}});
+  }
+  if (layout.replicas > 1) transport.join_replicas(layout.stage_of(rank));
+}
+
+void Stage::load(WeightSource& source) {
+  const Loader loader{backend_, source, memory_.scratch.expansion};
+  for (const RangeMemory& range : memory_.ranges) {
+    std::optional<ProgressBar> bar;
+    if (rank_ == 0) bar.emplace("Loading", std::ssize(range.layers));
+    for (const DecoderLayer& layer : range.layers) {
+      note_progress(fmt::format("loading layer {}", layer.index()));
+      layer.load(loader);
+      if (bar) bar->update(layer.index() + 1 - range.layers[0].index(), fmt::format("layer {}", layer.index()));
+    }
+  }
+  note_progress("loading the embedding or the head");
+  if (ranges_.contains(0)) embedding_.emplace(source, spec_);
+  if (memory_.head) memory_.head->load(loader, spec_);
+  backend_.upload(rope_table(spec_.rope, spec_.heads.size, layout_.token_capacity).data(), memory_.scratch.rope_table);
+
+  memory_.adapters.clear(backend_);
+  backend_.zero(memory_.totals);
+  if (layout_.device == DeviceKind::cuda) run_every_shape();
+  backend_.finish();
+}
+
+/// CUDA loads a kernel at its first launch, and that can deadlock against a transfer that waits on the device.
+/// So two layers, the head and the optimizer run at every size before the first transfer.
+void Stage::run_every_shape() {
+  note_progress("running each kernel once");
+  for (int64_t rows = layout_.token_multiple; rows <= layout_.token_capacity; rows += layout_.token_multiple) {
+    const std::vector<int32_t> zeros(rows);
+    const std::vector<int32_t> no_rows(rows, -1);
+    const MicroBatch blank{zeros, zeros, std::vector<uint32_t>(rows), no_rows, std::vector(rows, ignored_label)};
+    for (const auto& [index, range] : ranges_) {
+      const size_t layers = std::min<size_t>(range.memory.layers.size(), index == 0 ? 2 : 1);
+      const Work training{range, blank, 0, 0.0F};
+      for (const Ring* ring : {&range.inputs, &range.outputs, &range.gradients}) backend_.zero(training.in(*ring));
+      forward({range, blank, 0, std::nullopt}, layers);
+      forward(training, layers);
+      backward(training, layers);
+    }
+    backend_.finish();
+  }
+  backend_.accumulate(memory_.adapters.state().gradient, Summand::squares, memory_.totals.column_range(1, 1));
+  update({0, 1, 0, 0, 0, 1, 1});
+  memory_.adapters.clear(backend_);
+  backend_.zero(memory_.totals);
+  if (layout_.replicas > 1) transport_.sum_replicas(memory_.adapters.state().gradient);
+}
+
+StageTotals Stage::train(std::span<const MicroBatch> micro_batches, int64_t batch_targets) {
+  run(one_forward_one_backward(layout_.stages, static_cast<int>(micro_batches.size())), micro_batches,
+      1.0F / static_cast<float>(batch_targets));
+  note_progress("summing the gradients");
+  const Tensor& gradient = memory_.adapters.state().gradient;
+  if (layout_.replicas > 1) transport_.sum_replicas(gradient);
+  if (layout_.replica_of(rank_) == 0)
+    backend_.accumulate(gradient, Summand::squares, memory_.totals.column_range(1, 1));
+  return take_totals();
+}
+
+StageTotals Stage::evaluate(std::span<const MicroBatch> micro_batches) {
+  run(forward_only(layout_.stages, static_cast<int>(micro_batches.size())), micro_batches, std::nullopt);
+  return take_totals();
+}
+
+StageTotals Stage::take_totals() {
+  std::array<double, 2> totals{};
+  backend_.download(memory_.totals, totals.data());
+  backend_.zero(memory_.totals);
+  return {totals[0], totals[1]};
+}
+
+void Stage::run(const Schedule& schedule, std::span<const MicroBatch> micro_batches,
+                std::optional<float> target_weight) {
+  check_schedule(schedule);
+  for (const Action& action : schedule[layout_.stage_of(rank_)]) {
+    note_progress(action.describe());
+    perform(action, {ranges_.at(action.range), micro_batches[action.micro_batch], action.micro_batch, target_weight});
+  }
+  for (const auto& [index, range] : ranges_) {
+    range.outputs.acquire_all();
+    range.gradients.acquire_all();
+  }
+}
+
+void Stage::perform(const Action& action, const Work& work) {
+  const Range& range = work.range;
+  const int64_t rows = work.tokens.rows();
+  const auto peer = [&] {
+    return layout_.rank_of(layout_.replica_of(rank_), layout_.ranges[action.counterpart().range].stage);
+  };
+  switch (action.kind) {
+    case Action::Kind::receive_input:
+      return range.inputs[work.number].receive(rows, peer());
+    case Action::Kind::forward:
+      return forward(work, range.memory.layers.size());
+    case Action::Kind::send_output:
+      return range.outputs[work.number].send(rows, peer());
+    case Action::Kind::receive_gradient:
+      return range.gradients[work.number].receive(rows, peer());
+    case Action::Kind::backward:
+      return backward(work, range.memory.layers.size());
+    case Action::Kind::send_gradient:
+      return range.gradients[work.number].send(rows, peer());
+  }
+}
+
+Pass Stage::pass_of(const Work& work) const {
+  const int64_t rows = work.tokens.rows();
+  return {backend_, memory_.scratch, work.slot().positions.column_range(0, rows),
+          work.slot().token_keys.column_range(0, rows), work.target_weight.has_value()};
+}
+
+Activations Stage::activations_of(const Work& work, size_t layer) const {
+  const std::optional<Activations>& kept = work.slot().activations[layer];
+  return (kept ? *kept : *memory_.recomputed).top(work.tokens.rows());
+}
+
+void Stage::forward(const Work& work, size_t layers) {
+  const Range& range = work.range;
+  const Pass pass = pass_of(work);
+  backend_.upload(work.tokens.positions.data(), pass.positions);
+  backend_.upload(work.tokens.token_keys.data(), pass.token_keys);
+  range.inputs[work.number].acquire();
+  range.outputs[work.number].acquire();
+  if (range.memory.index == 0) embedding_->look_up(backend_, work.tokens.tokens, work.input_of(0));
+  for (size_t layer = 0; layer < layers; ++layer) {
+    range.memory.layers[layer].forward(pass, work.input_of(layer), activations_of(work, layer),
+                                       work.input_of(layer + 1));
+  }
+  range.inputs[work.number].release();
+  range.outputs[work.number].release();
+  if (range.memory.index + 1 < std::ssize(layout_.ranges)) return;
+
+  std::optional<LossGradient> gradient;
+  if (work.target_weight) gradient = {work.in(range.gradients), *work.target_weight};
+  range.gradients[work.number].acquire();
+  memory_.head->run(backend_, work.in(range.outputs), work.tokens.target_rows, work.tokens.target_labels,
+                    memory_.totals.column_range(0, 1), gradient);
+}
+
+void Stage::backward(const Work& work, size_t layers) {
+  const Range& range = work.range;
+  const Pass pass = pass_of(work);
+  range.gradients[work.number].acquire();
+  for (size_t layer = layers; layer-- > 0;) {
+    const DecoderLayer& decoder = range.memory.layers[layer];
+    const Activations saved = activations_of(work, layer);
+    if (!work.slot().activations[layer]) decoder.recompute(pass, work.input_of(layer), saved);
+    decoder.backward(pass, work.input_of(layer), saved, {work.in(range.gradients)});
+  }
+  range.gradients[work.number].release();
+  range.inputs[work.number].release();
+}
+
+}  // namespace pptrain

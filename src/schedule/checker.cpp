@@ -1,0 +1,72 @@
+#include <algorithm>
+#include <optional>
+#include <set>
+
+#include "pptrain/core/error.hpp"
+#include "pptrain/schedule/schedule.hpp"
+
+namespace pptrain {
+namespace {
+
+using Kind = Action::Kind;
+
+/// The action of the same range that must have run before.
+std::optional<Kind> prerequisite(const Action& action, int last_range) {
+  switch (action.kind) {
+    case Kind::receive_input:
+      return std::nullopt;
+    case Kind::forward:
+      return action.range == 0 ? std::nullopt : std::optional(Kind::receive_input);
+    case Kind::send_output:
+      return Kind::forward;
+    case Kind::receive_gradient:
+      return Kind::send_output;
+    case Kind::backward:
+      return action.range == last_range ? Kind::forward : Kind::receive_gradient;
+    default:
+      return Kind::backward;
+  }
+}
+
+void check_order(const ActionList& list, int last_range) {
+  std::set<Action> done;
+  for (const Action& action : list) {
+    const auto needed = prerequisite(action, last_range);
+    expect(!needed || done.contains({*needed, action.micro_batch, action.range}), "every action to follow its input");
+    expect(done.insert(action).second, "no action to run twice");
+  }
+}
+
+void check_ends(const Schedule& schedule) {
+  std::vector<ActionList::const_iterator> next;
+  for (const ActionList& list : schedule) next.push_back(list.begin());
+  const auto ended = [&](size_t stage) { return next[stage] == schedule[stage].end(); };
+  const auto advance = [&](size_t stage) {
+    if (ended(stage)) return false;
+    if (next[stage]->is_transfer()) {
+      size_t peer = 0;
+      while (peer < schedule.size() && (ended(peer) || *next[peer] != next[stage]->counterpart())) ++peer;
+      if (peer == schedule.size()) return false;
+      ++next[peer];
+    }
+    ++next[stage];
+    return true;
+  };
+  for (bool moved = true; std::exchange(moved, false);) {
+    for (size_t stage = 0; stage < schedule.size(); ++stage) moved = advance(stage) || moved;
+  }
+  for (size_t stage = 0; stage < schedule.size(); ++stage) expect(ended(stage), "a schedule without deadlock");
+}
+
+}  // namespace
+
+void check_schedule(const Schedule& schedule) {
+  int last_range = 0;
+  for (const ActionList& list : schedule) {
+    for (const Action& action : list) last_range = std::max(last_range, action.range);
+  }
+  for (const ActionList& list : schedule) check_order(list, last_range);
+  check_ends(schedule);
+}
+
+}  // namespace pptrain

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <array>
+#include <set>
+
+#include "piece.hpp"
+
+namespace pptrain {
+
+/// A step that cuts added tokens out of the text: the leftmost first, and of those the longest.
+class AddedTokens {
+ public:
+  struct Token {
+    int32_t id;
+    bool takes_space_before;
+    bool takes_space_after;
+  };
+
+  void add(const std::string& text, Token token);
+  void operator()(const Piece& piece, const PieceSink& next) const;
+
+ private:
+  TextMap<Token> tokens_;
+  std::array<std::set<size_t, std::greater<>>, 256> lengths_by_first_byte_;
+};
+
+}  // namespace pptrain
