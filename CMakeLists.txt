@@ -44,9 +44,10 @@ add_folder(model src/model)
 add_folder(schedule src/schedule)
 add_folder(pipeline src/pipeline)
 add_folder(plan src/plan)
-add_folder(diagnose src/diagnose Eigen3::Eigen nlohmann_json::nlohmann_json)
+add_folder(diagnose src/diagnose nlohmann_json::nlohmann_json)
 add_folder(train src/train)
 add_folder(cli src/cli Boost::program_options)
+target_compile_definitions(pptrain_diagnose PRIVATE PPTRAIN_VERSION="${PROJECT_VERSION}")
 set(pptrain_libraries core cpu comm config formats text data model schedule pipeline plan diagnose train)
 list(TRANSFORM pptrain_libraries PREPEND pptrain_)
 
@@ -61,5 +62,27 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS src/text/chat_hel
 configure_file(src/text/chat_helper_source.hpp.in generated/chat_helper_source.hpp @ONLY)
 target_include_directories(pptrain_text PRIVATE ${PROJECT_BINARY_DIR}/generated)
 
+if(with_cuda)
+  add_library(pptrain_cuda_host OBJECT ${cuda_host_sources})
+  target_link_libraries(pptrain_cuda_host PUBLIC pptrain_headers pptrain_cuda_headers ${CMAKE_DL_LIBS})
+
+  add_library(pptrain_device OBJECT ${cuda_kernel_sources})
+  target_include_directories(pptrain_device PRIVATE kernels/cuda)
+  target_link_libraries(pptrain_device PUBLIC pptrain_headers CUDA::cudart_static)
+  target_compile_options(pptrain_device PRIVATE -lineinfo -Xptxas=--warn-on-spills,--warn-on-local-memory-usage
+                         "$<$<BOOL:${PPTRAIN_WERROR}>:--Werror=all-warnings>")
+  set(device_libraries pptrain_cuda_host pptrain_device)
+else()
+  add_library(pptrain_device OBJECT kernels/cuda/absent.cpp src/comm/nccl_absent.cpp)
+  target_link_libraries(pptrain_device PUBLIC pptrain_headers)
+  set(device_libraries pptrain_device)
+endif()
+
 add_executable(pptrain)
-target_link_libraries(pptrain PRIVATE pptrain_cli ${pptrain_libraries})
+target_link_libraries(pptrain PRIVATE pptrain_cli ${pptrain_libraries} ${device_libraries})
+# Where this toolkit's cuBLASLt and NCCL are, for when they are loaded.
+set_property(TARGET pptrain PROPERTY BUILD_RPATH ${CUDAToolkit_LIBRARY_DIR} ${NCCL_INCLUDE_DIR}/../lib)
+
+if(PPTRAIN_TESTS)
+  add_subdirectory(tests)
+endif()

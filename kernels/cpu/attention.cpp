@@ -108,8 +108,10 @@ void CpuBackend::attend_backward(const Attention& attention, const AttentionGrad
     const Tensor key_gradient = head_of(by_head, heads, sequence, head);
     const Tensor value_gradient = head_of(by_head, heads, sequence, heads.query_heads + head);
     const float* log_sums = attention.log_sums.row<float>(head) + sequence.first;
-    zero(key_gradient);
-    zero(value_gradient);
+    for (int64_t row = 0; row < sequence.length; ++row) {
+      row_of(key_gradient, row).setZero();
+      row_of(value_gradient, row).setZero();
+    }
     for (int64_t first = 0; first < sequence.length; first += block_rows) {
       const Tensor weights = score_block(*this, qkv, attention.scale, first);
       const int64_t seen = weights.columns;

@@ -3,6 +3,7 @@
 #include <dnnl.h>
 #include <omp.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 #include <cstring>
 
@@ -39,6 +40,12 @@ std::string CpuBackend::description() const {
 
 int64_t CpuBackend::free_bytes() const { return available_host_bytes() / ranks_on_host_; }
 
+int64_t CpuBackend::used_bytes() const {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return usage.ru_maxrss * kibibyte;
+}
+
 DeviceMemory CpuBackend::allocate(int64_t bytes) {
   void* block = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (block == MAP_FAILED) {
@@ -59,15 +66,12 @@ void CpuBackend::download(const Tensor& source, void* destination) {
 }
 
 void CpuBackend::zero(const Tensor& tensor) {
-  for (int64_t row = 0; row < tensor.rows; ++row) {
-    const Tensor line = tensor.row_range(row, 1);
-    std::memset(line.data, 0, line.bytes());
-  }
+  expect(tensor.dense(), "a dense tensor");
+  std::memset(tensor.data, 0, tensor.bytes());
 }
 
 void CpuBackend::multiply(const Factor& left, const Factor& right, float scale, const Tensor& result, Write write) {
-  expect(left.columns() == right.rows() && left.rows() == result.rows && right.columns() == result.columns,
-         "factors that fit their product");
+  check_product(left, right, result);
   const dnnl_status_t status =
       dnnl_sgemm(left.transposed ? 'T' : 'N', right.transposed ? 'T' : 'N', result.rows, result.columns, left.columns(),
                  scale, left.matrix.row<float>(), left.matrix.stride, right.matrix.row<float>(), right.matrix.stride,

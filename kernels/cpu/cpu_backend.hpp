@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "pptrain/core/backend.hpp"
+#include "pptrain/core/log.hpp"
 
 namespace pptrain::cpu {
 
@@ -13,10 +14,15 @@ class CpuBackend final : public Backend {
   DeviceKind kind() const override { return DeviceKind::cpu; }
   std::string description() const override;
   int64_t free_bytes() const override;
+  int64_t used_bytes() const override;
   DeviceMemory allocate(int64_t bytes) override;
   void upload(const void* source, const Tensor& destination) override;
   void download(const Tensor& source, void* destination) override;
   void finish() override {}
+  Timestamp stamp() override {
+    return [seconds = clock_.seconds()] { return seconds; };
+  }
+  void name_range(const std::string& /*name*/) override {}
   void zero(const Tensor& tensor) override;
 
   void quantize(const Tensor& weights, const FrozenMatrix& matrix) override;
@@ -44,6 +50,7 @@ class CpuBackend final : public Backend {
 
  private:
   int ranks_on_host_;
+  Stopwatch clock_;
   std::vector<float> key_value_gradients_;
 };
 

@@ -36,7 +36,8 @@ options::variables_map parse(const std::vector<std::string>& words, options::opt
 }
 
 void run(std::vector<std::string> words) {
-  const std::vector commands{train_command(), data_command(), fetch_command(), keys_command()};
+  const std::vector commands{train_command(),  data_command(),  fetch_command(),
+                             doctor_command(), bench_command(), keys_command()};
   const auto named = words.empty() ? commands.end() : std::ranges::find(commands, words.front(), &Command::name);
   const Command& command = named == commands.end() ? commands.front() : *named;
   if (named != commands.end()) words.erase(words.begin());
@@ -45,7 +46,11 @@ void run(std::vector<std::string> words) {
   described.add_options()("help,h", "show this help")(
       "set", options::value<std::vector<std::string>>()->value_name("table.key=value"),
       "override a key of CONFIG; may be repeated");
-  for (const Flag& flag : command.flags) described.add_options()(flag.name, flag.help);
+  for (const Flag& flag : command.flags) {
+    auto* value = options::value<std::string>();
+    described.add_options()(flag.name, flag.value_name ? value->value_name(flag.value_name) : value->zero_tokens(),
+                            flag.help);
+  }
   const options::variables_map values = parse(words, described);
   if (values.count("help") > 0) return print_help(commands, described);
 
@@ -53,7 +58,7 @@ void run(std::vector<std::string> words) {
   if (values.count("CONFIG") > 0) arguments.config_file = values["CONFIG"].as<std::string>();
   if (values.count("set") > 0) arguments.overrides = values["set"].as<std::vector<std::string>>();
   for (const Flag& flag : command.flags) {
-    if (values.count(flag.name) > 0) arguments.flags.insert(flag.name);
+    if (values.count(flag.name) > 0) arguments.flags[flag.name] = values[flag.name].as<std::string>();
   }
   command.run(arguments);
   if (!std::cout.flush()) fail("cannot write to standard output");

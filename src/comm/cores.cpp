@@ -1,5 +1,6 @@
 #include "pptrain/comm/cores.hpp"
 
+#include <fmt/core.h>
 #include <omp.h>
 #include <sched.h>
 #include <unistd.h>
@@ -35,7 +36,8 @@ void undo_default_pinning(int ranks_on_host) {
 
 }  // namespace
 
-void take_share_of_cores(const World& world) {
+std::string take_share_of_cores(const World& world) {
+  const cpu_set_t at_start = cores_of(0);
   const std::vector<int> neighbours = world.neighbours();
   const int ranks_on_host = static_cast<int>(neighbours.size());
   undo_default_pinning(ranks_on_host);
@@ -50,6 +52,9 @@ void take_share_of_cores(const World& world) {
   });
   const int share = std::min<int>(CPU_COUNT(&own) / sharing, core_quota().value_or(CPU_SETSIZE) / ranks_on_host);
   if (!environment("OMP_NUM_THREADS")) omp_set_num_threads(std::max(share, 1));
+  return fmt::format(
+      "{} thread(s) on {} core(s){}", omp_get_max_threads(), CPU_COUNT(&own),
+      CPU_EQUAL(&own, &at_start) ? "" : fmt::format(", where mpirun had left it {}", CPU_COUNT(&at_start)));
 }
 
 }  // namespace pptrain

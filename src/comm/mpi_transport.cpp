@@ -49,7 +49,7 @@ class MpiMailbox final : public Mailbox {
 
 class MpiTransport final : public Transport {
  public:
-  MpiTransport(const World& world, Backend& backend) : backend_(backend) {
+  MpiTransport(const World& world, Backend& backend) : rank_(world.rank()), backend_(backend) {
     if (world.size() > 1) links_.emplace();
   }
 
@@ -59,7 +59,7 @@ class MpiTransport final : public Transport {
     return std::make_unique<MpiMailbox>(buffer, backend_, links_ ? links_->get() : MPI_COMM_NULL);
   }
 
-  void join_replicas(int stage) override { replicas_.emplace(stage); }
+  void join_replicas(const Layout& layout) override { replicas_.emplace(layout.stage_of(rank_)); }
 
   void sum_replicas(const Tensor& tensor) override {
     constexpr int64_t piece_size = 16 * mebibyte;
@@ -74,6 +74,7 @@ class MpiTransport final : public Transport {
   }
 
  private:
+  int rank_;
   Backend& backend_;
   std::optional<Communicator> links_;
   std::optional<Communicator> replicas_;

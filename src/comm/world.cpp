@@ -15,6 +15,13 @@ bool has_launcher() { return launched_by_mpirun() || environment("PMIX_RANK") ||
 
 }  // namespace
 
+std::string mpi_version() {
+  std::string text(MPI_MAX_LIBRARY_VERSION_STRING, ' ');
+  int length = 0;
+  MPI_Get_library_version(text.data(), &length);
+  return text.substr(0, std::min<size_t>(length, text.find_first_of(",\n")));
+}
+
 World::World(double timeout_seconds) : hosts_{host_name()}, watchdog_(std::make_unique<Watchdog>(timeout_seconds)) {
   if (!has_launcher()) return;
   guard([&] {

@@ -122,25 +122,27 @@ void check_complete(const Config& config, const std::string& file) {
   }
 }
 
-}  // namespace
-
-Config default_config() {
-  WrittenValues none;
-  return take(config_keys(), "", none);
-}
-
-Config load_config(const fs::path& file, const std::vector<std::string>& overrides) {
+Config build(const WrittenValues& from_file, const std::vector<std::string>& overrides) {
   WrittenValues values;
-  merge(read_toml_file(file), values);
+  merge(from_file, values);
   for (const std::string& setting : overrides) apply_override(setting, values);
 
   decltype(Config::given) given;
-  for (const auto& [name, value] : values) given.insert(name);
+  for (const auto& [name, value] : values) given[name] = value.spelling;
   Config config = take(config_keys(), "", values);
   config.given = std::move(given);
   config.data = take_sources("data", values);
   config.eval_data = take_sources("eval_data", values);
   if (!values.empty()) refuse_unknown(values.begin()->second);
+  return config;
+}
+
+}  // namespace
+
+Config config_from_overrides(const std::vector<std::string>& overrides) { return build({}, overrides); }
+
+Config load_config(const fs::path& file, const std::vector<std::string>& overrides) {
+  Config config = build(read_toml_file(file), overrides);
   check_complete(config, file.string());
   return config;
 }

@@ -130,6 +130,16 @@ std::span<const Key<Config>> config_keys() {
       {"hardware.timeout_seconds", "300",
        "The job ends when a rank is silent, or no rank makes progress, for this long.",
        [](Config& c, const Value& v) { c.hardware.timeout_seconds = v.positive(); }},
+      {"hardware.transport", R"("auto")",
+       "What carries tensors between GPUs: `auto` for NCCL unless it fails its probe, or `mpi` through host memory.",
+       [](Config& c, const Value& v) {
+         c.hardware.use_nccl = v.choice<bool>({{"auto", true}, {"mpi", false}});
+       }},
+      {"hardware.pcie_peer_to_peer", "false",
+       "Lets GPUs without NVLink copy to each other directly. With the IOMMU on, that can hang or corrupt data.",
+       [](Config& c, const Value& v) { c.hardware.pcie_peer_to_peer = v.boolean(); }},
+      {"hardware.share_gpu", "false", "Lets several ranks of one host use the same GPU, for tests.",
+       [](Config& c, const Value& v) { c.hardware.share_gpu = v.boolean(); }},
   };
   return keys;
 }

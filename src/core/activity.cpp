@@ -4,7 +4,11 @@
 #include <atomic>
 #include <chrono>
 #include <mutex>
+#include <optional>
 #include <thread>
+
+#include "pptrain/core/error.hpp"
+#include "pptrain/core/log.hpp"
 
 namespace pptrain {
 namespace {
@@ -13,6 +17,12 @@ std::atomic<uint64_t> progress;
 std::atomic<bool> waiting;
 std::mutex doing_mutex;
 std::string doing_now = "starting";
+
+struct Deadline {
+  double seconds;
+  Stopwatch clock;
+};
+thread_local std::optional<Deadline> deadline;
 
 }  // namespace
 
@@ -34,6 +44,7 @@ void wait_until(const std::function<bool()>& done) {
   const auto start = std::chrono::steady_clock::now();
   waiting = true;
   while (!done()) {
+    if (deadline && deadline->clock.seconds() > deadline->seconds) fail("no answer within {:g} s", deadline->seconds);
     // Sleeping a small share of the time waited so far adds at most that share to it.
     const std::chrono::nanoseconds pause = (std::chrono::steady_clock::now() - start) / 32;
     if (pause < 5us) {
@@ -44,6 +55,17 @@ void wait_until(const std::function<bool()>& done) {
   }
   waiting = false;
   note_progress();
+}
+
+void with_deadline(double seconds, const std::function<void()>& work) {
+  deadline = {seconds, {}};
+  try {
+    work();
+  } catch (...) {
+    deadline.reset();
+    throw;
+  }
+  deadline.reset();
 }
 
 }  // namespace pptrain

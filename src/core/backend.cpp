@@ -24,6 +24,11 @@ FrozenMatrix FrozenMatrix::input_range(int64_t first, int64_t count) const {
           scales.column_range(first / nf4::block_size, count / nf4::block_size)};
 }
 
+void check_product(const Factor& left, const Factor& right, const Tensor& result) {
+  expect(left.columns() == right.rows() && left.rows() == result.rows && right.columns() == result.columns,
+         "factors that fit their product");
+}
+
 Pending Backend::multiply_frozen(const Operand& input, const FrozenMatrix& matrix, Direction direction,
                                  const Tensor& scratch, const Tensor& result, Write write) {
   const bool forward = direction == Direction::forward;

@@ -60,6 +60,8 @@ class HubModel final : public ModelFiles {
     endpoint_.erase(endpoint_.find_last_not_of('/') + 1);
   }
 
+  std::string revision() const override { return commit_; }
+
   std::optional<fs::path> find_local(const std::string& file) override {
     return !commit_.empty() && fs::exists(in_commit("snapshots", file)) ? std::optional(in_commit("snapshots", file))
                                                                         : std::nullopt;

@@ -24,7 +24,7 @@ constexpr uint64_t longest_header = 100'000'000;  // the format's own limit
 
 std::vector<std::byte> StoredMatrix::read_rows(int64_t first, int64_t count) const {
   std::vector<std::byte> bytes(count * row_bytes());
-  file->read(offset + first * row_bytes(), bytes);
+  read(first * row_bytes(), bytes);
   return bytes;
 }
 
@@ -81,7 +81,10 @@ StoredMatrix SafetensorsReader::matrix(const std::string& name, int64_t rows, in
     refuse("{}: {} has the shape [{}], but {} asks for [{}, {}]. Check that they belong to the same model", path, name,
            fmt::join(entry.shape, ", "), shape_source, rows, columns);
   }
-  const StoredMatrix matrix{&file_, entry.begin, types.at(entry.type), rows, columns};
+  const auto read = [this, &entry](int64_t offset, std::span<std::byte> bytes) {
+    file_.read(entry.begin + offset, bytes);
+  };
+  StoredMatrix matrix{read, types.at(entry.type), rows, columns};
   if (entry.end - entry.begin != rows * matrix.row_bytes()) refuse_damaged(path, name + " has the wrong size");
   return matrix;
 }

@@ -35,7 +35,6 @@ Stage::Stage(const ModelSetup& model, const Layout& layout, int rank, Backend& b
     ranges_.emplace(range.index,
                     Range{range, {transport, range.inputs}, {transport, range.outputs}, {transport, range.gradients}});
   }
-  if (layout.replicas > 1) transport.join_replicas(layout.stage_of(rank));
 }
 
 void Stage::load(WeightSource& source) {
@@ -112,7 +111,7 @@ void Stage::run(const Schedule& schedule, std::span<const MicroBatch> micro_batc
                 std::optional<float> target_weight) {
   check_schedule(schedule);
   for (const Action& action : schedule[layout_.stage_of(rank_)]) {
-    note_progress(action.describe());
+    note_progress(fmt::format("at \"{}\" in the schedule", action.label()));
     perform(action, {ranges_.at(action.range), micro_batches[action.micro_batch], action.micro_batch, target_weight});
   }
   for (const auto& [index, range] : ranges_) {
@@ -130,17 +129,33 @@ void Stage::perform(const Action& action, const Work& work) {
   switch (action.kind) {
     case Action::Kind::receive_input:
       return range.inputs[work.number].receive(rows, peer());
-    case Action::Kind::forward:
-      return forward(work, range.memory.layers.size());
+
     case Action::Kind::send_output:
       return range.outputs[work.number].send(rows, peer());
     case Action::Kind::receive_gradient:
       return range.gradients[work.number].receive(rows, peer());
-    case Action::Kind::backward:
-      return backward(work, range.memory.layers.size());
     case Action::Kind::send_gradient:
       return range.gradients[work.number].send(rows, peer());
+    case Action::Kind::forward:
+    case Action::Kind::backward:
+      return compute(action, work);
   }
+}
+
+void Stage::compute(const Action& action, const Work& work) {
+  const Range& range = work.range;
+  const bool is_forward = action.kind == Action::Kind::forward;
+  std::vector mailboxes{&range.inputs[work.number]};
+  if (is_forward) mailboxes.push_back(&range.outputs[work.number]);
+  if (!is_forward || ends_model(range)) mailboxes.push_back(&range.gradients[work.number]);
+
+  for (Mailbox* mailbox : mailboxes) mailbox->acquire();
+  backend_.name_range(action.label());
+  if (timeline_) timeline_->push_back({action, backend_.stamp(), {}});
+  is_forward ? forward(work, range.memory.layers.size()) : backward(work, range.memory.layers.size());
+  if (timeline_) timeline_->back().end = backend_.stamp();
+  backend_.name_range("");
+  for (Mailbox* mailbox : mailboxes) mailbox->release();
 }
 
 Pass Stage::pass_of(const Work& work) const {
@@ -159,20 +174,16 @@ void Stage::forward(const Work& work, size_t layers) {
   const Pass pass = pass_of(work);
   backend_.upload(work.tokens.positions.data(), pass.positions);
   backend_.upload(work.tokens.token_keys.data(), pass.token_keys);
-  range.inputs[work.number].acquire();
-  range.outputs[work.number].acquire();
+
   if (range.memory.index == 0) embedding_->look_up(backend_, work.tokens.tokens, work.input_of(0));
   for (size_t layer = 0; layer < layers; ++layer) {
     range.memory.layers[layer].forward(pass, work.input_of(layer), activations_of(work, layer),
                                        work.input_of(layer + 1));
   }
-  range.inputs[work.number].release();
-  range.outputs[work.number].release();
-  if (range.memory.index + 1 < std::ssize(layout_.ranges)) return;
+  if (!ends_model(range)) return;
 
   std::optional<LossGradient> gradient;
   if (work.target_weight) gradient = {work.in(range.gradients), *work.target_weight};
-  range.gradients[work.number].acquire();
   memory_.head->run(backend_, work.in(range.outputs), work.tokens.target_rows, work.tokens.target_labels,
                     memory_.totals.column_range(0, 1), gradient);
 }
@@ -180,15 +191,12 @@ void Stage::forward(const Work& work, size_t layers) {
 void Stage::backward(const Work& work, size_t layers) {
   const Range& range = work.range;
   const Pass pass = pass_of(work);
-  range.gradients[work.number].acquire();
   for (size_t layer = layers; layer-- > 0;) {
     const DecoderLayer& decoder = range.memory.layers[layer];
     const Activations saved = activations_of(work, layer);
     if (!work.slot().activations[layer]) decoder.recompute(pass, work.input_of(layer), saved);
     decoder.backward(pass, work.input_of(layer), saved, {work.in(range.gradients)});
   }
-  range.gradients[work.number].release();
-  range.inputs[work.number].release();
 }
 
 }  // namespace pptrain

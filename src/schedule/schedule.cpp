@@ -43,10 +43,10 @@ Action Action::counterpart() const {
   return {Kind::send_gradient, micro_batch, range + 1};
 }
 
-std::string Action::describe() const {
-  constexpr std::array verbs{"receiving the input of",    "running forward",  "sending the output of",
-                             "receiving the gradient of", "running backward", "sending the gradient of"};
-  return fmt::format("{} micro-batch {}", verbs.at(static_cast<size_t>(kind)), micro_batch + 1);
+std::string Action::label() const {
+  constexpr std::array verbs{"receive input",    "forward",  "send output",
+                             "receive gradient", "backward", "send gradient"};
+  return fmt::format("{} {}", verbs.at(static_cast<size_t>(kind)), micro_batch + 1);
 }
 
 Schedule one_forward_one_backward(int stages, int micro_batches) { return by_ticks(stages, micro_batches, true); }

@@ -1,20 +1,15 @@
 #include "output.hpp"
 
-#include <unistd.h>
-
-#include <cstring>
-
 #include "pptrain/core/error.hpp"
+#include "pptrain/diagnose/device.hpp"
 
 namespace pptrain {
 
 Output::Output(fs::path folder) : folder_(std::move(folder)) {
+  check_output_folder(folder_, 0);
   std::error_code error;
   fs::create_directories(folder_, error);
-  if (error || access(folder_.c_str(), W_OK) != 0) {
-    refuse("output_dir: cannot write to {}: {}. Choose another folder", folder_.string(),
-           error ? error.message() : std::strerror(errno));
-  }
+  if (error) refuse("output_dir: cannot make {}: {}. Choose another folder", folder_.string(), error.message());
   if (!claim_.emplace(folder_ / ".lock", File::Mode::append).try_lock()) {
     refuse("output_dir: another job is running in {}. Wait for it, or choose another folder", folder_.string());
   }
@@ -22,6 +17,12 @@ Output::Output(fs::path folder) : folder_(std::move(folder)) {
     refuse("output_dir: {} holds the adapter of an earlier run. Choose another folder, or move that one away",
            folder_.string());
   }
+}
+
+void Output::require_room_for(const std::vector<AdapterTensor>& adapter) const {
+  int64_t bytes = 32 * mebibyte;  // for the tokenizer and the metrics
+  for (const AdapterTensor& tensor : adapter) bytes += tensor.shape.rows * tensor.shape.columns * size_of(DType::f32);
+  check_output_folder(folder_, bytes);
 }
 
 void Output::start(int64_t steps) {

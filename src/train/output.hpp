@@ -4,6 +4,7 @@
 
 #include "pptrain/core/files.hpp"
 #include "pptrain/core/log.hpp"
+#include "pptrain/formats/adapter.hpp"
 
 namespace pptrain {
 
@@ -23,6 +24,7 @@ class Output {
   explicit Output(fs::path folder);
 
   fs::path adapter_folder() const { return folder_ / "adapter"; }
+  void require_room_for(const std::vector<AdapterTensor>& adapter) const;
   void start(int64_t steps);
   /// The time left is estimated from here on.
   void show_progress() { bar_.emplace("Training", steps_); }

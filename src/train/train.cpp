@@ -24,6 +24,8 @@ class Trainer {
         start_(world, config, model_.spec),
         batches_(world, config, *files_, model_.spec.vocabulary) {
     model_.adapter = start_.spec();
+    require_same_model(world, *files_);
+    if (output_) output_->require_room_for(adapter_tensors(model_.spec, model_.adapter));
   }
 
   void run() {
@@ -54,6 +56,7 @@ class Trainer {
     const Plan chosen = plan();
     if (world_.is_root()) log_line(chosen.describe());
     layout_ = chosen.layout;
+    join_replicas(world_, config_.hardware, layout_, device_);
     stage_.emplace(model_, layout_, world_.rank(), *device_.backend, *device_.transport).load(checkpoint);
     note_progress("waiting for the other ranks to load");
     start_.write_to(*stage_, *device_.backend, layout_);

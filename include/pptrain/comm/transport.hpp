@@ -1,7 +1,7 @@
 #pragma once
 
 #include "pptrain/comm/world.hpp"
-#include "pptrain/core/backend.hpp"
+#include "pptrain/core/layout.hpp"
 
 namespace pptrain {
 
@@ -38,8 +38,8 @@ class Transport {
 
   virtual std::string description() const = 0;
   virtual std::unique_ptr<Mailbox> open(const Tensor& buffer) = 0;
-  /// All ranks call it once. Those that name the same stage are replicas of each other.
-  virtual void join_replicas(int stage) = 0;
+  /// All ranks call it once, if there are replicas.
+  virtual void join_replicas(const Layout& layout) = 0;
   /// Sums a [1, count] f32 tensor over the replicas, in order with the backend's operations.
   virtual void sum_replicas(const Tensor& tensor) = 0;
 };

@@ -10,6 +10,9 @@ namespace pptrain {
 class Communicator;
 class Watchdog;
 
+/// "Open MPI v4.1.4"
+std::string mpi_version();
+
 /// The ranks of the job, and the control messages between them. Without a launcher it is one rank, and MPI never
 /// starts.
 class World {

@@ -1,8 +1,9 @@
 #pragma once
 
 #include <array>
+#include <map>
 #include <optional>
-#include <set>
+
 #include <string>
 #include <vector>
 
@@ -63,6 +64,9 @@ struct HardwareSettings {
   std::optional<Retention> retention;
   std::vector<int64_t> memory_limits;  ///< none, one for all ranks, or one for each
   double timeout_seconds{};
+  bool use_nccl{};
+  bool pcie_peer_to_peer{};
+  bool share_gpu{};
 };
 
 struct Config {
@@ -75,13 +79,13 @@ struct Config {
   OptimizerSettings optimizer;
   HardwareSettings hardware;
 
-  std::set<std::string, std::less<>> given;  ///< the keys that the user set
+  std::map<std::string, std::string, std::less<>> given;  ///< the keys that the user set, as written
 };
 
-/// Every key at its default; the required ones are empty.
-Config default_config();
 /// Reads a TOML file, then applies `--set` arguments of the form table.key=value.
 Config load_config(const fs::path& file, const std::vector<std::string>& overrides);
+/// For commands that can do without a file, and so without the required keys.
+Config config_from_overrides(const std::vector<std::string>& overrides);
 /// A Markdown table of every key.
 std::string config_reference();
 

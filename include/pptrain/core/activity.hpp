@@ -21,5 +21,7 @@ Activity current_activity();
 
 /// Polls without holding a core. The watchdog is its deadline.
 void wait_until(const std::function<bool()>& done);
+/// Runs `work`, in which a wait throws once `seconds` have passed. For what has an alternative to ending the job.
+void with_deadline(double seconds, const std::function<void()>& work);
 
 }  // namespace pptrain

@@ -25,6 +25,8 @@ DeviceTraits traits_of(DeviceKind kind);
 
 using DeviceMemory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 
+using Timestamp = std::function<double()>;
+
 /// One device. Operations run in the order of the calls, perhaps after they return, and give the same bits for
 /// the same input. Activations have the device's precision, and widths that are multiples of 8.
 class Backend {
@@ -38,13 +40,19 @@ class Backend {
   virtual std::string description() const = 0;
   /// Memory that this rank could still allocate.
   virtual int64_t free_bytes() const = 0;
+  /// As the system sees it: all that is in use on the GPU, or the process's peak on the CPU.
+  virtual int64_t used_bytes() const = 0;
   virtual DeviceMemory allocate(int64_t bytes) = 0;
 
-  /// `source` may be reused as soon as this returns. Both copies take dense tensors.
+  /// `source` may be reused as soon as this returns. Copies and `zero` take dense tensors.
   virtual void upload(const void* source, const Tensor& destination) = 0;
   /// Waits for all earlier operations.
   virtual void download(const Tensor& source, void* destination) = 0;
   virtual void finish() = 0;
+  /// The device's time in seconds when it gets to this point. Ask for it after the next `finish`.
+  virtual Timestamp stamp() = 0;
+  /// Names the operations up to the next call for a profiler. An empty name ends the range.
+  virtual void name_range(const std::string& name) = 0;
   virtual void zero(const Tensor& tensor) = 0;
 
   /// `weights` has the type of the matrix's scales.

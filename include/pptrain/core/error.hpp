@@ -5,6 +5,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "pptrain/core/expect.hpp"
+
 namespace pptrain {
 
 /// The config, data, model or machine cannot be used. The message gives the cause and the remedy.
@@ -22,11 +24,6 @@ template <class... Args>
 template <class... Args>
 [[noreturn]] void fail(fmt::format_string<Args...> format, Args&&... args) {
   throw std::runtime_error(fmt::format(format, std::forward<Args>(args)...));
-}
-
-/// Guards a promise between parts of the program, never a user's input.
-inline void expect(bool holds, const char* promise) {
-  if (!holds) throw std::logic_error(fmt::format("internal error, please report it: expected {}", promise));
 }
 
 inline int exit_status_of(const std::exception& error) { return dynamic_cast<const Refusal*>(&error) ? 2 : 1; }

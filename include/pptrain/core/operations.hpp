@@ -46,6 +46,8 @@ struct Factor {
 };
 inline Factor transpose(const Tensor& matrix) { return {matrix, true}; }
 
+void check_product(const Factor& left, const Factor& right, const Tensor& result);
+
 struct RmsNorm {
   Tensor weight;  ///< [1, hidden] f32
   float epsilon = 0;

@@ -1,5 +1,7 @@
 #pragma once
 
+// The checks before every run. All ranks call each of them.
+
 #include "pptrain/comm/transport.hpp"
 #include "pptrain/plan/plan.hpp"
 
@@ -8,10 +10,19 @@ namespace pptrain {
 struct Device {
   std::unique_ptr<Backend> backend;
   std::unique_ptr<Transport> transport;
+  bool uses_nccl = false;
   Machines machines;
 };
 
-/// Gives each rank its device and its links, and says which they are. All ranks call it.
+/// Comes before MPI starts, since MPI's first message is what would hang.
+void warn_of_virtual_interfaces();
+/// Gives each rank a device and links that have shown that they work, and says which they are.
 Device open_device(World& world, const Config& config);
+/// May replace the transport, so it comes before any mailbox is opened.
+void join_replicas(World& world, const HardwareSettings& settings, const Layout& layout, Device& device);
+void require_same_model(const World& world, ModelFiles& files);
+
+/// For rank 0 alone. Refuses a folder that cannot be made, written to, or hold `bytes`. Returns its state.
+std::string check_output_folder(const fs::path& folder, int64_t bytes);
 
 }  // namespace pptrain

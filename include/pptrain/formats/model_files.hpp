@@ -21,6 +21,8 @@ class ModelFiles {
   virtual ~ModelFiles() = default;
 
   const std::string& name() const { return name_; }
+  /// The commit of a model from the Hub, once a file was found.
+  virtual std::string revision() const { return {}; }
   /// The file's local path, if the model has such a file.
   virtual std::optional<fs::path> find(const std::string& file) = 0;
   /// The same, but never downloads.

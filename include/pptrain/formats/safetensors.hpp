@@ -1,7 +1,7 @@
 #pragma once
 
+#include <functional>
 #include <map>
-#include <optional>
 #include <vector>
 
 #include "pptrain/core/files.hpp"
@@ -9,10 +9,9 @@
 
 namespace pptrain {
 
-/// A matrix inside an open file. A vector counts as one row.
+/// A matrix that is read on demand, while its source lives. A vector counts as one row.
 struct StoredMatrix {
-  const File* file = nullptr;
-  int64_t offset = 0;
+  std::function<void(int64_t offset, std::span<std::byte>)> read;
   DType type = DType::f32;
   int64_t rows = 0;
   int64_t columns = 0;

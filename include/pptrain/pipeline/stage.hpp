@@ -14,6 +14,13 @@ struct StageTotals {
   double gradient_squares = 0;
 };
 
+/// A pass, from the arrival of its input to its end.
+struct TimedAction {
+  Action action;
+  Timestamp begin;
+  Timestamp end;
+};
+
 /// One rank's part of the pipeline. It takes all its device memory when it is built.
 class Stage {
  public:
@@ -27,6 +34,8 @@ class Stage {
   StageTotals train(std::span<const MicroBatch> micro_batches, int64_t batch_targets);
   StageTotals evaluate(std::span<const MicroBatch> micro_batches);
   void update(const AdamWStep& step) { backend_.update(memory_.adapters.state(), step); }
+  /// Passes are noted in `timeline` until it is null again.
+  void record_into(std::vector<TimedAction>* timeline) { timeline_ = timeline; }
 
  private:
   /// Mailboxes that micro-batches take in turn.
@@ -56,8 +65,10 @@ class Stage {
     Tensor input_of(size_t layer) const;
   };
 
+  bool ends_model(const Range& range) const { return range.memory.index + 1 == std::ssize(layout_.ranges); }
   void run(const Schedule& schedule, std::span<const MicroBatch> micro_batches, std::optional<float> target_weight);
   void perform(const Action& action, const Work& work);
+  void compute(const Action& action, const Work& work);
   Pass pass_of(const Work& work) const;
   Activations activations_of(const Work& work, size_t layer) const;
   void forward(const Work& work, size_t layers);
@@ -76,6 +87,7 @@ class Stage {
   StageMemory memory_;
   std::map<int, Range> ranges_;
   std::optional<Embedding> embedding_;
+  std::vector<TimedAction>* timeline_ = nullptr;
 };
 
 }  // namespace pptrain

@@ -17,8 +17,8 @@ struct Action {
   bool is_transfer() const { return kind != Kind::forward && kind != Kind::backward; }
   /// The other end of a transfer.
   Action counterpart() const;
-  /// "running micro-batch 3 forward"
-  std::string describe() const;
+  /// "forward 3", with micro-batches counted from 1
+  std::string label() const;
 };
 
 using ActionList = std::vector<Action>;

@@ -1,0 +1,20 @@
+#pragma once
+
+// cuBLASLt and NCCL are loaded at their first use, so that one binary also starts where they are missing.
+
+#include <cstdint>
+
+namespace pptrain::cuda {
+
+enum class Library : uint8_t { cublas_lt, nccl };
+
+/// Refuses if the library cannot be found.
+void* find_function(Library library, const char* name);
+
+}  // namespace pptrain::cuda
+
+#define PPTRAIN_NVIDIA(library, function)                                                                  \
+  ([] {                                                                                                    \
+    static void* const address = pptrain::cuda::find_function(pptrain::cuda::Library::library, #function); \
+    return reinterpret_cast<decltype(&(function))>(address);                                               \
+  }())

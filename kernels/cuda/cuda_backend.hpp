@@ -1,0 +1,64 @@
+#pragma once
+
+#include "pptrain/kernels/cuda.hpp"
+#include "products.hpp"
+#include "staging.hpp"
+
+namespace pptrain::cuda {
+
+/// The current device must be `gpu` when it is built.
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(Gpu gpu);
+
+  cudaStream_t stream() const { return stream_.get(); }
+
+  DeviceKind kind() const override { return DeviceKind::cuda; }
+  std::string description() const override;
+  int64_t free_bytes() const override;
+  int64_t used_bytes() const override { return gpu_.total_bytes - free_bytes(); }
+  DeviceMemory allocate(int64_t bytes) override;
+  void upload(const void* source, const Tensor& destination) override;
+  void download(const Tensor& source, void* destination) override;
+  void finish() override;
+  Timestamp stamp() override;
+  void name_range(const std::string& name) override;
+  void zero(const Tensor& tensor) override;
+
+  void quantize(const Tensor& weights, const FrozenMatrix& matrix) override;
+  void expand(const FrozenMatrix& matrix, const Tensor& weights) override;
+  void multiply(const Factor& left, const Factor& right, float scale, const Tensor& result, Write write) override {
+    products_.multiply(left, right, scale, result, write);
+  }
+
+  void add(const Tensor& residual, const Pending& branch, const Tensor& sum) override;
+  void normalize(const Tensor& input, const RmsNorm& norm, const Operand& output) override;
+  void add_normalize(const Tensor& residual, const Pending& branch, const Tensor& sum, const RmsNorm& norm,
+                     const Operand& output) override;
+  void normalize_backward(const Tensor& input, const RmsNorm& norm, const Pending& output_gradient,
+                          const Operand& input_gradient) override;
+  void rotate(const Pending& qkv, const Rotation& rotation, Direction direction) override;
+  void attend(const Attention& attention) override;
+  void attend_backward(const Attention& attention, const AttentionGradients& gradients) override;
+  void gate(const Pending& gate_up, const Operand& output) override;
+  void gate_backward(const Pending& output_gradient, const Operand& gate_up) override;
+  void drop(const Tensor& input, const Dropout& dropout, const Tensor& output, Write write) override;
+
+  void gather_rows(const Tensor& all, const Tensor& indices, const Tensor& picked) override;
+  void scatter_rows(const Tensor& picked, const Tensor& indices, const Tensor& all) override;
+  void cross_entropy(const CrossEntropy& loss) override;
+  void accumulate(const Tensor& values, Summand summand, const Tensor& total) override;
+  void update(const TrainedState& state, const AdamWStep& step) override;
+
+ private:
+  Gpu gpu_;
+  Owned<cudaStream_t> stream_;
+  Event finished_;
+  Event started_{Event::Timing::on};
+  bool in_range_ = false;
+  Staging staging_;
+  DeviceMemory workspace_;  ///< for cuBLASLt, and between its calls for partial sums
+  Products products_;
+};
+
+}  // namespace pptrain::cuda

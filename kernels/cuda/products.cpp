@@ -1,0 +1,106 @@
+// cuBLASLt's matrices are column-major, so it sees each of ours transposed, and computes result^T = right^T x left^T.
+
+#include "products.hpp"
+
+#include <cublasLt.h>
+
+#include "pptrain/core/error.hpp"
+#include "pptrain/kernels/nvidia_library.hpp"
+
+#define LT(function) PPTRAIN_NVIDIA(cublas_lt, function)
+
+namespace pptrain::cuda {
+namespace {
+
+// Of any slice of a tensor. Unless told, the heuristic assumes 256.
+constexpr uint32_t alignment = 16;
+
+void check_lt(cublasStatus_t status) {
+  if (status == CUBLAS_STATUS_SUCCESS) return;
+  fail("cuBLASLt failed: {}. Run `pptrain doctor` on this machine", LT(cublasLtGetStatusString)(status));
+}
+
+Owned<cublasLtMatrixLayout_t> layout_of(const Tensor& matrix) {
+  cublasLtMatrixLayout_t layout = nullptr;
+  check_lt(LT(cublasLtMatrixLayoutCreate)(&layout, matrix.type == DType::f32 ? CUDA_R_32F : CUDA_R_16BF, matrix.columns,
+                                          matrix.rows, matrix.stride));
+  return {layout, LT(cublasLtMatrixLayoutDestroy)};
+}
+
+Owned<cublasLtMatmulDesc_t> describe(const Factor& left, const Factor& right) {
+  cublasLtMatmulDesc_t product = nullptr;
+  check_lt(LT(cublasLtMatmulDescCreate)(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F));
+  const auto set = [&](cublasLtMatmulDescAttributes_t side, const Factor& factor) {
+    const int32_t operation = factor.transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
+    check_lt(LT(cublasLtMatmulDescSetAttribute)(product, side, &operation, sizeof operation));
+  };
+  set(CUBLASLT_MATMUL_DESC_TRANSA, right);
+  set(CUBLASLT_MATMUL_DESC_TRANSB, left);
+  return {product, LT(cublasLtMatmulDescDestroy)};
+}
+
+Owned<cublasLtMatmulPreference_t> make_preference(uint64_t workspace_bytes) {
+  cublasLtMatmulPreference_t preference = nullptr;
+  check_lt(LT(cublasLtMatmulPreferenceCreate)(&preference));
+  const auto set = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
+    check_lt(LT(cublasLtMatmulPreferenceSetAttribute)(preference, attribute, &value, sizeof value));
+  };
+  set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_bytes);
+  // The other ways to split a sum round its parts to bf16.
+  set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  for (const auto side : {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+                          CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
+    set(side, alignment);
+  }
+  return {preference, LT(cublasLtMatmulPreferenceDestroy)};
+}
+
+}  // namespace
+
+struct Products::Library {
+  Owned<cublasLtHandle_t> handle;
+  Owned<cublasLtMatmulPreference_t> preference;
+};
+
+struct Products::Recipe {
+  Recipe(const Library& library, const Factor& left_factor, const Factor& right_factor, const Tensor& result_matrix)
+      : product(describe(left_factor, right_factor)),
+        left(layout_of(left_factor.matrix)),
+        right(layout_of(right_factor.matrix)),
+        result(layout_of(result_matrix)) {
+    int found = 0;
+    check_lt(LT(cublasLtMatmulAlgoGetHeuristic)(library.handle.get(), product.get(), right.get(), left.get(),
+                                                result.get(), result.get(), library.preference.get(), 1, &choice,
+                                                &found));
+    if (found == 0) check_lt(CUBLAS_STATUS_NOT_SUPPORTED);
+  }
+
+  Owned<cublasLtMatmulDesc_t> product;
+  Owned<cublasLtMatrixLayout_t> left;
+  Owned<cublasLtMatrixLayout_t> right;
+  Owned<cublasLtMatrixLayout_t> result;
+  cublasLtMatmulHeuristicResult_t choice{};
+};
+
+Products::Products(cudaStream_t stream, std::span<std::byte> workspace) : stream_(stream), workspace_(workspace) {
+  cublasLtHandle_t handle = nullptr;
+  check_lt(LT(cublasLtCreate)(&handle));
+  library_ = std::make_unique<Library>(Library{{handle, LT(cublasLtDestroy)}, make_preference(workspace.size())});
+}
+
+Products::~Products() = default;
+
+void Products::multiply(const Factor& left, const Factor& right, float scale, const Tensor& result, Write write) {
+  check_product(left, right, result);
+  const Shape shape{result.rows,   result.columns,  left.columns(),   left.matrix.stride,           right.matrix.stride,
+                    result.stride, left.transposed, right.transposed, static_cast<int>(result.type)};
+  std::unique_ptr<Recipe>& recipe = recipes_[shape];
+  if (!recipe) recipe = std::make_unique<Recipe>(*library_, left, right, result);
+  const float kept = write == Write::add ? 1 : 0;
+  check_lt(LT(cublasLtMatmul)(library_->handle.get(), recipe->product.get(), &scale, right.matrix.data,
+                              recipe->right.get(), left.matrix.data, recipe->left.get(), &kept, result.data,
+                              recipe->result.get(), result.data, recipe->result.get(), &recipe->choice.algo,
+                              workspace_.data(), workspace_.size(), stream_));
+}
+
+}  // namespace pptrain::cuda

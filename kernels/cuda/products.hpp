@@ -1,0 +1,28 @@
+#pragma once
+
+#include <map>
+
+#include "pptrain/kernels/cuda_handles.hpp"
+
+namespace pptrain::cuda {
+
+/// Matrix products in cuBLASLt. Each shape's algorithm is chosen once, by the library's heuristic and not by a timing.
+class Products {
+ public:
+  Products(cudaStream_t stream, std::span<std::byte> workspace);
+  ~Products();
+
+  void multiply(const Factor& left, const Factor& right, float scale, const Tensor& result, Write write);
+
+ private:
+  struct Library;
+  struct Recipe;
+  using Shape = std::array<int64_t, 9>;
+
+  cudaStream_t stream_;
+  std::span<std::byte> workspace_;
+  std::unique_ptr<Library> library_;
+  std::map<Shape, std::unique_ptr<Recipe>> recipes_;
+};
+
+}  // namespace pptrain::cuda

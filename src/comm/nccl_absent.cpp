@@ -1,0 +1,12 @@
+// What a build without CUDA has in place of nccl_transport.cpp.
+
+#include "pptrain/comm/transport.hpp"
+#include "pptrain/core/error.hpp"
+
+namespace pptrain {
+
+std::unique_ptr<Transport> make_nccl_transport(World& /*world*/, Backend& /*cuda_backend*/) {
+  fail("this pptrain was built without NCCL");
+}
+
+}  // namespace pptrain

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "ceilings.hpp"
+#include "pptrain/formats/json.hpp"
+
+namespace pptrain {
+
+struct OperationTime {
+  int64_t calls = 0;
+  double seconds = 0;
+  double floor_seconds = 0;  ///< FLOPs or bytes over the ceiling, whichever takes longer
+};
+
+struct TraceSpan {
+  std::string name;
+  double begin = 0;
+  double end = 0;
+};
+
+/// What one rank measured.
+struct RankTimes {
+  std::string device;
+  Ceilings ceilings;
+  int64_t planned_bytes = 0;
+  int64_t used_bytes = 0;
+  std::map<std::string, OperationTime> operations;
+  std::vector<TraceSpan> step;  ///< the passes of one step, in seconds from its start
+};
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Ceilings, flops_per_second, bytes_per_second)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(OperationTime, calls, seconds, floor_seconds)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TraceSpan, name, begin, end)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankTimes, device, ceilings, planned_bytes, used_bytes, operations, step)
+
+struct BenchReport {
+  int64_t step_tokens = 0;
+  int64_t length = 0;
+  double step_seconds = 0;
+  double flops_per_token = 0;  ///< that the model needs, so without recomputation
+  std::vector<RankTimes> ranks;
+
+  std::string table() const;
+  std::string json() const;
+  /// For chrome://tracing or Perfetto.
+  std::string chrome_trace() const;
+};
+
+}  // namespace pptrain

@@ -1,0 +1,119 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "pptrain/core/nf4.hpp"
+#include "trial.hpp"
+
+namespace pptrain {
+namespace {
+
+Matrix transposed(const Matrix& matrix) {
+  return {matrix.columns, matrix.rows, [&](int64_t row, int64_t column) { return matrix(column, row); }};
+}
+
+Matrix product_of(const Matrix& left, const Matrix& right, double scale, const Matrix& addend) {
+  Matrix result = addend;
+  for (int64_t row = 0; row < left.rows; ++row) {
+    for (int64_t k = 0; k < left.columns; ++k) {
+      for (int64_t column = 0; column < right.columns; ++column)
+        result(row, column) += scale * left(row, k) * right(k, column);
+    }
+  }
+  return result;
+}
+
+struct ProductCase {
+  int64_t rows;
+  int64_t depth;
+  int64_t columns;
+  bool left_transposed;
+  bool right_transposed;
+  Write write;
+};
+
+void check_multiply(Trial& trial, const ProductCase& shape) {
+  trial.begin(fmt::format("multiply {} x {} x {}", shape.rows, shape.depth, shape.columns));
+  // A transposed left factor is a weight's gradient, which is summed in f32.
+  const DType type = shape.left_transposed ? DType::f32 : trial.precision;
+  const Matrix left = trial.random(shape.rows, shape.depth);
+  const Matrix right = trial.random(shape.depth, shape.columns);
+  const Matrix before = trial.random(shape.rows, shape.columns, shape.write == Write::add ? 1 : 0, type);
+  const Tensor result =
+      shape.write == Write::add ? trial.put(before, type) : trial.blank(shape.rows, shape.columns, type);
+  trial.backend.multiply({trial.put(shape.left_transposed ? transposed(left) : left), shape.left_transposed},
+                         {trial.put(shape.right_transposed ? transposed(right) : right), shape.right_transposed}, 1.5F,
+                         result, shape.write);
+  // Tensor cores truncate as they add, which an f32 result shows.
+  trial.compare("result", result, product_of(left, right, 1.5, before), shape.left_transposed ? 16 : 2);
+}
+
+struct Nf4Reference {
+  explicit Nf4Reference(const Matrix& weights)
+      : scales(weights.rows, weights.columns / nf4::block_size),
+        bytes(weights.rows, weights.columns / 2),
+        values(weights.rows, weights.columns) {
+    const nf4::Levels levels;
+    for (int64_t i = 0; i < std::ssize(weights.values); ++i) {
+      double& scale = scales.values[i / nf4::block_size];
+      scale = std::max(scale, std::abs(weights.values[i]));
+    }
+    for (int64_t i = 0; i < std::ssize(weights.values); ++i) {
+      const auto scale = static_cast<float>(scales.values[i / nf4::block_size]);
+      const float scaled = scale == 0 ? 0 : static_cast<float>(weights.values[i]) * (1 / scale);
+      const float* level =
+          std::ranges::min_element(levels.values, {}, [&](double at) { return std::abs(at - scaled); });
+      bytes.values[i / 2] += static_cast<double>(level - levels.values) * (i % 2 == 0 ? 16 : 1);
+      values.values[i] = *level * scale;
+    }
+  }
+
+  Matrix scales;
+  Matrix bytes;
+  Matrix values;
+};
+
+void check_frozen(Trial& trial, int64_t outputs, int64_t inputs, DType stored, Depth depth) {
+  trial.begin(fmt::format("NF4 {} x {} from {}", outputs, inputs, name_of(stored)));
+  Matrix weights = trial.random(outputs, inputs, 0.1, stored);
+  std::fill_n(weights.values.begin(), nf4::block_size, 0);
+  const Nf4Reference reference(weights);
+  const FrozenMatrix matrix{Quantization::nf4, trial.blank(outputs, inputs / 2, DType::u8),
+                            trial.blank(outputs, inputs / nf4::block_size, stored)};
+  trial.backend.quantize(trial.put(weights, stored), matrix);
+  trial.compare_exactly("codes", matrix.values, reference.bytes);
+  trial.compare_exactly("scales", matrix.scales, reference.scales);
+  const Tensor expanded = trial.blank(outputs, inputs);
+  trial.backend.expand(matrix, expanded);
+  trial.compare("weights", expanded, reference.values);
+  if (depth == Depth::quick || outputs % nf4::block_size != 0) return;
+
+  const Tensor scratch = trial.blank(1, 128 * std::max(outputs, inputs));  // so that it takes several slices
+  const Matrix rounded = trial.get(expanded);
+  for (const Direction direction : {Direction::forward, Direction::backward}) {
+    const Matrix right = direction == Direction::forward ? transposed(rounded) : rounded;
+    const Matrix input = trial.random(trial.tokens(37), right.rows);
+    const Matrix term = trial.random(input.rows, right.columns);
+    const Pending result =
+        trial.backend.multiply_frozen({trial.put(input)}, matrix, direction, scratch, trial.put(term), Write::add);
+    trial.compare(direction == Direction::forward ? "forward" : "backward", result.sum,
+                  product_of(input, right, 1, term), 2);
+  }
+}
+
+}  // namespace
+
+void check_products(Trial& trial, Depth depth) {
+  check_multiply(trial, {trial.tokens(9), 64, 24, false, true, Write::add});
+  check_multiply(trial, {24, trial.tokens(9), 8, true, false, Write::add});
+  for (const DType stored : {DType::bf16, DType::f16, DType::f32}) check_frozen(trial, 3, 192, stored, depth);
+  if (depth == Depth::quick) return;
+  check_multiply(trial, {trial.tokens(131), 8, 328, false, true, Write::replace});
+  check_multiply(trial, {trial.tokens(1), 520, 8, false, false, Write::replace});
+  check_multiply(trial, {trial.tokens(257), 136, 200, false, false, Write::add});
+  check_multiply(trial, {16, trial.tokens(300), 456, true, false, Write::add});
+  check_frozen(trial, 448, 320, DType::bf16, depth);
+  check_frozen(trial, 64, 704, DType::f16, depth);
+}
+
+}  // namespace pptrain

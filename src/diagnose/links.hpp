@@ -1,0 +1,13 @@
+#pragma once
+
+#include "checks.hpp"
+#include "pptrain/diagnose/conformance.hpp"
+#include "pptrain/diagnose/device.hpp"
+
+namespace pptrain {
+
+/// Sets device.transport, after a known pattern has crossed every link both ways. Where NCCL fails that, MPI takes
+/// over.
+void open_links(World& world, const HardwareSettings& settings, Depth depth, Device& device, Checks& checks);
+
+}  // namespace pptrain

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <vector>
+
+#include "pptrain/core/backend.hpp"
+
+namespace pptrain {
+
+/// Passes every call on, and notes each operation's time with the least work that it must do.
+class MeteredBackend final : public Backend {
+ public:
+  struct Call {
+    std::string_view name;
+    double flops;
+    double bytes;
+    Timestamp begin;
+    Timestamp end;
+  };
+
+  /// `mean_keys` is how many keys a query sees on average. `rank` tells the adapters' products from the frozen ones.
+  MeteredBackend(Backend& inner, double mean_keys, int64_t rank)
+      : inner_(inner), mean_keys_(mean_keys), widest_adapter_(3 * rank) {}
+
+  /// Calls are noted in `calls` until it is null again.
+  void record_into(std::vector<Call>* calls) { calls_ = calls; }
+
+  DeviceKind kind() const override { return inner_.kind(); }
+  std::string description() const override { return inner_.description(); }
+  int64_t free_bytes() const override { return inner_.free_bytes(); }
+  int64_t used_bytes() const override { return inner_.used_bytes(); }
+  DeviceMemory allocate(int64_t bytes) override { return inner_.allocate(bytes); }
+  void upload(const void* source, const Tensor& destination) override { inner_.upload(source, destination); }
+  void download(const Tensor& source, void* destination) override { inner_.download(source, destination); }
+  void finish() override { inner_.finish(); }
+  Timestamp stamp() override { return inner_.stamp(); }
+  void name_range(const std::string& name) override { inner_.name_range(name); }
+  void quantize(const Tensor& weights, const FrozenMatrix& matrix) override { inner_.quantize(weights, matrix); }
+
+  void zero(const Tensor& tensor) override;
+  void expand(const FrozenMatrix& matrix, const Tensor& weights) override;
+  void multiply(const Factor& left, const Factor& right, float scale, const Tensor& result, Write write) override;
+  void add(const Tensor& residual, const Pending& branch, const Tensor& sum) override;
+  void normalize(const Tensor& input, const RmsNorm& norm, const Operand& output) override;
+  void add_normalize(const Tensor& residual, const Pending& branch, const Tensor& sum, const RmsNorm& norm,
+                     const Operand& output) override;
+  void normalize_backward(const Tensor& input, const RmsNorm& norm, const Pending& output_gradient,
+                          const Operand& input_gradient) override;
+  void rotate(const Pending& qkv, const Rotation& rotation, Direction direction) override;
+  void attend(const Attention& attention) override;
+  void attend_backward(const Attention& attention, const AttentionGradients& gradients) override;
+  void gate(const Pending& gate_up, const Operand& output) override;
+  void gate_backward(const Pending& output_gradient, const Operand& gate_up) override;
+  void drop(const Tensor& input, const Dropout& dropout, const Tensor& output, Write write) override;
+  void gather_rows(const Tensor& all, const Tensor& indices, const Tensor& picked) override;
+  void scatter_rows(const Tensor& picked, const Tensor& indices, const Tensor& all) override;
+  void cross_entropy(const CrossEntropy& loss) override;
+  void accumulate(const Tensor& values, Summand summand, const Tensor& total) override;
+  void update(const TrainedState& state, const AdamWStep& step) override;
+
+ private:
+  void meter(std::string_view name, int64_t bytes, double flops, const std::function<void()>& operation);
+  void meter(std::string_view name, int64_t bytes, const std::function<void()>& operation) {
+    meter(name, bytes, 0, operation);
+  }
+  double attention_product_flops(const Attention& attention) const;
+
+  Backend& inner_;
+  double mean_keys_;
+  int64_t widest_adapter_;  ///< the stacked A of q, k and v
+  std::vector<Call>* calls_ = nullptr;
+};
+
+}  // namespace pptrain

@@ -1,0 +1,3 @@
+if(with_cuda)
+  add_subdirectory(gpusim)
+endif()

@@ -1,0 +1,154 @@
+// The functions of the CUDA runtime that pptrain calls.
+
+#include <cuda_runtime_api.h>
+
+#include <cstring>
+#include <memory>
+
+#include "machine.hpp"
+#include "memory.hpp"
+#include "streams.hpp"
+
+using namespace gpusim;
+
+struct CUevent_st {
+  /// When the latest record was reached, or 0. A wait keeps the record that it saw.
+  std::shared_ptr<int64_t> reached = std::make_shared<int64_t>(1);
+  bool asked = true;
+};
+
+namespace {
+
+int driver_version() { return std::stoi(setting("GPUSIM_DRIVER", std::to_string(CUDART_VERSION).c_str())); }
+
+}  // namespace
+
+const char* cudaGetErrorString(cudaError_t error) {
+  return error == cudaErrorNoDevice ? "no CUDA-capable device is detected" : "simulated error";
+}
+
+cudaError_t cudaDriverGetVersion(int* version) {
+  *version = driver_version();
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  if (driver_version() / 1000 < CUDART_VERSION / 1000) return cudaErrorInsufficientDriver;
+  *count = static_cast<int>(visible_cards().size());
+  return *count == 0 ? cudaErrorNoDevice : cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int index) {
+  const Card& card = visible_cards().at(index);
+  *properties = {};
+  std::strncpy(properties->name, "simulated", sizeof properties->name);
+  properties->uuid.bytes[15] = static_cast<char>(card.number);
+  properties->major = card.architecture / 10;
+  properties->minor = card.architecture % 10;
+  properties->totalGlobalMem = card.total_bytes;
+  return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int index) {
+  if (index < 0 || index >= std::ssize(visible_cards())) return cudaErrorInvalidDevice;
+  current_card_index() = index;
+  return free_device_bytes() < 0 ? cudaErrorMemoryAllocation : cudaSuccess;
+}
+
+cudaError_t cudaMemGetInfo(size_t* available, size_t* total) {
+  *available = free_device_bytes();
+  *total = current_card().total_bytes;
+  return cudaSuccess;
+}
+
+cudaError_t cudaMalloc(void** block, size_t bytes) {
+  *block = allocate_device(bytes);
+  return *block ? cudaSuccess : cudaErrorMemoryAllocation;
+}
+
+cudaError_t cudaFree(void* block) {
+  finish_all_streams();
+  free_device(block);
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostAlloc(void** block, size_t bytes, unsigned /*flags*/) {
+  *block = allocate_pinned(bytes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaFreeHost(void* block) {
+  finish_all_streams();
+  free_pinned(block);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind, cudaStream_t stream) {
+  const auto require = [&](const void* start, bool on_host) {
+    if (!on_host) return require_device_memory(start, bytes);
+    if (!is_pinned_memory(start, bytes)) fault("a copy with host memory that is not pinned would wait for the stream");
+  };
+  require(from, kind == cudaMemcpyHostToDevice);
+  require(to, kind == cudaMemcpyDeviceToHost);
+  if (dry() && kind == cudaMemcpyDeviceToHost) std::memset(to, 0, bytes);
+  enqueue_work(stream, "a copy", [=] { std::memcpy(to, from, bytes); });
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemsetAsync(void* start, int value, size_t bytes, cudaStream_t stream) {
+  require_device_memory(start, bytes);
+  enqueue_work(stream, "a memset", [=] { std::memset(start, value, bytes); });
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetStreamPriorityRange(int* lowest, int* highest) {
+  *lowest = 0;
+  *highest = -5;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned /*flags*/, int /*priority*/) {
+  *stream = create_stream();
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  destroy_stream(stream);
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+  *event = new CUevent_st;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  delete event;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  *event = {std::make_shared<int64_t>(0), false};
+  enqueue(stream, "an event", [reached = event->reached] {
+    static int64_t records_reached = 0;
+    *reached = ++records_reached;
+    return true;
+  });
+  return cudaSuccess;
+}
+
+// The clock only counts events, so that nobody takes it for a GPU's time.
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  *milliseconds = static_cast<float>(*end->reached - *start->reached);
+  return *start->reached > 0 && *end->reached > 0 ? cudaSuccess : cudaErrorNotReady;
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
+  enqueue(stream, "a wait", [reached = event->reached] { return *reached > 0; });
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  if (!std::exchange(event->asked, true)) ++counters().host_waits;
+  return advance_until([&] { return *event->reached > 0; }) ? cudaSuccess : cudaErrorNotReady;
+}

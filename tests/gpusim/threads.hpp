@@ -1,0 +1,38 @@
+#pragma once
+
+// A kernel's threads are fibers. Each warp runs as far as it can before the next starts, in random order, which
+// exposes a missing barrier far more surely than taking turns does.
+
+#include <vector_types.h>
+
+#include <array>
+#include <functional>
+
+extern uint3 threadIdx;
+extern uint3 blockIdx;
+extern dim3 blockDim;
+extern dim3 gridDim;
+
+namespace gpusim {
+
+constexpr int lanes = 32;
+
+/// Faults on what the smallest supported card would refuse.
+void check_launch_limits(dim3 blocks, unsigned threads, size_t shared_bytes);
+void run_grid(dim3 blocks, unsigned threads, size_t shared_bytes, const std::function<void()>& kernel);
+
+// The rest is for the running thread.
+
+void wait_at_barrier();
+
+/// Gets what each lane passed to `join_warp`.
+using WarpOperation = void (*)(const std::array<void*, lanes>&);
+/// Returns once all lanes have called it with the same operation, and that has run.
+void join_warp(WarpOperation operation, void* operands);
+
+void* shared_block();
+void require_shared_vector(const void* address);
+void start_async_copy(void* shared, const void* global);
+void finish_async_copies();
+
+}  // namespace gpusim
