@@ -48,13 +48,21 @@ add_folder(diagnose src/diagnose nlohmann_json::nlohmann_json)
 add_folder(train src/train)
 add_folder(cli src/cli Boost::program_options)
 target_compile_definitions(pptrain_diagnose PRIVATE PPTRAIN_VERSION="${PROJECT_VERSION}")
-set(pptrain_libraries core cpu comm config formats text data model schedule pipeline plan diagnose train)
+# The linker keeps the first copy of an inline function, so the code with AVX2 comes last.
+set(pptrain_libraries core comm config formats text data model schedule pipeline plan diagnose train cpu)
 list(TRANSFORM pptrain_libraries PREPEND pptrain_)
 
 # Not -march=native: clusters build on one machine and run on others. oneDNN picks its instructions at run time.
 include(CheckCXXSourceRuns)
 check_cxx_source_runs("int main() { return !__builtin_cpu_supports(\"avx2\"); }" PPTRAIN_AVX2)
-target_compile_options(pptrain_cpu PRIVATE -O3 -fno-math-errno "$<$<BOOL:${PPTRAIN_AVX2}>:-mavx2;-mfma>")
+target_compile_options(pptrain_cpu PRIVATE -O3 -fno-math-errno)
+if(PPTRAIN_AVX2)
+  # cpu_backend.cpp asks whether the processor has AVX2, so it must run without.
+  file(GLOB vector_sources kernels/cpu/*.cpp)
+  list(FILTER vector_sources EXCLUDE REGEX cpu_backend.cpp$)
+  set_source_files_properties(${vector_sources} PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma")
+  target_compile_definitions(pptrain_cpu PRIVATE PPTRAIN_AVX2)
+endif()
 set_source_files_properties(src/core/convert.cpp PROPERTIES COMPILE_OPTIONS -O3)
 
 file(READ src/text/chat_helper.py chat_helper)
@@ -79,7 +87,7 @@ else()
 endif()
 
 add_executable(pptrain)
-target_link_libraries(pptrain PRIVATE pptrain_cli ${pptrain_libraries} ${device_libraries})
+target_link_libraries(pptrain PRIVATE pptrain_cli ${device_libraries} ${pptrain_libraries})
 # Where this toolkit's cuBLASLt and NCCL are, for when they are loaded.
 set_property(TARGET pptrain PROPERTY BUILD_RPATH ${CUDAToolkit_LIBRARY_DIR} ${NCCL_INCLUDE_DIR}/../lib)
 

@@ -51,14 +51,15 @@ struct Qkv {
   Tensor values;
 };
 
-Tensor matrix_in(std::vector<float>& buffer, int64_t rows, int64_t columns) {
-  if (std::ssize(buffer) < rows * columns) buffer.resize(rows * columns);
+Tensor matrix_in(AlignedBuffer& buffer, int64_t rows, int64_t columns) {
+  const size_t lines = divide_up(rows * columns * size_of(DType::f32), sizeof(CacheLine));
+  if (buffer.size() < lines) buffer.resize(lines);
   return {reinterpret_cast<std::byte*>(buffer.data()), DType::f32, rows, columns, columns};
 }
 
 /// The scaled scores of the queries from `first` on against every key up to the block's end.
 Tensor score_block(Backend& backend, const Qkv& qkv, float scale, int64_t first) {
-  thread_local std::vector<float> buffer;
+  thread_local AlignedBuffer buffer;
   const int64_t count = std::min(block_rows, qkv.queries.rows - first);
   const Tensor scores = matrix_in(buffer, count, first + count);
   backend.multiply(qkv.queries.row_range(first, count), transpose(qkv.keys.top(scores.columns)), scale, scores,
@@ -100,7 +101,7 @@ void CpuBackend::attend_backward(const Attention& attention, const AttentionGrad
   // Each query head gets key and value gradients of its own, so that no two tasks write to one place.
   const Tensor by_head = matrix_in(key_value_gradients_, attention.qkv.rows, 2 * heads.query_width());
   for_each_head(attention, [&](Sequence sequence, int64_t head) {
-    thread_local std::vector<float> buffer;
+    thread_local AlignedBuffer buffer;
     const Qkv qkv(attention.qkv, heads, sequence, head);
     const Tensor output = head_of(attention.output.values, heads, sequence, head);
     const Tensor output_gradient = head_of(gradients.output.sum, heads, sequence, head);

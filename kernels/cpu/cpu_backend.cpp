@@ -20,6 +20,11 @@
 namespace pptrain {
 
 std::unique_ptr<Backend> make_cpu_backend(int ranks_on_host) {
+#ifdef PPTRAIN_AVX2
+  if (!__builtin_cpu_supports("avx2")) {
+    refuse("hardware.device: this build trains on the CPU with AVX2, which this one lacks. Run tools/build on it");
+  }
+#endif
   return std::make_unique<cpu::CpuBackend>(ranks_on_host);
 }
 

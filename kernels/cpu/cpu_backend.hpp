@@ -1,11 +1,18 @@
 #pragma once
 
+#include <array>
 #include <vector>
 
 #include "pptrain/core/backend.hpp"
 #include "pptrain/core/log.hpp"
 
 namespace pptrain::cpu {
+
+/// Eigen rounds differently where a row is not aligned, so a result repeats only if its buffers' alignment does.
+struct alignas(64) CacheLine {
+  std::array<std::byte, 64> bytes;
+};
+using AlignedBuffer = std::vector<CacheLine>;
 
 class CpuBackend final : public Backend {
  public:
@@ -51,7 +58,7 @@ class CpuBackend final : public Backend {
  private:
   int ranks_on_host_;
   Stopwatch clock_;
-  std::vector<float> key_value_gradients_;
+  AlignedBuffer key_value_gradients_;
 };
 
 }  // namespace pptrain::cpu

@@ -47,9 +47,11 @@ void run(std::vector<std::string> words) {
       "set", options::value<std::vector<std::string>>()->value_name("table.key=value"),
       "override a key of CONFIG; may be repeated");
   for (const Flag& flag : command.flags) {
-    auto* value = options::value<std::string>();
-    described.add_options()(flag.name, flag.value_name ? value->value_name(flag.value_name) : value->zero_tokens(),
-                            flag.help);
+    if (flag.value_name) {
+      described.add_options()(flag.name, options::value<std::string>()->value_name(flag.value_name), flag.help);
+    } else {
+      described.add_options()(flag.name, flag.help);
+    }
   }
   const options::variables_map values = parse(words, described);
   if (values.count("help") > 0) return print_help(commands, described);

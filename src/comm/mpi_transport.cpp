@@ -82,7 +82,7 @@ class MpiTransport final : public Transport {
 
 }  // namespace
 
-std::unique_ptr<Transport> make_mpi_transport(World& world, Backend& backend) {
+std::unique_ptr<Transport> make_mpi_transport(const World& world, Backend& backend) {
   return std::make_unique<MpiTransport>(world, backend);
 }
 

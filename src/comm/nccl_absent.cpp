@@ -5,7 +5,7 @@
 
 namespace pptrain {
 
-std::unique_ptr<Transport> make_nccl_transport(World& /*world*/, Backend& /*cuda_backend*/) {
+std::unique_ptr<Transport> make_nccl_transport(const World& /*world*/, Backend& /*cuda_backend*/) {
   fail("this pptrain was built without NCCL");
 }
 

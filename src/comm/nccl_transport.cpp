@@ -144,7 +144,7 @@ class NcclTransport final : public Transport {
 
 }  // namespace
 
-std::unique_ptr<Transport> make_nccl_transport(World& world, Backend& cuda_backend) {
+std::unique_ptr<Transport> make_nccl_transport(const World& world, Backend& cuda_backend) {
   return std::make_unique<NcclTransport>(world, cuda_backend);
 }
 

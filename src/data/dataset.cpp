@@ -75,8 +75,8 @@ void check_usable(const FileReport& report, const TrainSettings& settings) {
 }
 
 Examples read_examples(const TrainSettings& settings, std::vector<RecordEncoder>& encoders, FileReport& report) {
+  note_progress("reading and tokenizing " + report.path.string());
   RecordReader reader(report.path);
-  note_progress("tokenizing " + report.path.string());
   std::error_code a_pipe;
   const auto size = static_cast<int64_t>(fs::file_size(report.path, a_pipe));
   ProgressBar bar("Tokenizing", size);

@@ -129,7 +129,8 @@ Example RecordEncoder::encode(std::string_view json) {
   if (!field(record, "messages").is_null()) {
     example = encode_chat(checked_messages(record).dump());
   } else if (!field(record, "text").is_null()) {
-    example.tokens = example.labels = tokenizer_.get()->encode_document(text_in(record, "text"));
+    const std::string& text = text_in(record, "text");
+    example.tokens = example.labels = tokenizer_.get()->encode_document(text);
   } else {
     refuse("it has no field that pptrain knows. {}", record_forms);
   }

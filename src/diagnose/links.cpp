@@ -41,8 +41,12 @@ std::vector<float> content_of(Backend& backend, const Tensor& tensor) {
   return values;
 }
 
-/// Returns the seconds that it took.
-double carry(const World& world, Device& device, const Tensor& buffer, int from, int to) {
+struct Delivery {
+  double seconds;
+  bool intact;
+};
+
+Delivery carry(const World& world, Device& device, const Tensor& buffer, int from, int to) {
   const std::vector<float> pattern = pattern_of(from, buffer.columns);
   const bool sends = world.rank() == from;
   const auto mailbox = device.transport->open(buffer);
@@ -57,24 +61,26 @@ double carry(const World& world, Device& device, const Tensor& buffer, int from,
   };
   transfer();  // the first also connects
   const double seconds = transfer();
-  if (content_of(*device.backend, buffer) != pattern) fail("data from rank {} reached rank {} corrupted", from, to);
-  return seconds;
+  return {seconds, content_of(*device.backend, buffer) == pattern};
 }
 
 /// Every rank and the next are a link. The even ones go first, so that nobody waits for more than one other.
 void probe_chain(const World& world, Device& device, const Tensor& buffer, std::string& rate) {
+  std::optional<int> corrupted_from;  // told at the end, or the other neighbour would wait out its deadline
   for (const int parity : {0, 1}) {
     const int low = world.rank() % 2 == parity ? world.rank() : world.rank() - 1;
     if (low < 0 || low + 1 >= world.size()) continue;
     note_progress(fmt::format("testing the link between ranks {} and {}", low, low + 1));
-    const double up = carry(world, device, buffer, low, low + 1);
-    const double down = carry(world, device, buffer, low + 1, low);
+    const Delivery up = carry(world, device, buffer, low, low + 1);
+    const Delivery down = carry(world, device, buffer, low + 1, low);
+    if (!up.intact || !down.intact) corrupted_from = up.intact ? low + 1 : low;
     const double gigabytes = static_cast<double>(buffer.bytes()) / 1e9;
     if (low == world.rank()) {
       rate = fmt::format("{} to rank {}: {:.2f} GB/s there, {:.2f} GB/s back", device.transport->description(), low + 1,
-                         gigabytes / up, gigabytes / down);
+                         gigabytes / up.seconds, gigabytes / down.seconds);
     }
   }
+  if (corrupted_from) fail("data from rank {} reached rank {} corrupted", *corrupted_from, world.rank());
 }
 
 void probe_sum(const World& world, Device& device, const Tensor& buffer, const Layout& layout) {

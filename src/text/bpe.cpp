@@ -101,21 +101,27 @@ Bpe::Bpe(const Json& model, bool byte_level)
 
 void Bpe::split(std::string_view word, std::vector<Symbol>& symbols) const {
   const auto byte_token = [&](char byte) { return byte_tokens_[static_cast<uint8_t>(byte)]; };
-  bool after_unknown = false;
+  // Hugging Face's tokenizers hold an unknown token back until the next known character, even past fallback bytes.
+  std::optional<Symbol> held;
+  const auto release = [&] {
+    if (held) symbols.push_back(*std::exchange(held, std::nullopt));
+  };
   for (size_t at = 0, end = 0; at < word.size(); at = end) {
     const std::string_view unit = word.substr(at, byte_level_ ? 1 : character_length(word[at]));
     end = at + unit.size();
     const auto found = byte_level_ ? vocabulary_.end() : vocabulary_.find(unit);
-    const bool may_fuse = std::exchange(after_unknown, false) && fuse_unknown_;
     if (found != vocabulary_.end()) {
+      release();
       symbols.push_back({found->second, at, end});
     } else if (std::ranges::all_of(unit, [&](char byte) { return byte_token(byte).has_value(); })) {
+      if (byte_level_) release();
       for (size_t i = at; i < end; ++i) symbols.push_back({*byte_token(word[i]), i, i + 1});
-    } else if (unknown_) {
-      if (!may_fuse) symbols.push_back({*unknown_, at, end});
-      after_unknown = true;
+    } else if (unknown_ && !(held && fuse_unknown_)) {
+      release();
+      held = {*unknown_, at, end};
     }
   }
+  release();
 }
 
 void Bpe::merge(std::vector<Symbol>& symbols) const {
@@ -150,7 +156,7 @@ void Bpe::merge(std::vector<Symbol>& symbols) const {
     Symbol& left = symbols[best.left];
     if (left.next == Symbol::none || pair_at(best.left) != best.pair) continue;  // an earlier merge took one side
     Symbol& right = symbols[left.next];
-    left = {best.result, left.begin, right.end, left.previous, right.next};
+    left = {best.result, left.begin, std::max(left.end, right.end), left.previous, right.next};
     right.id = Symbol::merged;
     if (left.next != Symbol::none) symbols[left.next].previous = best.left;
     consider(left.previous);

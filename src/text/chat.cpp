@@ -10,7 +10,7 @@ namespace {
 
 /// Python would import from the working directory, where a user's json.py could stand.
 std::vector<std::string> python_command(const std::string& python, std::string_view program) {
-  return {python, "-c", fmt::format("import sys; sys.path = [p for p in sys.path if p]\n{}", program)};
+  return {python, "-c", "import sys; sys.path = [p for p in sys.path if p]; exec(sys.argv[1])", std::string(program)};
 }
 
 Json answer_of(Subprocess& helper, std::string_view question) {

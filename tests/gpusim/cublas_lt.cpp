@@ -2,6 +2,7 @@
 
 #include <cublasLt.h>
 #include <dnnl.h>
+#include <unistd.h>
 
 #include <cstring>
 #include <map>
@@ -201,6 +202,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
   enqueue_work(stream, "a product", [=, scale = as<const float>(alpha), kept = as<const float>(beta)] {
     std::memset(workspace, poison, std::min<size_t>(workspace_bytes, 16384));
     multiply(problem, scale, a, b, kept, c, d);
+    if (setting("GPUSIM_THROTTLED_CARD") == std::to_string(current_card().number)) usleep(100'000);
   });
   return CUBLAS_STATUS_SUCCESS;
 }

@@ -45,7 +45,7 @@ class Transport {
 };
 
 /// Through host memory, for any backend.
-std::unique_ptr<Transport> make_mpi_transport(World& world, Backend& backend);
-std::unique_ptr<Transport> make_nccl_transport(World& world, Backend& cuda_backend);
+std::unique_ptr<Transport> make_mpi_transport(const World& world, Backend& backend);
+std::unique_ptr<Transport> make_nccl_transport(const World& world, Backend& cuda_backend);
 
 }  // namespace pptrain

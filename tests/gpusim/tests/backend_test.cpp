@@ -1,0 +1,58 @@
+#include <doctest/doctest.h>
+
+#include <numeric>
+
+#include "device.hpp"
+#include "pptrain/diagnose/conformance.hpp"
+#include "pptrain/pipeline/stage.hpp"
+
+using namespace pptrain;
+using gpusim::testing::Device;
+
+namespace {
+
+class ZeroWeights final : public WeightSource {
+ public:
+  bool has(const std::string& /*name*/) const override { return true; }
+  StoredMatrix matrix(const std::string& /*name*/, int64_t rows, int64_t columns) override {
+    return {[](int64_t /*offset*/, std::span<std::byte> /*zeros*/) {}, DType::bf16, rows, columns};
+  }
+};
+
+}  // namespace
+
+TEST_CASE("the CUDA backend conforms") {
+  for (const uint64_t seed : {0, 1}) {
+    for (const Comparison& result : check_conformance(*Device(1).backend, Depth::full, seed)) {
+      CHECK_MESSAGE(result.error <= result.bound, result.name);
+    }
+  }
+}
+
+TEST_CASE("an upload that goes round the pinned memory more than once arrives whole") {
+  std::vector<float> values(40 * mebibyte + 3);
+  for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<float>(i % 1'000'003);
+  const Device device(std::ssize(values));
+  device.backend->upload(values.data(), device.tensor);
+  CHECK((device.read() == values));
+}
+
+TEST_CASE("a step waits for the device once and allocates nothing, however many micro-batches it has") {
+  const ModelSetup model{{2, 64, 128, 100, {1, 1, 64}, 1e-5F, {1e4, {}}}, {4, 8, 0.1, 0b1111111}};
+  const Layout layout{DeviceKind::cuda, 1, 1, {{0, 0, 2}}, {Retention::recompute, Retention::keep}, 100, 128, 128, 128};
+  const World world(300);
+  const Device device(1);
+  const auto transport = make_mpi_transport(world, *device.backend);
+  Stage stage(model, layout, 0, *device.backend, *transport);
+  ZeroWeights weights;
+  stage.load(weights);
+  Examples batch;
+  const std::vector<int32_t> tokens(100, 5);
+  for (int id = 0; id < 6; ++id) batch.add({tokens, tokens, id});
+
+  const gpusim::Counters before = gpusim::counters();
+  const StageTotals totals = stage.train(pack(batch, layout, 0, {}), batch.targets());
+  CHECK(totals.loss == doctest::Approx(6 * 99 * std::log(100)));
+  CHECK(gpusim::counters().host_waits == before.host_waits + 1);
+  CHECK(gpusim::counters().allocations == before.allocations);
+}

@@ -1,0 +1,17 @@
+import pytest
+
+from harness import Job
+from reference import tiny
+from reference.files import write_jsonl
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return tiny.write_model(tmp_path_factory.mktemp("model"), shards=3)
+
+
+@pytest.fixture
+def job(tmp_path, model):
+    """Two steps of four short examples."""
+    data = write_jsonl(tmp_path / "train.jsonl", tiny.random_examples(8, 30))
+    return Job(tmp_path, {"model.path": model, "data.path": data, "train.examples_per_step": 4, "lora.rank": 4})

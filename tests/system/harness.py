@@ -1,0 +1,78 @@
+"""Runs pptrain as a user does."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from reference.files import write_config
+
+ROOT = Path(__file__).parents[2]
+BUILD = Path(os.environ.get("PPTRAIN_BUILD", ROOT / "build"))
+MPIRUN = [BUILD / "mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "mpi_yield_when_idle", "1"]
+SHARED = ROOT.parent / "shared"
+
+needs_simulator = pytest.mark.skipif(not (BUILD / "pptrain-sim").exists(), reason="built without CUDA")
+needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="needs the outside samples")
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_simulator)]
+PRECISIONS = {"cpu": "fp32", "cuda": "bf16"}
+
+
+def binary_for(device):
+    return BUILD / ("pptrain" if device == "cpu" else "pptrain-sim")
+
+
+def run(command, env=None, status=0, **options):
+    command = [str(word) for word in command]
+    result = subprocess.run(
+        command,
+        env={**os.environ, **(env or {})},
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=600,
+        **options,
+    )
+    assert result.returncode == status, result.stderr
+    return result
+
+
+def the_error(result):
+    """The one message that a failed job prints."""
+    errors = [line for line in result.stderr.splitlines() if line.startswith("pptrain: error: ")]
+    assert len(errors) == 1, result.stderr
+    assert "Signal" not in result.stderr and "terminate called" not in result.stderr
+    return errors[0]
+
+
+class Job:
+    """A config in a folder. Keyword arguments change keys, with two underscores for the dot."""
+
+    def __init__(self, folder, settings):
+        self.folder, self.settings, self.runs = folder, settings, 0
+
+    def config(self, device="cpu", **changes):
+        self.runs += 1
+        self.output = self.folder / f"out-{self.runs}"
+        settings = {"output_dir": self.output, "hardware.device": device, **self.settings}
+        settings.update({key.replace("__", "."): value for key, value in changes.items()})
+        return write_config(self.folder / f"job-{self.runs}.toml", {k: v for k, v in settings.items() if v is not None})
+
+    def command(self, *words, ranks=1, device="cpu", **changes):
+        launcher = [*MPIRUN, "-np", ranks] if ranks > 1 else []
+        return [*launcher, binary_for(device), *words[:1], self.config(device, **changes), *words[1:]]
+
+    def run(self, *words, env=None, status=0, **options):
+        return run(self.command(*words, **options), env, status)
+
+    def train(self, **options):
+        self.run(**options)
+        return self.output
+
+    def refusal(self, *words, status=2, **options):
+        return the_error(self.run(*words, status=status, **options))
+
+    def dump(self, **options):
+        return [json.loads(line) for line in self.run("data", "--dump", **options).stdout.splitlines()]

@@ -1,0 +1,47 @@
+#include "pptrain/formats/safetensors.hpp"
+
+#include "support.hpp"
+
+using namespace pptrain;
+using namespace pptrain::testing;
+
+namespace {
+
+const std::vector<float> values{1, -2, 3.5F, 4, 5, 6, 7, 8, 9, 10};
+
+std::string two_matrices() {
+  return safetensors_header({{"b", 2, 3}, {"a", 1, 4}}) +
+         std::string(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float));
+}
+
+}  // namespace
+
+TEST_CASE("what is written is read back, by name and shape") {
+  const TemporaryFile file(two_matrices());
+  const SafetensorsReader reader(file.path());
+  CHECK(reader.matrix("b", 2, 3, "").read_floats() == std::vector(values.begin(), values.begin() + 6));
+  CHECK(reader.matrix("a", 1, 4, "").read_floats() == std::vector(values.begin() + 6, values.end()));
+  CHECK(contains(refusal_of([&] { reader.matrix("b", 3, 2, "config.json"); }), "has the shape [2, 3]"));
+  CHECK(contains(refusal_of([&] { reader.matrix("c", 1, 1, "config.json"); }), "no tensor c"));
+}
+
+TEST_CASE("a file that is cut anywhere is refused by name") {
+  const std::string whole = two_matrices();
+  for (size_t length = 0; length < whole.size(); ++length) {
+    const TemporaryFile file(whole.substr(0, length));
+    CHECK(contains(refusal_of([&] { SafetensorsReader{file.path()}; }), file.path().string()));
+  }
+}
+
+TEST_CASE("a damaged header is read or refused, and nothing else happens") {
+  std::mt19937 chance(5);
+  const std::string_view likely = "0123456789-,:[]{}\"e.";
+  for (int trial = 0; trial < 2000; ++trial) {
+    std::string bytes = two_matrices();
+    for (int change = between(chance, 1, 3); change > 0; --change) {
+      bytes[chance() % bytes.size()] = trial % 2 == 0 ? likely[chance() % likely.size()] : static_cast<char>(chance());
+    }
+    const TemporaryFile file(bytes);
+    CHECK_NOTHROW(refusal_of([&] { SafetensorsReader(file.path()).matrix("b", 2, 3, "").read_floats(); }));
+  }
+}

@@ -1,0 +1,78 @@
+"""Times one job in pptrain and in transformers + PEFT, on the first GPU if there is one, and else on all cores.
+
+    tools/python tools/compare_speed.py --data chats.jsonl
+
+Both train on the same examples in the same steps. The first step is not counted. PEFT gets its best batch size.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+
+from reference import speed
+from reference.files import read_metrics, write_config
+
+ROOT = Path(__file__).parent.parent
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--pptrain", default=ROOT / "build/pptrain")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--data", default=ROOT / "configs/quickstart/train.jsonl")
+    parser.add_argument("--rank", type=int, default=16)
+    parser.add_argument("--examples-per-step", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 2, 4, 8], help="that PEFT may choose from")
+    return parser.parse_args()
+
+
+def time_pptrain(pptrain: str, config: Path, quantization: str) -> float:
+    output = config.parent / quantization
+    settings = ["--set", f"model.quantization={quantization}", "--set", f"output_dir={output}"]
+    subprocess.run([pptrain, config, *settings], check=True)
+    steps = read_metrics(output)[1:]
+    return sum(step["tokens"] for step in steps) / sum(step["seconds"] for step in steps)
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    size = arguments.examples_per_step
+    rows = []
+    with tempfile.TemporaryDirectory() as scratch:
+        settings = {
+            "output_dir": scratch,
+            "model.path": arguments.model,
+            "lora.rank": arguments.rank,
+            "data.path": arguments.data,
+            "train.steps": arguments.steps,
+            "train.examples_per_step": size,
+            "train.shuffle": False,
+            "hardware.device": device,
+        }
+        config = write_config(Path(scratch) / "job.toml", settings)
+        dump = subprocess.run([arguments.pptrain, "data", config, "--dump"], check=True, stdout=subprocess.PIPE).stdout
+        examples = [json.loads(line) for line in dump.splitlines()[: arguments.steps * size]]
+        batches = [examples[first : first + size] for first in range(0, len(examples), size)]
+        for quantization in ("nf4", "none"):
+            own = time_pptrain(arguments.pptrain, config, quantization)
+            model = speed.with_adapter(speed.load(arguments.model, device, quantization == "nf4"), arguments.rank)
+            best, batch = max((speed.tokens_per_second(model, batches, n), n) for n in arguments.batch_sizes)
+            del model
+            rows.append(f"| {quantization} | {own:.0f} | {best:.0f} (batch {batch}) | {own / best:.2f} |")
+
+    hardware = torch.cuda.get_device_name() if device == "cuda" else f"{torch.get_num_threads()} CPU threads"
+    length = sum(len(example["labels"]) for example in examples) / len(examples)
+    print(f"{arguments.model}, rank {arguments.rank}, {length:.0f} tokens an example, on {hardware}; tokens/s\n")
+    print("| Weights | pptrain | transformers + PEFT | Ratio |\n|---|---|---|---|", *rows, sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,181 @@
+"""Proves and times pptrain on one GPU, from a bundle or a checkout. It needs PyTorch, transformers and PEFT.
+
+Each step runs in a process of its own under a time limit, and a failed step does not stop the others.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, Callable
+
+from reference.files import write_config
+
+ROOT = Path(__file__).parent.parent
+PROGRAMS = ROOT / ("bin" if (ROOT / "bin").exists() else "build")
+SKIPPED = 77
+
+LLAMA_3 = {"model_type": "llama", "vocab_size": 128256, "num_key_value_heads": 8, "torch_dtype": "bfloat16"}
+SHAPES: dict[str, dict[str, Any]] = {
+    "8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_hidden_layers": 32},
+    # A tenth of the layers, so that the peer's 16-bit weights fit one card too.
+    "70B": {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_hidden_layers": 8},
+}
+TINY = {
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "num_hidden_layers": 1,
+    "vocab_size": 128,
+}
+EXAMPLES_PER_STEP = 4
+
+
+class Steps:
+    """Each prints its findings, and raises if it fails."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.pptrain: Path = options.pptrain
+        self.mpirun: Path = options.mpirun
+        self.folder: Path = options.scratch
+        self.rehearsal: bool = options.rehearse
+        self.length = 32 if self.rehearsal else 2048
+
+    def doctor(self) -> None:
+        subprocess.run([self.pptrain, "doctor"], check=True)
+
+    def agree_with_peft(self, ranks: int) -> None:
+        from reference import tiny
+        from reference.agreement import PeftRun
+
+        model = tiny.write_model(self.folder / "model", head_dim=64 * ranks, num_hidden_layers=3)
+        wanted = PeftRun(self.folder, model, longest=min(self.length, 300))
+        settings = {"output_dir": self.folder / "out", "hardware.stages": ranks, "hardware.share_gpu": True}
+        config = write_config(self.folder / "job.toml", {**wanted.settings, **settings})
+        launcher = [str(self.mpirun), "--allow-run-as-root", "--oversubscribe", "-np", str(ranks)] if ranks > 1 else []
+        result = subprocess.run([*launcher, self.pptrain, config], stderr=subprocess.PIPE, text=True)
+        print(result.stderr, end="")
+        result.check_returncode()
+        print(wanted.check(self.folder / "out", "bf16"))
+        if ranks > 1 and "Links: NCCL" not in result.stderr:
+            raise AssertionError("the stages did not talk over NCCL")
+
+    def sanitize(self, tool: str) -> None:
+        sanitizer = shutil.which("compute-sanitizer", path=f"{os.environ['PATH']}:/usr/local/cuda/bin")
+        if not sanitizer:
+            print("compute-sanitizer is not installed")
+            sys.exit(SKIPPED)
+        only_ours = ["--kernel-name", "kns=pptrain", "--target-processes", "all", "--error-exitcode", "1"]
+        subprocess.run([sanitizer, "--tool", tool, *only_ours, self.pptrain, "doctor"], check=True)
+
+    def write_shape(self, shape: str) -> str:
+        (self.folder / "config.json").write_text(json.dumps({**LLAMA_3, **(TINY if self.rehearsal else SHAPES[shape])}))
+        return str(self.folder)
+
+    def bench(self, shape: str) -> None:
+        settings = {
+            "model.path": self.write_shape(shape),
+            "train.max_length": self.length,
+            "train.examples_per_step": EXAMPLES_PER_STEP,
+        }
+        words = [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
+        result = json.loads(
+            subprocess.run([self.pptrain, "bench", "--json", *words], check=True, stdout=subprocess.PIPE).stdout
+        )
+        for name, times in sorted(result["operations"].items(), key=lambda item: -item[1]["seconds"]):
+            print(
+                f"{name:<20} {1e3 * times['seconds']:9.2f} ms, {times['seconds'] / times['floor_seconds']:.2f} x its floor"
+            )
+        planned, used = (result["ranks"][0][key] / 2**30 for key in ("planned_bytes", "used_bytes"))
+        print(f"{result['tokens_per_second']:.0f} tokens/s in NF4, {result['share_of_peak']:.0%} of peak")
+        print(f"memory: {planned:.2f} GiB planned, {used:.2f} GiB used")
+        if used > planned:
+            raise AssertionError("the card holds more than was planned")
+
+    def bench_peer(self, shape: str) -> None:
+        from reference import speed
+
+        model = speed.with_adapter(speed.random_model(self.write_shape(shape), "cpu" if self.rehearsal else "cuda"), 16)
+        tokens = [position % 100 for position in range(self.length)]
+        batches = [[{"input_ids": tokens, "labels": tokens}] * EXAMPLES_PER_STEP] * 3
+        best, size = max((speed.tokens_per_second(model, batches, size), size) for size in (1, 2))
+        if best == 0:
+            raise MemoryError("transformers + PEFT do not fit this card")
+        print(f"{best:.0f} tokens/s with 16-bit weights, {size} example(s) at a time")
+
+
+# The limits, in seconds, add up to less than 8 minutes.
+STEPS: dict[str, tuple[int, Callable[[Steps], None]]] = {
+    "doctor": (35, Steps.doctor),
+    "PEFT on 1 rank": (70, lambda steps: steps.agree_with_peft(1)),
+    "PEFT on 2 stages over NCCL": (65, lambda steps: steps.agree_with_peft(2)),
+    "memcheck": (45, lambda steps: steps.sanitize("memcheck")),
+    "racecheck": (45, lambda steps: steps.sanitize("racecheck")),
+    "pptrain at 8B": (55, lambda steps: steps.bench("8B")),
+    "transformers + PEFT at 8B": (55, lambda steps: steps.bench_peer("8B")),
+    "pptrain at 70B, 8 layers": (50, lambda steps: steps.bench("70B")),
+    "transformers + PEFT at 70B, 8 layers": (50, lambda steps: steps.bench_peer("70B")),
+}
+
+
+def run_step(name: str, limit: float) -> tuple[str, str]:
+    """Returns the verdict and what the step printed."""
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+", errors="replace") as printed:
+        command = [sys.executable, "-u", *sys.argv, "--step", name, "--scratch", scratch]
+        step = subprocess.Popen(command, stdout=printed, stderr=printed, start_new_session=True)
+        try:
+            verdict = {0: "passed", SKIPPED: "skipped"}.get(step.wait(limit), "FAILED")
+        except subprocess.TimeoutExpired:
+            verdict = "FAILED"
+            os.write(printed.fileno(), f"\nstopped after {limit:g} s\n".encode())
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(step.pid, signal.SIGKILL)  # ranks end when their mpirun does
+        printed.seek(0)
+        return verdict, printed.read()
+
+
+def run_all(options: argparse.Namespace) -> int:
+    title = "# pptrain: a rehearsal, whose times say nothing about a GPU" if options.rehearse else "# pptrain on a GPU"
+    rows, details, verdicts = ["| Step | Result | Seconds |", "|---|---|---|"], [], []
+    for name in options.only or STEPS:
+        start = time.monotonic()
+        verdict, printed = run_step(name, STEPS[name][0] * options.patience)
+        verdicts.append(verdict)
+        rows.append(f"| {name} | {verdict} | {time.monotonic() - start:.0f} |")
+        details.append(f"## {name}\n\n" + "".join(f"    {line}\n" for line in printed.splitlines()[-200:]))
+        options.report.write_text("\n".join([title, "", *rows, "", *details]))  # now, in case the machine goes away
+        print(rows[-1], flush=True)
+    print(f"The report is in {options.report}")
+    return int("FAILED" in verdicts)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="gpu-check", description=__doc__)
+    parser.add_argument("--report", type=Path, default=Path("gpu-check.md"))
+    parser.add_argument("--pptrain", type=Path, default=PROGRAMS / "pptrain")
+    parser.add_argument("--mpirun", type=Path, default=PROGRAMS / "mpirun")
+    parser.add_argument("--only", nargs="+", choices=STEPS, metavar="STEP", help="of: " + "; ".join(STEPS))
+    parser.add_argument("--patience", type=float, default=1, help="multiplies the time limits")
+    parser.add_argument("--rehearse", action="store_true", help="tiny shapes, and the peer on the CPU")
+    parser.add_argument("--step", help=argparse.SUPPRESS)
+    parser.add_argument("--scratch", type=Path, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if not options.step:
+        return run_all(options)
+    STEPS[options.step][1](Steps(options))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""What pptrain is compared with: transformers and PEFT."""
