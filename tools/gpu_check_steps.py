@@ -93,9 +93,8 @@ class Steps:
             subprocess.run([self.pptrain, "bench", "--json", *words], check=True, stdout=subprocess.PIPE).stdout
         )
         for name, times in sorted(result["operations"].items(), key=lambda item: -item[1]["seconds"]):
-            print(
-                f"{name:<20} {1e3 * times['seconds']:9.2f} ms, {times['seconds'] / times['floor_seconds']:.2f} x its floor"
-            )
+            seconds = times["seconds"]
+            print(f"{name:<20} {1e3 * seconds:9.2f} ms, {seconds / times['floor_seconds']:.2f} x its floor")
         planned, used = (result["ranks"][0][key] / 2**30 for key in ("planned_bytes", "used_bytes"))
         print(f"{result['tokens_per_second']:.0f} tokens/s in NF4, {result['share_of_peak']:.0%} of peak")
         print(f"memory: {planned:.2f} GiB planned, {used:.2f} GiB used")

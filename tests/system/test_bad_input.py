@@ -45,7 +45,7 @@ def test_a_bad_record_is_named(job, tmp_path, record, message):
 def test_files_as_people_save_them_give_the_same_examples(job, tmp_path):
     examples = tiny.random_examples(3, 9000)
     padded = [
-        {**{k: v + [0] for k, v in e.items()}, "attention_mask": [1] * len(e["labels"]) + [0], "text": None}
+        {**{k: [*v, 0] for k, v in e.items()}, "attention_mask": [1] * len(e["labels"]) + [0], "text": None}
         for e in examples
     ]
     path = tmp_path / "windows.jsonl"
