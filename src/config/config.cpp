@@ -54,7 +54,7 @@ bool has_entry(const WrittenValues& values, std::string_view table, size_t index
 std::string indexed_name(const Value& value, const WrittenValues& earlier) {
   for (const std::string_view table : source_tables) {
     if (value.key != fmt::format("{}.{}", table, last_part(value.key))) continue;
-    const std::string name = fmt::format("{}.0.{}", table, last_part(value.key));
+    std::string name = fmt::format("{}.0.{}", table, last_part(value.key));
     if (has_entry(earlier, table, 1)) {
       refuse("{}: there are several [[{}]] tables. Say which, as in {}", value.origin, table, name);
     }

@@ -63,7 +63,7 @@ Example read_tokenized(const Json& record, int vocabulary) {
   const Json& mask = field(record, "attention_mask");
   if (mask.is_null()) return example;
   if (!mask.is_array() ||
-      !std::all_of(mask.begin(), mask.end(), [](const Json& bit) { return bit == 0 || bit == 1; })) {
+      !std::all_of(mask.begin(), mask.end(), [](const Json& bit) { return bit.is_number_unsigned() && bit <= 1; })) {
     refuse("attention_mask must be a list of 0 and 1. Give each example a record of its own");
   }
   return without_padding(example, mask);
