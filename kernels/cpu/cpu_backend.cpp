@@ -60,6 +60,14 @@ DeviceMemory CpuBackend::allocate(int64_t bytes) {
   return {static_cast<std::byte*>(block), [bytes](std::byte* start) { munmap(start, bytes); }};
 }
 
+std::unique_ptr<Shuttle> CpuBackend::make_shuttle() {
+  struct AtOnce final : Shuttle {
+    void copy(const Tensor& from, const Tensor& to) override { std::memcpy(to.data, from.data, from.bytes()); }
+    void acquire() override {}
+  };
+  return std::make_unique<AtOnce>();
+}
+
 void CpuBackend::upload(const void* source, const Tensor& destination) {
   expect(destination.dense(), "a dense tensor");
   std::memcpy(destination.data, source, destination.bytes());

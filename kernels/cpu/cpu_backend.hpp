@@ -23,6 +23,8 @@ class CpuBackend final : public Backend {
   int64_t free_bytes() const override;
   int64_t used_bytes() const override;
   DeviceMemory allocate(int64_t bytes) override;
+  DeviceMemory allocate_pinned(int64_t bytes) override { return allocate(bytes); }
+  std::unique_ptr<Shuttle> make_shuttle() override;
   void upload(const void* source, const Tensor& destination) override;
   void download(const Tensor& source, void* destination) override;
   void finish() override {}

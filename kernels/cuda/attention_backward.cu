@@ -10,7 +10,7 @@ namespace {
 constexpr int streamed_rows = 32;  // with 64, the sums would not fit the registers
 
 template <int size>
-using Stream = TileStream<size, 2, streamed_rows>;
+using BackwardStream = TileStream<size, 2, streamed_rows>;
 using Scores = Sums<streamed_rows>;
 
 /// Also writes `expected`: each query's output times its gradient, the mean that softmax's gradient subtracts.
@@ -19,8 +19,8 @@ __global__ void __launch_bounds__(attention_threads, 1)
     query_gradient_kernel(AttentionInput input, Rows<const Bf16> output, Rows<const Bf16> output_gradient,
                           Rows<const float> log_sums, Rows<float> expected, Rows<Bf16> qkv_gradient) {
   const QueryBlock block(input);
-  const Tile<size> queries = Stream<size>::resident_tile(0);
-  const Tile<size> incoming = Stream<size>::resident_tile(1);
+  const Tile<size> queries = BackwardStream<size>::resident_tile(0);
+  const Tile<size> incoming = BackwardStream<size>::resident_tile(1);
   queries.template start_loading<resident_rows>(input.qkv, block.first, block.head);
   incoming.template start_loading<resident_rows>(output_gradient, block.first, block.head);
 
@@ -77,8 +77,8 @@ __global__ void __launch_bounds__(attention_threads, 1)
   const int key_head = input.query_heads + static_cast<int>(blockIdx.x);
   const int first_key = static_cast<int>(blockIdx.y) * resident_rows;
   const int warp_key = first_key + first_row_of_warp();
-  const Tile<size> keys = Stream<size>::resident_tile(0);
-  const Tile<size> values = Stream<size>::resident_tile(1);
+  const Tile<size> keys = BackwardStream<size>::resident_tile(0);
+  const Tile<size> values = BackwardStream<size>::resident_tile(1);
   keys.template start_loading<resident_rows>(input.qkv, first_key, key_head);
   values.template start_loading<resident_rows>(input.qkv, first_key, key_head + input.key_heads);
 
@@ -115,7 +115,7 @@ __global__ void __launch_bounds__(attention_threads, 1)
     });
     key_result.add_weighted(gradients, queries);
   };
-  Stream<size>::run(tiles * input.group(), start_loading, use);
+  BackwardStream<size>::run(tiles * input.group(), start_loading, use);
   key_result.store_head(qkv_gradient, warp_key, key_head, input.scale);
   value_result.store_head(qkv_gradient, warp_key, key_head + input.key_heads, 1);
 }
@@ -124,10 +124,10 @@ template <int size>
 void launch_backward(const Attention& attention, const AttentionGradients& gradients, cudaStream_t stream) {
   const AttentionInput input(attention);
   launch(query_gradient_kernel<size>,
-         input.shape("finding the queries' gradient", stream, input.query_heads, Stream<size>::bytes), input,
+         input.shape("finding the queries' gradient", stream, input.query_heads, BackwardStream<size>::bytes), input,
          attention.output.values, gradients.output.sum, attention.log_sums, gradients.scratch, gradients.qkv);
   launch(key_value_gradient_kernel<size>,
-         input.shape("finding the keys' gradient", stream, input.key_heads, Stream<size>::bytes), input,
+         input.shape("finding the keys' gradient", stream, input.key_heads, BackwardStream<size>::bytes), input,
          gradients.output.sum, attention.log_sums, gradients.scratch, gradients.qkv);
 }
 

@@ -7,13 +7,13 @@ namespace {
 constexpr int key_rows = 64;
 
 template <int size>
-using Stream = TileStream<size, 1, key_rows>;
+using ForwardStream = TileStream<size, 1, key_rows>;
 
 template <int size>
 __global__ void __launch_bounds__(attention_threads, 1)
     attend_kernel(AttentionInput input, Rows<Bf16> output, Rows<float> log_sums) {
   const QueryBlock block(input);
-  const Tile<size> queries = Stream<size>::resident_tile(0);
+  const Tile<size> queries = ForwardStream<size>::resident_tile(0);
   queries.template start_loading<resident_rows>(input.qkv, block.first, block.head);
 
   // Scores are kept as powers of 2. The largest starts finite, so that a row that has seen no key yet makes no NaN.
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(attention_threads, 1)
 template <int size>
 void launch_attend(const Attention& attention, cudaStream_t stream) {
   const AttentionInput input(attention);
-  launch(attend_kernel<size>, input.shape("attending", stream, input.query_heads, Stream<size>::bytes), input,
+  launch(attend_kernel<size>, input.shape("attending", stream, input.query_heads, ForwardStream<size>::bytes), input,
          attention.output.values, attention.log_sums);
 }
 

@@ -36,6 +36,25 @@ DeviceMemory allocate_on_device(int64_t bytes) {
   return {static_cast<std::byte*>(block), cudaFree};
 }
 
+class StreamShuttle final : public Shuttle {
+ public:
+  StreamShuttle(cudaStream_t operations, cudaStream_t copies) : operations_(operations), copies_(copies) {}
+
+  void copy(const Tensor& from, const Tensor& to) override {
+    ready_.record(operations_);
+    ready_.hold_back(copies_);
+    check(cudaMemcpyAsync(to.data, from.data, from.bytes(), cudaMemcpyDefault, copies_), "offloading");
+    copied_.record(copies_);
+  }
+  void acquire() override { copied_.hold_back(operations_); }
+
+ private:
+  cudaStream_t operations_;
+  cudaStream_t copies_;
+  Event ready_;
+  Event copied_;
+};
+
 }  // namespace
 
 cudaStream_t stream_of(Backend& backend) { return dynamic_cast<CudaBackend&>(backend).stream(); }
@@ -62,6 +81,10 @@ int64_t CudaBackend::free_bytes() const {
 }
 
 DeviceMemory CudaBackend::allocate(int64_t bytes) { return allocate_on_device(bytes); }
+
+std::unique_ptr<Shuttle> CudaBackend::make_shuttle() {
+  return std::make_unique<StreamShuttle>(stream(), shuttle_stream_.get());
+}
 
 void CudaBackend::upload(const void* source, const Tensor& destination) {
   expect(destination.dense(), "a dense tensor");

@@ -18,6 +18,8 @@ class CudaBackend final : public Backend {
   int64_t free_bytes() const override;
   int64_t used_bytes() const override { return gpu_.total_bytes - free_bytes(); }
   DeviceMemory allocate(int64_t bytes) override;
+  DeviceMemory allocate_pinned(int64_t bytes) override { return pin_host_memory(bytes); }
+  std::unique_ptr<Shuttle> make_shuttle() override;
   void upload(const void* source, const Tensor& destination) override;
   void download(const Tensor& source, void* destination) override;
   void finish() override;
@@ -53,6 +55,7 @@ class CudaBackend final : public Backend {
  private:
   Gpu gpu_;
   Owned<cudaStream_t> stream_;
+  Owned<cudaStream_t> shuttle_stream_ = make_stream(false);
   Event finished_;
   Event started_{Event::Timing::on};
   bool in_range_ = false;

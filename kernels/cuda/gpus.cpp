@@ -1,4 +1,4 @@
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <span>
 
@@ -48,9 +48,12 @@ std::vector<Gpu> visible_gpus() {
   for (int index = 0; index < count; ++index) {
     cudaDeviceProp card{};
     cuda::check(cudaGetDeviceProperties(&card, index), "reading a GPU's properties");
+    int limits_kernel_time = 0;  // which the driver does where a desktop must stay responsive
+    cuda::check(cudaDeviceGetAttribute(&limits_kernel_time, cudaDevAttrKernelExecTimeout, index),
+                "reading a GPU's properties");
     const std::span uuid(reinterpret_cast<const uint8_t*>(card.uuid.bytes), sizeof card.uuid.bytes);
     gpus.push_back({index, card.name, fmt::format("{:02x}", fmt::join(uuid, "")), 10 * card.major + card.minor,
-                    static_cast<int64_t>(card.totalGlobalMem)});
+                    static_cast<int64_t>(card.totalGlobalMem), limits_kernel_time != 0});
   }
   return gpus;
 }

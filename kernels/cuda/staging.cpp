@@ -3,13 +3,22 @@
 #include <algorithm>
 #include <cstring>
 
+#include "pptrain/core/error.hpp"
+#include "pptrain/core/log.hpp"
+
 namespace pptrain::cuda {
 
-Staging::Staging(cudaStream_t stream) : stream_(stream) {
+DeviceMemory pin_host_memory(int64_t bytes) {
   void* pinned = nullptr;
-  check(cudaHostAlloc(&pinned, page_count * page_bytes, cudaHostAllocDefault), "pinning host memory");
-  pinned_ = {static_cast<std::byte*>(pinned), cudaFreeHost};
+  const cudaError_t status = cudaHostAlloc(&pinned, bytes, cudaHostAllocDefault);
+  if (status == cudaErrorMemoryAllocation) {
+    refuse("cannot pin {} of host memory. Free some, or set hardware.offload_inputs = false", format_bytes(bytes));
+  }
+  check(status, "pinning host memory");
+  return {static_cast<std::byte*>(pinned), cudaFreeHost};
 }
+
+Staging::Staging(cudaStream_t stream) : stream_(stream), pinned_(pin_host_memory(page_count * page_bytes)) {}
 
 std::span<std::byte> Staging::take(size_t bytes) {
   if (used_ == page_bytes) {

@@ -6,6 +6,8 @@
 
 namespace pptrain::cuda {
 
+DeviceMemory pin_host_memory(int64_t bytes);
+
 /// Pinned host memory for copies, which from other memory would make the host wait for the whole stream.
 /// It is used page by page in a circle, so an upload waits only for copies that lie a full circle back.
 class Staging {

@@ -5,7 +5,7 @@
 namespace pptrain {
 namespace {
 
-void run(const Arguments& arguments) {
+void run_bench_command(const Arguments& arguments) {
   on_all_ranks([&] { return arguments.config_or_defaults(); },
                [&](World& world, const Config& config) {
                  run_bench(world, config, arguments.flags.contains("json"), arguments.value_of("trace"));
@@ -19,7 +19,7 @@ Command bench_command() {
           "bench [CONFIG] [--json]",
           "time operations and whole steps; needs only the model's config.json",
           {json_flag, {"trace", "write one step's schedule as a Chrome trace", "FILE"}},
-          run};
+          run_bench_command};
 }
 
 }  // namespace pptrain

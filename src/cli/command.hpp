@@ -36,6 +36,7 @@ struct Command {
 };
 
 Command train_command();
+Command plan_command();
 Command data_command();
 Command fetch_command();
 Command doctor_command();

@@ -1,4 +1,4 @@
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <iostream>
 
@@ -10,7 +10,7 @@
 namespace pptrain {
 namespace {
 
-void run(const Arguments& arguments) {
+void run_data_command(const Arguments& arguments) {
   const Config config = arguments.config();
   const auto files = open_model(config.model.path);
   const Dataset data = load_dataset(config, *files, read_model_spec(config_json_of(*files)).vocabulary);
@@ -32,7 +32,7 @@ Command data_command() {
           "data CONFIG [--dump]",
           "check the data; needs no weights and no GPU",
           {{"dump", "print each training example's input_ids and labels"}},
-          run};
+          run_data_command};
 }
 
 }  // namespace pptrain

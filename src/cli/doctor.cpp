@@ -5,7 +5,7 @@
 namespace pptrain {
 namespace {
 
-void run(const Arguments& arguments) {
+void run_doctor_command(const Arguments& arguments) {
   on_all_ranks(
       [&] { return arguments.config_or_defaults(); },
       [&](World& world, const Config& config) { run_doctor(world, config, arguments.flags.contains("json")); });
@@ -14,7 +14,8 @@ void run(const Arguments& arguments) {
 }  // namespace
 
 Command doctor_command() {
-  return {"doctor", "doctor [CONFIG] [--json]", "check GPUs, kernels, links and launcher", {json_flag}, run};
+  return {
+      "doctor", "doctor [CONFIG] [--json]", "check GPUs, kernels, links and launcher", {json_flag}, run_doctor_command};
 }
 
 }  // namespace pptrain

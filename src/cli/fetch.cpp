@@ -6,7 +6,7 @@
 namespace pptrain {
 namespace {
 
-void run(const Arguments& arguments) {
+void run_fetch_command(const Arguments& arguments) {
   const auto files = open_model(arguments.config().model.path);
   const fs::path config_json = config_json_of(*files);
   read_model_spec(config_json);  // an unsupported model is refused before its weights are downloaded
@@ -17,6 +17,8 @@ void run(const Arguments& arguments) {
 
 }  // namespace
 
-Command fetch_command() { return {"fetch", "fetch CONFIG", "download the model, and print its folder", {}, run}; }
+Command fetch_command() {
+  return {"fetch", "fetch CONFIG", "download the model, and print its folder", {}, run_fetch_command};
+}
 
 }  // namespace pptrain

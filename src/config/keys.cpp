@@ -37,9 +37,10 @@ std::span<const Key<Config>> config_keys() {
 
       {"model.path", "", "Required. A Hugging Face checkpoint: a folder or a Hub id.",
        [](Config& c, const Value& v) { c.model.path = v.path(); }},
-      {"model.quantization", R"("nf4")", "How the layers' linear weights are stored: `nf4` or `none`.",
+      {"model.quantization", R"("nf4")", "How the layers' linear weights are stored: `nf4`, `int8` or `none`.",
        [](Config& c, const Value& v) {
-         c.model.quantization = v.choice<Quantization>({{"nf4", Quantization::nf4}, {"none", Quantization::none}});
+         c.model.quantization = v.choice<Quantization>(
+             {{"nf4", Quantization::nf4}, {"int8", Quantization::int8}, {"none", Quantization::none}});
        }},
       {"model.precision", R"("auto")", "The type of the activations: `bf16` on a GPU, `fp32` on the CPU.",
        [](Config& c, const Value& v) {
@@ -119,11 +120,23 @@ std::span<const Key<Config>> config_keys() {
       {"hardware.micro_batch_tokens", R"("auto")", "The most tokens in a micro-batch; at least the longest example.",
        [](Config& c, const Value& v) { c.hardware.micro_batch_tokens = v.integer_or_auto(2, most_tokens); }},
       {"hardware.recompute", R"("auto")",
-       "Layers that run forward again to save memory: `none`, `all`, or `auto` for as few as memory allows.",
+       "What runs again to save memory: `none`, `cheap` (norms and gates), `all`, or `auto` for as little as memory "
+       "allows.",
        [](Config& c, const Value& v) {
-         c.hardware.retention =
-             v.choice<Auto<Retention>>({{"auto", {}}, {"none", Retention::keep}, {"all", Retention::recompute}});
+         c.hardware.retention = v.choice<Auto<Retention>>(
+             {{"auto", {}}, {"none", Retention::keep}, {"cheap", Retention::cheap}, {"all", Retention::recompute}});
        }},
+      {"hardware.offload_inputs", R"("auto")", "Whether recomputed layers' inputs wait in pinned host memory.",
+       [](Config& c, const Value& v) { c.hardware.offload_inputs = v.boolean_or_auto(); }},
+      {"hardware.offload_optimizer", R"("auto")",
+       "Whether AdamW's state and the master weights stay in pinned host memory.",
+       [](Config& c, const Value& v) { c.hardware.offload_optimizer = v.boolean_or_auto(); }},
+      {"hardware.expansion_size", R"("auto")", R"(Scratch for a slice of dequantized weights, such as `"32MiB"`.)",
+       [](Config& c, const Value& v) {
+         if (!v.is("auto")) c.hardware.expansion_bytes = v.bytes();
+       }},
+      {"hardware.mlp_tokens", R"("auto")", "Tokens that pass the MLP at a time. Slices need every layer recomputed.",
+       [](Config& c, const Value& v) { c.hardware.mlp_tokens = v.integer_or_auto(1, most_tokens); }},
       {"hardware.memory_limit", R"("auto")",
        R"(Device memory for a rank: `auto` for what is free, a size such as `"12GiB"`, or a list by rank.)",
        read_memory_limits},

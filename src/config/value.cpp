@@ -4,6 +4,7 @@
 #include <map>
 #include <sstream>
 
+#include "pptrain/config/config.hpp"
 #include "pptrain/core/error.hpp"
 #include "pptrain/core/numbers.hpp"
 #include "pptrain/core/system.hpp"
@@ -70,15 +71,24 @@ double Value::fraction() const {
 }
 
 int64_t Value::bytes() const {
+  if (kind == Kind::integer && whole >= mebibyte) return whole;  // a smaller number surely lacks its unit
+  const auto parsed = parse_bytes(spelling);
+  if (!parsed) reject("a size such as \"12GiB\"");
+  return *parsed;
+}
+
+std::optional<bool> Value::boolean_or_auto() const { return is("auto") ? std::nullopt : std::optional(boolean()); }
+
+std::optional<int64_t> parse_bytes(const std::string& text) {
   static const std::map<std::string, double> units{{"B", 1},    {"KiB", kibibyte}, {"MiB", mebibyte}, {"GiB", gibibyte},
                                                    {"kB", 1e3}, {"MB", 1e6},       {"GB", 1e9}};
-  std::istringstream words(spelling);
+  std::istringstream words(text);
   double amount = 0;
   std::string unit;
   std::string rest;
   if (!(words >> amount >> unit) || words >> rest || !units.contains(unit) || amount <= 0 ||
       amount * units.at(unit) > 0x1p60) {
-    reject("a size such as \"12GiB\"");
+    return std::nullopt;
   }
   return std::llround(amount * units.at(unit));
 }

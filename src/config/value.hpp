@@ -29,6 +29,7 @@ struct Value {
   /// With a leading ~ expanded, as a shell would.
   fs::path path() const;
   bool boolean() const;
+  std::optional<bool> boolean_or_auto() const;
   int64_t integer(int64_t least, int64_t most = INT32_MAX) const;
   std::optional<int64_t> integer_or_auto(int64_t least, int64_t most = INT32_MAX) const;
   double positive() const;

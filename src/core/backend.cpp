@@ -4,24 +4,24 @@
 #include <vector>
 
 #include "pptrain/core/error.hpp"
-#include "pptrain/core/nf4.hpp"
 
 namespace pptrain {
 
 DeviceTraits traits_of(DeviceKind kind) {
-  if (kind == DeviceKind::cpu) return {DType::f32, 1, 256 * mebibyte, 1024, 24, 16 * mebibyte};
-  return {DType::bf16, 128, gibibyte, 4096, 256, 128 * mebibyte};
+  if (kind == DeviceKind::cpu) return {DType::f32, 1, 256 * mebibyte, 1024, 16 * mebibyte};
+  return {DType::bf16, 128, gibibyte, 4096, 128 * mebibyte};
 }
 
 FrozenMatrix FrozenMatrix::output_range(int64_t first, int64_t count) const {
   return {quantization, values.row_range(first, count),
-          quantization == Quantization::nf4 ? scales.row_range(first, count) : scales};
+          quantization == Quantization::none ? scales : scales.row_range(first, count)};
 }
 
 FrozenMatrix FrozenMatrix::input_range(int64_t first, int64_t count) const {
-  expect(quantization == Quantization::nf4, "only quantized matrices to be cut by input");
-  return {quantization, values.column_range(first / 2, count / 2),
-          scales.column_range(first / nf4::block_size, count / nf4::block_size)};
+  expect(quantization != Quantization::none, "only quantized matrices to be cut by input");
+  return {quantization,
+          values.column_range(first / weights_per_byte(quantization), count / weights_per_byte(quantization)),
+          scales.column_range(first / block_size, count / block_size)};
 }
 
 void check_product(const Factor& left, const Factor& right, const Tensor& result) {
@@ -37,9 +37,9 @@ Pending Backend::multiply_frozen(const Operand& input, const FrozenMatrix& matri
     return {result};
   }
   // Slices follow the result's columns, so no sum is split and rounded twice. Equal slices keep the last one large.
-  const int64_t widest = scratch.count() / input.values.columns / nf4::block_size * nf4::block_size;
+  const int64_t widest = scratch.count() / input.values.columns / block_size * block_size;
   expect(widest > 0, "scratch for one slice of weights");
-  const int64_t width = round_up(divide_up(result.columns, divide_up(result.columns, widest)), nf4::block_size);
+  const int64_t width = round_up(divide_up(result.columns, divide_up(result.columns, widest)), block_size);
   for (int64_t first = 0; first < result.columns; first += width) {
     const int64_t count = std::min(width, result.columns - first);
     const FrozenMatrix slice = forward ? matrix.output_range(first, count) : matrix.input_range(first, count);

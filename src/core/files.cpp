@@ -41,6 +41,9 @@ File::~File() { close(descriptor_); }
 int64_t File::size() const { return lseek(descriptor_, 0, SEEK_END); }
 
 void File::read(int64_t offset, std::span<std::byte> bytes) const {
+  // Files are read in slices, in order. So the disk can fetch the next ones while the caller works on this.
+  if (!bytes.empty())
+    posix_fadvise(descriptor_, offset + std::ssize(bytes), 2 * std::ssize(bytes), POSIX_FADV_WILLNEED);
   while (!bytes.empty()) {
     const ssize_t count = TEMP_FAILURE_RETRY(pread(descriptor_, bytes.data(), bytes.size(), offset));
     if (count < 0) refuse_reading(path_);

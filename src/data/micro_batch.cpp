@@ -53,10 +53,10 @@ void append(const ExampleView& example, RandomKey noise, MicroBatch& packed) {
   }
 }
 
-void round_out(int64_t multiple, MicroBatch& packed) {
-  const int64_t filler = round_up(packed.rows(), multiple) - packed.rows();
+void round_out(const Layout& layout, MicroBatch& packed) {
+  const int64_t filler = round_up(packed.rows(), layout.token_multiple) - packed.rows();
   append({std::vector<int32_t>(filler, 0), std::vector<int32_t>(filler, ignored_label)}, {}, packed);
-  const int64_t targets = round_up(std::ssize(packed.target_rows), multiple);
+  const int64_t targets = round_up(std::ssize(packed.target_rows), traits_of(layout.device).row_multiple);
   packed.target_rows.resize(targets, -1);
   packed.target_labels.resize(targets, ignored_label);
 }
@@ -69,7 +69,7 @@ std::vector<MicroBatch> pack(const Examples& batch, const Layout& layout, int re
   for (size_t group = replica; group < groups.size() && !groups[group].empty(); group += layout.replicas) {
     MicroBatch& packed = micro_batches.emplace_back();
     for (const int64_t example : groups[group]) append(batch[example], noise, packed);
-    round_out(layout.token_multiple, packed);
+    round_out(layout, packed);
   }
   return micro_batches;
 }

@@ -10,7 +10,7 @@ namespace {
 /// The batch and the number of steps both grow with the square root of the data, so neither runs short.
 int64_t automatic_tokens_per_step(int64_t tokens) {
   const int64_t exponent = std::llround(std::log2(8 * std::sqrt(static_cast<double>(tokens))));
-  return int64_t{1} << std::clamp<int64_t>(exponent, 9, 17);
+  return std::clamp<int64_t>(int64_t{1} << exponent, 512, largest_automatic_step);
 }
 
 }  // namespace

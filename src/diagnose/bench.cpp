@@ -111,9 +111,9 @@ BenchReport measure(World& world, const Config& config, Device& device) {
   const ModelSpec spec = model_to_time(config, device.machines.device);
   const ModelSetup model{spec, configured_adapter(config.lora, spec), config.model.quantization};
   const Examples batch = random_batch(config.train, world.size(), spec.vocabulary);
-  const Plan plan = make_plan(model, {batch.longest(), std::ssize(batch.tokens)}, config.hardware, device.machines);
-  if (world.is_root()) log_line(plan.describe());
-  join_replicas(world, config.hardware, plan.layout, device);
+  const Plan plan = settle_plan(
+      world, {model, {batch.longest(), batch.longest(), std::ssize(batch.tokens)}, config.hardware, device.machines},
+      device);
 
   const int own_stage = plan.layout.stage_of(world.rank());
   const double mean_keys = static_cast<double>(batch.longest() + 1) / 2;

@@ -1,4 +1,4 @@
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 
@@ -50,16 +50,16 @@ void check_multiply(Trial& trial, const ProductCase& shape) {
 
 struct Nf4Reference {
   explicit Nf4Reference(const Matrix& weights)
-      : scales(weights.rows, weights.columns / nf4::block_size),
+      : scales(weights.rows, weights.columns / block_size),
         bytes(weights.rows, weights.columns / 2),
         values(weights.rows, weights.columns) {
     const nf4::Levels levels;
     for (int64_t i = 0; i < std::ssize(weights.values); ++i) {
-      double& scale = scales.values[i / nf4::block_size];
+      double& scale = scales.values[i / block_size];
       scale = std::max(scale, std::abs(weights.values[i]));
     }
     for (int64_t i = 0; i < std::ssize(weights.values); ++i) {
-      const auto scale = static_cast<float>(scales.values[i / nf4::block_size]);
+      const auto scale = static_cast<float>(scales.values[i / block_size]);
       const float scaled = scale == 0 ? 0 : static_cast<float>(weights.values[i]) * (1 / scale);
       const float* level =
           std::ranges::min_element(levels.values, {}, [&](double at) { return std::abs(at - scaled); });
@@ -73,20 +73,39 @@ struct Nf4Reference {
   Matrix values;
 };
 
+void check_int8(Trial& trial, int64_t outputs, int64_t inputs, DType stored) {
+  trial.begin(fmt::format("int8 {} x {} from {}", outputs, inputs, name_of(stored)));
+  // Weights that lie within a third of a step of a level, so that the nearest is beyond doubt in any type.
+  Matrix weights(outputs, inputs);
+  Matrix levels(outputs, inputs);
+  for (int64_t i = block_size; i < outputs * inputs; ++i) {
+    const int code = i % block_size == i / block_size % block_size ? -127 : trial.random_below(127) - 63;
+    const double scale = 0x1p-10 * (1 << i / block_size % 3);
+    levels.values[i] = code * scale;
+    weights.values[i] = (code + (code == -127 ? 0 : (trial.random_below(3) - 1) / 4.0)) * scale;
+  }
+  const FrozenMatrix matrix{Quantization::int8, trial.blank(outputs, inputs, DType::u8),
+                            trial.blank(outputs, inputs / block_size, stored)};
+  trial.backend.quantize(trial.put(weights, stored), matrix);
+  const Tensor expanded = trial.blank(outputs, inputs);
+  trial.backend.expand(matrix, expanded);
+  trial.compare("weights", expanded, levels, 0.25);
+}
+
 void check_frozen(Trial& trial, int64_t outputs, int64_t inputs, DType stored, Depth depth) {
   trial.begin(fmt::format("NF4 {} x {} from {}", outputs, inputs, name_of(stored)));
   Matrix weights = trial.random(outputs, inputs, 0.1, stored);
-  std::fill_n(weights.values.begin(), nf4::block_size, 0);
+  std::fill_n(weights.values.begin(), block_size, 0);
   const Nf4Reference reference(weights);
   const FrozenMatrix matrix{Quantization::nf4, trial.blank(outputs, inputs / 2, DType::u8),
-                            trial.blank(outputs, inputs / nf4::block_size, stored)};
+                            trial.blank(outputs, inputs / block_size, stored)};
   trial.backend.quantize(trial.put(weights, stored), matrix);
   trial.compare_exactly("codes", matrix.values, reference.bytes);
   trial.compare_exactly("scales", matrix.scales, reference.scales);
   const Tensor expanded = trial.blank(outputs, inputs);
   trial.backend.expand(matrix, expanded);
   trial.compare("weights", expanded, reference.values);
-  if (depth == Depth::quick || outputs % nf4::block_size != 0) return;
+  if (depth == Depth::quick || outputs % block_size != 0) return;
 
   const Tensor scratch = trial.blank(1, 128 * std::max(outputs, inputs));  // so that it takes several slices
   const Matrix rounded = trial.get(expanded);
@@ -106,7 +125,10 @@ void check_frozen(Trial& trial, int64_t outputs, int64_t inputs, DType stored, D
 void check_products(Trial& trial, Depth depth) {
   check_multiply(trial, {trial.tokens(9), 64, 24, false, true, Write::add});
   check_multiply(trial, {24, trial.tokens(9), 8, true, false, Write::add});
-  for (const DType stored : {DType::bf16, DType::f16, DType::f32}) check_frozen(trial, 3, 192, stored, depth);
+  for (const DType stored : {DType::bf16, DType::f16, DType::f32}) {
+    check_frozen(trial, 3, 192, stored, depth);
+    check_int8(trial, depth == Depth::quick ? 3 : 67, 320, stored);
+  }
   if (depth == Depth::quick) return;
   check_multiply(trial, {trial.tokens(131), 8, 328, false, true, Write::replace});
   check_multiply(trial, {trial.tokens(1), 520, 8, false, false, Write::replace});

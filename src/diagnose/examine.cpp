@@ -17,6 +17,11 @@ namespace {
 // The part of a GPU's reserve that the context, cuBLASLt's workspace and the links hold when free memory is measured.
 constexpr int64_t reserve_in_use = 512 * mebibyte;
 
+constexpr int64_t display_headroom = 768 * mebibyte;  // for the windows that its user opens during the run
+
+/// The drivers and libraries of each rank grow as they are used.
+int64_t plannable_host_bytes(int64_t ranks) { return available_host_bytes() - ranks * 512 * mebibyte; }
+
 std::unique_ptr<Backend> open_gpu(const GpuChoice& choice, Checks& checks) {
   auto backend = make_cuda_backend(choice.gpu);
   const int64_t free = backend->free_bytes();
@@ -50,12 +55,23 @@ void check_kernels(Backend& backend, Depth depth, Checks& checks) {
                           results.size()));
 }
 
-std::vector<int64_t> gather_capacities(const World& world, const Backend& backend, int sharing_ranks) {
+int64_t capacity_of(const Gpu& gpu, int64_t free_bytes) {
+  return std::min(gpu.total_bytes, free_bytes + reserve_in_use) - (gpu.drives_display ? display_headroom : 0);
+}
+
+Machines gather_machines(const World& world, const Backend& backend, const std::optional<GpuChoice>& choice) {
   world.barrier();  // so that each rank sees what the others have taken
-  const int64_t own = backend.free_bytes() / sharing_ranks + (backend.kind() == DeviceKind::cuda ? reserve_in_use : 0);
-  std::vector<int64_t> capacities;
-  for (const std::string& bytes : world.all_gather(std::to_string(own))) capacities.push_back(std::stoll(bytes));
-  return capacities;
+  const int64_t capacity =
+      choice ? capacity_of(choice->gpu, backend.free_bytes() / choice->sharing_ranks) : backend.free_bytes();
+  const auto capacities = world.all_gather(std::to_string(capacity));
+  const auto names = world.all_gather(choice ? choice->gpu.name : "");
+  const auto host_bytes = world.all_gather(std::to_string(plannable_host_bytes(std::ssize(world.neighbours()))));
+  Machines machines{backend.kind(), {}, {}};
+  for (int rank = 0; rank < world.size(); ++rank) {
+    machines.ranks.push_back({std::stoll(capacities[rank]), speed_of_card(names[rank]), world.hosts()[rank]});
+    if (choice) machines.host_bytes.emplace(world.hosts()[rank], std::stoll(host_bytes[rank]));
+  }
+  return machines;
 }
 
 }  // namespace
@@ -84,9 +100,45 @@ std::optional<Device> examine_machine(World& world, const Config& config, Depth 
   }
   checks.run("kernels", [&] { check_kernels(*device.backend, depth, checks); });
   if (!checks.run("links", [&] { open_links(world, config.hardware, depth, device, checks); })) return std::nullopt;
-  device.machines = {device.backend->kind(),
-                     gather_capacities(world, *device.backend, choice ? choice->sharing_ranks : 1)};
+  device.machines = gather_machines(world, *device.backend, choice);
   return device;
+}
+
+Plan settle_plan(World& world, PlanRequest request, Device& device) {
+  Plan plan = make_plan(request);
+  if (plan.layout.replicas > 1) {
+    const int64_t before = device.backend->free_bytes();
+    join_replicas(world, request.settings, plan.layout, device);
+    // NCCL's buffers for the sum can outgrow the reserve, so the same stages are planned again with what is left.
+    const auto taken = world.all_gather(std::to_string(device.uses_nccl ? before - device.backend->free_bytes() : 0));
+    for (int rank = 0; rank < world.size(); ++rank)
+      request.machines.ranks[rank].capacity_bytes -= std::stoll(taken[rank]);
+    request.settings.stages = plan.layout.stages;
+    plan = make_plan(request);
+  }
+  if (world.is_root()) log_line(plan.summary());
+  return plan;
+}
+
+Machines local_machines(const HardwareSettings& settings) {
+  std::vector<Gpu> gpus;
+  try {
+    gpus = candidate_gpus(settings);
+  } catch (const Refusal&) {
+    refuse("this machine has no GPU to plan for (hardware.device). Describe the cards, as in --gpus 2x24GiB");
+  }
+  if (gpus.empty()) {
+    const int64_t ranks = std::max(settings.stages.value_or(1), std::ssize(settings.memory_limits));
+    return {DeviceKind::cpu,
+            std::vector<RankDevice>(std::min<int64_t>(ranks, 1024), {available_host_bytes() / ranks, {}, {}}),
+            {}};
+  }
+  Machines machines{DeviceKind::cuda, {}, {{host_name(), plannable_host_bytes(std::ssize(gpus))}}};
+  for (const Gpu& gpu : gpus) {
+    machines.ranks.push_back(
+        {capacity_of(gpu, make_cuda_backend(gpu)->free_bytes()), speed_of_card(gpu.name), host_name()});
+  }
+  return machines;
 }
 
 Device open_device(World& world, const Config& config) {

@@ -1,6 +1,6 @@
 #include "host_checks.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <unistd.h>

@@ -64,19 +64,24 @@ Delivery carry(const World& world, Device& device, const Tensor& buffer, int fro
   return {seconds, content_of(*device.backend, buffer) == pattern};
 }
 
-/// Every rank and the next are a link. The even ones go first, so that nobody waits for more than one other.
+/// Every rank and the next in the pipeline's order are a link. The even ones go first, so that nobody waits for more
+/// than one other.
 void probe_chain(const World& world, Device& device, const Tensor& buffer, std::string& rate) {
   std::optional<int> corrupted_from;  // told at the end, or the other neighbour would wait out its deadline
+  const std::vector<int> order = ranks_by_host(world.hosts());
+  const auto place = std::ranges::find(order, world.rank()) - order.begin();
   for (const int parity : {0, 1}) {
-    const int low = world.rank() % 2 == parity ? world.rank() : world.rank() - 1;
-    if (low < 0 || low + 1 >= world.size()) continue;
-    note_progress(fmt::format("testing the link between ranks {} and {}", low, low + 1));
-    const Delivery up = carry(world, device, buffer, low, low + 1);
-    const Delivery down = carry(world, device, buffer, low + 1, low);
-    if (!up.intact || !down.intact) corrupted_from = up.intact ? low + 1 : low;
+    const auto link = place % 2 == parity ? place : place - 1;
+    if (link < 0 || link + 1 >= world.size()) continue;
+    const int low = order[link];
+    const int high = order[link + 1];
+    note_progress(fmt::format("testing the link between ranks {} and {}", low, high));
+    const Delivery up = carry(world, device, buffer, low, high);
+    const Delivery down = carry(world, device, buffer, high, low);
+    if (!up.intact || !down.intact) corrupted_from = up.intact ? high : low;
     const double gigabytes = static_cast<double>(buffer.bytes()) / 1e9;
     if (low == world.rank()) {
-      rate = fmt::format("{} to rank {}: {:.2f} GB/s there, {:.2f} GB/s back", device.transport->description(), low + 1,
+      rate = fmt::format("{} to rank {}: {:.2f} GB/s there, {:.2f} GB/s back", device.transport->description(), high,
                          gigabytes / up.seconds, gigabytes / down.seconds);
     }
   }
@@ -140,7 +145,6 @@ void open_links(World& world, const HardwareSettings& settings, Depth depth, Dev
 }
 
 void join_replicas(World& world, const HardwareSettings& settings, const Layout& layout, Device& device) {
-  if (layout.replicas == 1) return;
   Checks checks(world);
   checks.run("links between replicas", [&] {
     const ProbeBuffer buffer(*device.backend, 256 * kibibyte);

@@ -25,7 +25,7 @@ void MeteredBackend::zero(const Tensor& tensor) {
 }
 
 void MeteredBackend::expand(const FrozenMatrix& matrix, const Tensor& weights) {
-  meter("expand NF4", matrix.values.bytes() + matrix.scales.bytes() + weights.bytes(),
+  meter("expand weights", matrix.values.bytes() + matrix.scales.bytes() + weights.bytes(),
         [&] { inner_.expand(matrix, weights); });
 }
 

@@ -29,6 +29,8 @@ class MeteredBackend final : public Backend {
   int64_t free_bytes() const override { return inner_.free_bytes(); }
   int64_t used_bytes() const override { return inner_.used_bytes(); }
   DeviceMemory allocate(int64_t bytes) override { return inner_.allocate(bytes); }
+  DeviceMemory allocate_pinned(int64_t bytes) override { return inner_.allocate_pinned(bytes); }
+  std::unique_ptr<Shuttle> make_shuttle() override { return inner_.make_shuttle(); }
   void upload(const void* source, const Tensor& destination) override { inner_.upload(source, destination); }
   void download(const Tensor& source, void* destination) override { inner_.download(source, destination); }
   void finish() override { inner_.finish(); }

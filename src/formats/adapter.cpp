@@ -10,7 +10,7 @@ namespace {
 constexpr const char* config_name = "adapter_config.json";
 constexpr const char* weights_name = "adapter_model.safetensors";
 
-AdapterSpec to_spec(const Json& config) {
+AdapterSpec to_adapter_spec(const Json& config) {
   if (field(config, "peft_type") != "LORA") refuse("peft_type is not \"LORA\". Start from a LoRA adapter");
   for (const char* variant : {"use_dora", "use_rslora", "use_qalora", "rank_pattern", "alpha_pattern", "lora_bias",
                               "layer_replication", "alora_invocation_tokens", "fan_in_fan_out"}) {
@@ -72,7 +72,7 @@ std::vector<AdapterTensor> adapter_tensors(const ModelSpec& model, const Adapter
 }
 
 AdapterReader::AdapterReader(const fs::path& folder, const ModelSpec& model)
-    : spec_(read_json_file(folder / config_name, to_spec)), weights_(folder / weights_name) {
+    : spec_(read_json_file(folder / config_name, to_adapter_spec)), weights_(folder / weights_name) {
   // The tensors say what is adapted; target_modules may be a pattern.
   const std::vector<std::string> names = weights_.names();
   std::set<std::string> unused(names.begin(), names.end());

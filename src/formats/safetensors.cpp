@@ -1,6 +1,6 @@
 #include "pptrain/formats/safetensors.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <bit>
 

@@ -5,16 +5,54 @@
 
 namespace pptrain {
 
-AdapterStore::AdapterStore(const Placement& place, int layers) : rank_(place.model.stored_rank()) {
-  int64_t count = 0;
-  for (const Product product : all_products) {
-    for (const Projection& adapted : place.model.adapted(product)) {
-      count += layers * rank_ * (adapted.inputs + adapted.outputs);
+namespace {
+
+constexpr int64_t largest_piece = mebibyte;
+
+/// What lies on the host, if any of it does.
+constexpr std::array movable{&TrainedState::master, &TrainedState::mean, &TrainedState::variance};
+
+}  // namespace
+
+AdapterStore::AdapterStore(const Placement& place, int layers, bool state_on_host) : rank_(place.model.stored_rank()) {
+  // Rounded to the arena's alignment, so that every layer costs the same.
+  const int64_t per_layer = round_up(place.model.trained_per_layer(), 128);
+  const auto flat = [&](Arena& arena, DType type) { return arena.take(Purpose::adapter, type, 1, layers * per_layer); };
+  for (const auto member : movable) state_.*member = flat(state_on_host ? place.host_arena : place.arena, DType::f32);
+  state_.gradient = flat(place.arena, DType::f32);
+  state_.working = place.precision == DType::f32 && !state_on_host ? state_.master : flat(place.arena, place.precision);
+  pieces_.resize(state_on_host ? std::tuple_size_v<Shuttles> : 0);
+  for (TrainedState& piece : pieces_) {
+    for (const auto member : movable) {
+      piece.*member = place.arena.take(Purpose::adapter, DType::f32, 1, std::min(largest_piece, per_layer / 16 * 8));
     }
   }
-  const auto flat = [&](DType type) { return place.arena.take(Purpose::adapter, type, 1, count); };
-  state_ = {flat(DType::f32), flat(DType::f32), flat(DType::f32), flat(DType::f32), {}};
-  state_.working = place.precision == DType::f32 ? state_.master : flat(place.precision);
+}
+
+void AdapterStore::update(Backend& backend, const AdamWStep& step, const Shuttles& shuttles) const {
+  if (pieces_.empty()) return backend.update(state_, step);
+  const int64_t size = pieces_[0].master.columns;
+  const int64_t count = divide_up(state_.master.columns, size);
+  const auto stored = [&](int64_t index) {
+    return state_.part(index * size, std::min(size, state_.master.columns - index * size));
+  };
+  const auto on_device = [&](int64_t index) {
+    TrainedState part = stored(index);
+    for (const auto member : movable)
+      part.*member = (pieces_[index % 2].*member).column_range(0, part.gradient.columns);
+    return part;
+  };
+  const auto move = [&](int64_t index, const TrainedState& from, const TrainedState& to) {
+    for (const auto member : movable) shuttles[index % 2]->copy(from.*member, to.*member);
+  };
+  move(0, stored(0), on_device(0));
+  for (int64_t index = 0; index < count; ++index) {
+    if (index + 1 < count) move(index + 1, stored(index + 1), on_device(index + 1));
+    shuttles[index % 2]->acquire();
+    backend.update(on_device(index), step);
+    move(index, on_device(index), stored(index));
+  }
+  for (const auto& shuttle : shuttles) shuttle->acquire();
 }
 
 AdapterStore::Place AdapterStore::take(std::string name, int64_t rows, int64_t columns) {
@@ -35,8 +73,12 @@ Parameter AdapterStore::take_b(const Projection& projection, int layer) {
 }
 
 void AdapterStore::clear(Backend& backend) const {
-  for (const Tensor& flat : {state_.master, state_.gradient, state_.mean, state_.variance, state_.working}) {
-    backend.zero(flat);
+  backend.zero(state_.gradient);
+  backend.zero(state_.working);
+  backend.finish();
+  for (const auto member : movable) {
+    const Tensor& flat = state_.*member;
+    pieces_.empty() ? backend.zero(flat) : void(std::fill_n(flat.row<float>(), flat.columns, 0));
   }
 }
 
@@ -46,14 +88,24 @@ void AdapterStore::write(Backend& backend, const MatrixShape& tensor, std::span<
   for (int64_t row = 0; row < tensor.rows; ++row) {
     std::ranges::copy(values.subspan(row * tensor.columns, tensor.columns), &padded[row * place.columns]);
   }
-  backend.upload(padded.data(), place.in(state_.master));
+  if (pieces_.empty()) {
+    backend.upload(padded.data(), place.in(state_.master));
+  } else {
+    backend.finish();
+    std::ranges::copy(padded, place.in(state_.master).row<float>());
+  }
   upload_as(backend, padded.data(), DType::f32, place.in(state_.working));
 }
 
 std::vector<float> AdapterStore::read(Backend& backend, const MatrixShape& tensor) const {
   const Place& place = places_.at(tensor.name);
   std::vector<float> padded(place.rows * place.columns);
-  backend.download(place.in(state_.master), padded.data());
+  if (pieces_.empty()) {
+    backend.download(place.in(state_.master), padded.data());
+  } else {
+    backend.finish();
+    std::copy_n(place.in(state_.master).row<float>(), padded.size(), padded.begin());
+  }
   std::vector<float> values(tensor.rows * tensor.columns);
   for (int64_t row = 0; row < tensor.rows; ++row) {
     std::copy_n(&padded[row * place.columns], tensor.columns, &values[row * tensor.columns]);

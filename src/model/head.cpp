@@ -7,8 +7,7 @@
 
 namespace pptrain {
 
-Head::Head(const Placement& place, int64_t chunk_tokens)
-    : vocabulary_(place.model.spec.vocabulary), norm_(take_norm(place)) {
+Head::Head(const Placement& place) : vocabulary_(place.model.spec.vocabulary), norm_(take_norm(place)) {
   Arena& arena = place.arena;
   const int64_t hidden = place.model.spec.hidden;
   // An odd size, such as 32001, would rule out the fast products.
@@ -17,9 +16,9 @@ Head::Head(const Placement& place, int64_t chunk_tokens)
   labels_ = arena.take(Purpose::scratch, DType::i32, 1, place.tokens);
   losses_ = arena.take(Purpose::scratch, DType::f32, 1, place.tokens);
   for (Tensor* buffer : {&picked_, &normalized_, &picked_gradient_}) {
-    *buffer = arena.take(Purpose::scratch, place.precision, chunk_tokens, hidden);
+    *buffer = arena.take(Purpose::scratch, place.precision, std::min(chunk_tokens, place.tokens), hidden);
   }
-  logits_ = arena.take(Purpose::scratch, place.precision, chunk_tokens, weights_.rows);
+  logits_ = arena.take(Purpose::scratch, place.precision, picked_.rows, weights_.rows);
 }
 
 void Head::load(const Loader& loader, const ModelSpec& spec) const {

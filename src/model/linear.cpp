@@ -1,7 +1,5 @@
 #include "pptrain/model/linear.hpp"
 
-#include "pptrain/core/nf4.hpp"
-
 namespace pptrain {
 namespace {
 
@@ -11,21 +9,16 @@ FrozenMatrix take_frozen(const Placement& place, int64_t outputs, int64_t inputs
     return {Quantization::none, arena.take(Purpose::weights, place.precision, outputs, inputs), {}};
   }
   // A block's scale is one of its weights, so the checkpoint's type holds it exactly.
-  return {Quantization::nf4, arena.take(Purpose::weights, DType::u8, outputs, inputs / 2),
-          arena.take(Purpose::weights, place.model.spec.stored_type, outputs, inputs / nf4::block_size)};
+  const Quantization format = place.model.quantization;
+  return {format, arena.take(Purpose::weights, DType::u8, outputs, inputs / weights_per_byte(format)),
+          arena.take(Purpose::weights, place.model.spec.stored_type, outputs, inputs / block_size)};
 }
 
 }  // namespace
 
-LinearInput::LinearInput(const Placement& place, Purpose purpose, Product product)
-    : operand{place.per_token(purpose, place.model.inputs(product))},
-      low_rank(place.per_token(purpose, std::ssize(place.model.adapted(product)) * place.model.stored_rank())) {}
-
-LinearInput LinearInput::top(int64_t rows) const {
-  LinearInput part;
-  part.operand = {operand.values.top(rows)};
-  part.low_rank = low_rank.top(rows);
-  return part;
+LinearInput with_low_rank(const Placement& place, Purpose purpose, Product product, const Operand& operand) {
+  const int64_t width = std::ssize(place.model.adapted(product)) * place.model.stored_rank();
+  return {operand, place.arena.take(purpose, place.precision, operand.values.rows, width)};
 }
 
 Linear::Linear(const Placement& place, AdapterStore& store, Product product, int layer)

@@ -14,9 +14,11 @@ constexpr int64_t slice_bytes = 8 * mebibyte;
 template <class Use>
 void for_each_slice(const StoredMatrix& stored, int64_t most_bytes, const Use& use) {
   const int64_t step = std::max<int64_t>(1, most_bytes / stored.row_bytes());
+  std::vector<std::byte> slice(std::min(step, stored.rows) * stored.row_bytes());
   for (int64_t first = 0; first < stored.rows; first += step) {
     const int64_t count = std::min(step, stored.rows - first);
-    use(stored.read_rows(first, count).data(), first, count);
+    stored.read(first * stored.row_bytes(), std::span(slice).first(count * stored.row_bytes()));
+    use(slice.data(), first, count);
     note_progress();
   }
 }

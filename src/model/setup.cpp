@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "pptrain/core/nf4.hpp"
-
 namespace pptrain {
 namespace {
 
@@ -23,8 +21,7 @@ int64_t expansion_count(const Placement& place, int64_t wanted_bytes) {
   const ModelSetup& model = place.model;
   if (model.quantization == Quantization::none) return 0;
   const int64_t whole = largest([&](Product p) { return model.inputs(p) * model.outputs(p); });
-  const int64_t thinnest =
-      nf4::block_size * largest([&](Product p) { return std::max(model.inputs(p), model.outputs(p)); });
+  const int64_t thinnest = block_size * largest([&](Product p) { return std::max(model.inputs(p), model.outputs(p)); });
   return std::max(thinnest, std::min(whole, wanted_bytes / size_of(place.precision)));
 }
 
@@ -46,17 +43,27 @@ int64_t ModelSetup::outputs(Product product) const {
   return last.first_output + last.outputs;
 }
 
+int64_t ModelSetup::trained_per_layer() const {
+  int64_t count = 0;
+  for (const Product product : all_products) {
+    for (const Projection& projection : adapted(product))
+      count += stored_rank() * (projection.inputs + projection.outputs);
+  }
+  return count;
+}
+
 Scratch::Scratch(const Placement& place, int64_t expansion_bytes) {
   const ModelSetup& model = place.model;
   const HeadShape& heads = model.spec.heads;
   const int64_t most_adapted = largest([&](Product p) { return model.adapted(p).size(); });
-  const int64_t widest_adapted = largest([&](Product p) { return model.adapted(p).empty() ? 0 : model.inputs(p); });
+  const int64_t largest_input =
+      largest([&](Product p) { return model.adapted(p).empty() ? 0 : place.tokens_in(p) * model.inputs(p); });
   expansion = place.arena.take(Purpose::scratch, place.precision, 1, expansion_count(place, expansion_bytes));
   branch = place.per_token(Purpose::scratch, std::max<int64_t>(model.spec.hidden, heads.query_width()));
   qkv_gradient = place.per_token(Purpose::scratch, heads.qkv_width());
   attention = place.arena.take(Purpose::scratch, DType::f32, heads.query_heads, place.tokens);
   low_rank_gradient = place.per_token(Purpose::scratch, most_adapted * model.stored_rank());
-  dropped = place.per_token(Purpose::scratch, model.adapter.dropout > 0 ? widest_adapted : 0);
+  dropped = place.arena.take(Purpose::scratch, place.precision, 1, model.adapter.dropout > 0 ? largest_input : 0);
   rope_table = place.arena.take(Purpose::scratch, DType::f32, place.tokens, heads.size);
 }
 

@@ -8,6 +8,20 @@
 
 namespace pptrain {
 
+namespace {
+
+Arenas allocate_arenas(const Arenas& counted, Backend& backend, std::vector<DeviceMemory>& blocks) {
+  Arenas arenas;
+  arenas.device =
+      Arena(std::span(blocks.emplace_back(backend.allocate(counted.device.used())).get(), counted.device.used()));
+  if (const int64_t bytes = counted.host.used()) {
+    arenas.host = Arena(std::span(blocks.emplace_back(backend.allocate_pinned(bytes)).get(), bytes));
+  }
+  return arenas;
+}
+
+}  // namespace
+
 Stage::Ring::Ring(Transport& transport, std::span<const Tensor> buffers) {
   for (const Tensor& buffer : buffers) mailboxes_.push_back(transport.open(buffer));
 }
@@ -16,21 +30,16 @@ void Stage::Ring::acquire_all() const {
   for (const auto& mailbox : mailboxes_) mailbox->acquire();
 }
 
-Tensor Stage::Work::input_of(size_t layer) const {
-  if (layer == 0) return in(range.inputs);
-  return layer == range.memory.layers.size() ? in(range.outputs) : slot().inner_inputs[layer - 1].top(tokens.rows());
-}
-
 Stage::Stage(const ModelSetup& model, const Layout& layout, int rank, Backend& backend, Transport& transport)
     : spec_(model.spec),
       layout_(layout),
       rank_(rank),
       backend_(backend),
       transport_(transport),
-      bytes_(count_stage_memory(model, layout, layout.stage_of(rank)).used()),
-      block_(backend.allocate(bytes_)),
-      arena_(std::span(block_.get(), bytes_)),
-      memory_(model, layout, layout.stage_of(rank), arena_) {
+      arenas_(allocate_arenas(count_stage_memory(model, layout, layout.stage_of(rank)), backend, blocks_)),
+      memory_(placement_for(model, layout, layout.economies[layout.stage_of(rank)], arenas_), layout,
+              layout.stage_of(rank)),
+      shuttles_{backend.make_shuttle(), backend.make_shuttle()} {
   for (const RangeMemory& range : memory_.ranges) {
     ranges_.emplace(range.index,
                     Range{range, {transport, range.inputs}, {transport, range.outputs}, {transport, range.gradients}});
@@ -63,10 +72,13 @@ void Stage::load(WeightSource& source) {
 /// So two layers, the head and the optimizer run at every size before the first transfer.
 void Stage::run_every_shape() {
   note_progress("running each kernel once");
+  const int64_t row_multiple = traits_of(layout_.device).row_multiple;
   for (int64_t rows = layout_.token_multiple; rows <= layout_.token_capacity; rows += layout_.token_multiple) {
     const std::vector<int32_t> zeros(rows);
-    const std::vector<int32_t> no_rows(rows, -1);
-    const MicroBatch blank{zeros, zeros, std::vector<uint32_t>(rows), no_rows, std::vector(rows, ignored_label)};
+    // The head's few sizes come round in turn.
+    const int64_t targets = (rows / layout_.token_multiple - 1) * row_multiple % Head::chunk_tokens + row_multiple;
+    const MicroBatch blank{zeros, zeros, std::vector<uint32_t>(rows), std::vector(targets, -1),
+                           std::vector(targets, ignored_label)};
     for (const auto& [index, range] : ranges_) {
       const size_t layers = std::min<size_t>(range.memory.layers.size(), index == 0 ? 2 : 1);
       const Work training{range, blank, 0, 0.0F};
@@ -77,30 +89,30 @@ void Stage::run_every_shape() {
     }
     backend_.finish();
   }
-  backend_.accumulate(memory_.adapters.state().gradient, Summand::squares, memory_.totals.column_range(1, 1));
+  backend_.accumulate(memory_.adapters.gradient(), Summand::squares, memory_.totals.column_range(1, 1));
   update({0, 1, 0, 0, 0, 1, 1});
   memory_.adapters.clear(backend_);
   backend_.zero(memory_.totals);
-  if (layout_.replicas > 1) transport_.sum_replicas(memory_.adapters.state().gradient);
+  if (layout_.replicas > 1) transport_.sum_replicas(memory_.adapters.gradient());
 }
 
 StageTotals Stage::train(std::span<const MicroBatch> micro_batches, int64_t batch_targets) {
   run(one_forward_one_backward(layout_.stages, static_cast<int>(micro_batches.size())), micro_batches,
       1.0F / static_cast<float>(batch_targets));
   note_progress("summing the gradients");
-  const Tensor& gradient = memory_.adapters.state().gradient;
+  const Tensor& gradient = memory_.adapters.gradient();
   if (layout_.replicas > 1) transport_.sum_replicas(gradient);
   if (layout_.replica_of(rank_) == 0)
     backend_.accumulate(gradient, Summand::squares, memory_.totals.column_range(1, 1));
-  return take_totals();
+  return collect_totals();
 }
 
 StageTotals Stage::evaluate(std::span<const MicroBatch> micro_batches) {
   run(forward_only(layout_.stages, static_cast<int>(micro_batches.size())), micro_batches, std::nullopt);
-  return take_totals();
+  return collect_totals();
 }
 
-StageTotals Stage::take_totals() {
+StageTotals Stage::collect_totals() {
   std::array<double, 2> totals{};
   backend_.download(memory_.totals, totals.data());
   backend_.zero(memory_.totals);
@@ -164,9 +176,15 @@ Pass Stage::pass_of(const Work& work) const {
           work.slot().token_keys.column_range(0, rows), work.target_weight.has_value()};
 }
 
-Activations Stage::activations_of(const Work& work, size_t layer) const {
-  const std::optional<Activations>& kept = work.slot().activations[layer];
-  return (kept ? *kept : *memory_.recomputed).top(work.tokens.rows());
+bool Stage::is_offloaded(const Work& work, size_t layer) const {
+  const std::vector<DecoderLayer>& layers = work.range.memory.layers;
+  return layer < layers.size() && layout_.retention[layers[layer].index()] == Retention::offload;
+}
+
+Tensor Stage::input_of(const Work& work, size_t layer) const {
+  if (layer == 0) return work.in(work.range.inputs);
+  if (layer == work.range.memory.layers.size()) return work.in(work.range.outputs);
+  return (is_offloaded(work, layer) ? memory_.transit[layer % 2] : work.slot().inputs[layer]).top(work.tokens.rows());
 }
 
 void Stage::forward(const Work& work, size_t layers) {
@@ -175,10 +193,14 @@ void Stage::forward(const Work& work, size_t layers) {
   backend_.upload(work.tokens.positions.data(), pass.positions);
   backend_.upload(work.tokens.token_keys.data(), pass.token_keys);
 
-  if (range.memory.index == 0) embedding_->look_up(backend_, work.tokens.tokens, work.input_of(0));
+  if (range.memory.index == 0) embedding_->look_up(backend_, work.tokens.tokens, input_of(work, 0));
   for (size_t layer = 0; layer < layers; ++layer) {
-    range.memory.layers[layer].forward(pass, work.input_of(layer), activations_of(work, layer),
-                                       work.input_of(layer + 1));
+    const Tensor input = input_of(work, layer);
+    if (is_offloaded(work, layer) && pass.training)
+      shuttles_[layer % 2]->copy(input, work.slot().inputs[layer].top(input.rows));
+    if (is_offloaded(work, layer + 1)) shuttles_[(layer + 1) % 2]->acquire();  // before its buffer is written again
+    range.memory.layers[layer].forward(pass, input, work.slot().activations[layer].top(input.rows),
+                                       input_of(work, layer + 1));
   }
   if (!ends_model(range)) return;
 
@@ -191,11 +213,17 @@ void Stage::forward(const Work& work, size_t layers) {
 void Stage::backward(const Work& work, size_t layers) {
   const Range& range = work.range;
   const Pass pass = pass_of(work);
+  const auto start_fetching = [&](size_t layer) {
+    if (is_offloaded(work, layer))
+      shuttles_[layer % 2]->copy(work.slot().inputs[layer].top(pass.rows()), input_of(work, layer));
+  };
+  start_fetching(layers - 1);
   for (size_t layer = layers; layer-- > 0;) {
+    if (layer > 0) start_fetching(layer - 1);
+    if (is_offloaded(work, layer)) shuttles_[layer % 2]->acquire();
     const DecoderLayer& decoder = range.memory.layers[layer];
-    const Activations saved = activations_of(work, layer);
-    if (!work.slot().activations[layer]) decoder.recompute(pass, work.input_of(layer), saved);
-    decoder.backward(pass, work.input_of(layer), saved, {work.in(range.gradients)});
+    decoder.backward(pass, input_of(work, layer), work.slot().activations[layer].top(pass.rows()),
+                     layout_.retention[decoder.index()], {work.in(range.gradients)});
   }
 }
 

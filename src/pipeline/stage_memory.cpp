@@ -1,7 +1,6 @@
 #include "pptrain/pipeline/stage_memory.hpp"
 
-#include <algorithm>
-
+#include "pptrain/core/expect.hpp"
 #include "pptrain/schedule/schedule.hpp"
 
 namespace pptrain {
@@ -15,61 +14,79 @@ int layers_of(const Layout& layout, int stage) {
 
 std::vector<Tensor> take_hidden_states(const Placement& place, int count) {
   std::vector<Tensor> states(count);
-  for (Tensor& state : states) state = place.per_token(Purpose::activations, place.model.spec.hidden);
+  for (Tensor& state : states) state = take_hidden_state(place);
   return states;
-}
-
-Slot take_slot(const Placement& place, std::span<const Retention> retention) {
-  Slot slot{place.arena.take(Purpose::activations, DType::i32, 1, place.tokens),
-            place.arena.take(Purpose::activations, DType::i32, 1, place.tokens),
-            take_hidden_states(place, static_cast<int>(retention.size()) - 1),
-            {}};
-  for (const Retention kept : retention) {
-    std::optional<Activations>& activations = slot.activations.emplace_back();
-    if (kept == Retention::keep) activations.emplace(place, Purpose::activations);
-  }
-  return slot;
-}
-
-RangeMemory take_range(const Placement& place, AdapterStore& adapters, const Layout& layout, int index) {
-  const LayerRange& range = layout.ranges[index];
-  const int slots = in_flight(layout.stages, index);
-  const bool first = index == 0;
-  const bool last = index + 1 == std::ssize(layout.ranges);
-  RangeMemory memory{index,
-                     {},
-                     {},
-                     take_hidden_states(place, first ? slots : slots + 1),
-                     take_hidden_states(place, last ? 1 : 2),
-                     take_hidden_states(place, first && last ? 1 : 2)};
-  for (int layer = 0; layer < range.count; ++layer) memory.layers.emplace_back(place, adapters, range.first + layer);
-  for (int slot = 0; slot < slots; ++slot) {
-    memory.slots.push_back(take_slot(place, std::span(layout.retention).subspan(range.first, range.count)));
-  }
-  return memory;
 }
 
 }  // namespace
 
-StageMemory::StageMemory(const ModelSetup& model, const Layout& layout, int stage, Arena& arena)
-    : StageMemory({model, arena, traits_of(layout.device).precision, layout.token_capacity}, layout, stage) {}
-
-StageMemory::StageMemory(const Placement& place, const Layout& layout, int stage)
-    : adapters(place, layers_of(layout, stage)),
-      scratch(place, traits_of(layout.device).expansion_bytes),
-      totals(place.arena.take(Purpose::scratch, DType::f64, 1, 2)) {
-  for (int index = 0; index < std::ssize(layout.ranges); ++index) {
-    if (layout.ranges[index].stage != stage) continue;
-    const auto& kept = ranges.emplace_back(take_range(place, adapters, layout, index)).slots[0].activations;
-    if (!recomputed && std::ranges::any_of(kept, std::logical_not())) recomputed.emplace(place, Purpose::scratch);
-  }
-  if (layout.ranges.back().stage == stage) head.emplace(place, layout.loss_chunk_tokens);
+Placement placement_for(const ModelSetup& model, const Layout& layout, const StageEconomy& economy, Arenas& arenas) {
+  return {
+      model, arenas.device, arenas.host, traits_of(layout.device).precision, layout.token_capacity, economy.mlp_tokens};
 }
 
-Arena count_stage_memory(const ModelSetup& model, const Layout& layout, int stage) {
-  Arena counter;
-  const StageMemory memory(model, layout, stage, counter);
-  return counter;
+Tensor take_hidden_state(const Placement& place) {
+  return place.per_token(Purpose::activations, place.model.spec.hidden);
+}
+
+Tensor take_totals(const Placement& place) { return place.arena.take(Purpose::scratch, DType::f64, 1, 2); }
+
+Slot::Slot(const Placement& place)
+    : positions(place.arena.take(Purpose::activations, DType::i32, 1, place.tokens)),
+      token_keys(place.arena.take(Purpose::activations, DType::i32, 1, place.tokens)) {}
+
+RingSizes::RingSizes(int stages, int range, int ranges)
+    : slots(in_flight(stages, range)),
+      inputs(range == 0 ? slots : slots + 1),
+      outputs(range + 1 == ranges ? 1 : 2),
+      gradients(ranges == 1 ? 1 : 2) {}
+
+StageMemory::StageMemory(const Placement& place, const Layout& layout, int stage)
+    : adapters(place, layers_of(layout, stage), layout.economies[stage].optimizer_on_host),
+      scratch(place, layout.economies[stage].expansion_bytes),
+      totals(take_totals(place)) {
+  for (int index = 0; index < std::ssize(layout.ranges); ++index) {
+    if (layout.ranges[index].stage == stage) take_range(place, layout, index);
+  }
+  if (layout.ranges.back().stage == stage) head.emplace(place);
+}
+
+void StageMemory::take_range(const Placement& place, const Layout& layout, int index) {
+  const LayerRange& range = layout.ranges[index];
+  const RingSizes rings(layout.stages, index, static_cast<int>(layout.ranges.size()));
+  RangeMemory& memory = ranges.emplace_back(RangeMemory{index,
+                                                        {},
+                                                        {},
+                                                        take_hidden_states(place, rings.inputs),
+                                                        take_hidden_states(place, rings.outputs),
+                                                        take_hidden_states(place, rings.gradients)});
+  while (std::ssize(memory.slots) < rings.slots) memory.slots.emplace_back(place);
+  for (int layer = range.first; layer < range.first + range.count; ++layer) {
+    const Retention retention = layout.retention[layer];
+    const bool offloaded = retention == Retention::offload;
+    expect(!offloaded || layer > range.first, "a range's first input to stay on the device");
+    memory.layers.emplace_back(place, adapters, layer);
+    if (offloaded && transit.empty()) transit = take_hidden_states(place, transit_count);
+    for (Slot& slot : memory.slots) {
+      slot.inputs.push_back(layer == range.first ? Tensor{} : take_hidden_state(offloaded ? place.on_host() : place));
+      slot.activations.push_back(take_activations(place, retention));
+    }
+  }
+}
+
+Activations StageMemory::take_activations(const Placement& place, Retention retention) {
+  expect(retention >= Retention::recompute || place.mlp_tokens == place.tokens, "a sliced MLP to be recomputed");
+  if (retention == Retention::keep) return {place, Purpose::activations, {place, Purpose::activations}};
+  if (!shared_cheap_) shared_cheap_.emplace(place, Purpose::activations);
+  if (retention == Retention::cheap) return {place, Purpose::activations, *shared_cheap_};
+  if (!recomputed_) recomputed_.emplace(place, Purpose::activations, *shared_cheap_);
+  return *recomputed_;
+}
+
+Arenas count_stage_memory(const ModelSetup& model, const Layout& layout, int stage) {
+  Arenas counters;
+  const StageMemory memory(placement_for(model, layout, layout.economies[stage], counters), layout, stage);
+  return counters;
 }
 
 }  // namespace pptrain

@@ -1,6 +1,6 @@
 #include "pptrain/schedule/schedule.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 

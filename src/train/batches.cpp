@@ -18,7 +18,8 @@ Course plan_course(const Dataset& data, const StepPlan& steps, const TrainSettin
   return {steps.steps(),
           settings.eval_every.value_or(affordable),
           divide_up(eval_tokens, eval_batch_tokens),
-          {std::max(data.train.longest(), data.eval.longest()), steps.most_tokens()}};
+          {std::max(data.train.longest(), data.eval.longest()),
+           divide_up(std::ssize(data.train.tokens), data.train.size()), steps.most_tokens()}};
 }
 
 }  // namespace

@@ -44,19 +44,16 @@ class Trainer {
   }
 
  private:
-  Plan plan() const { return make_plan(model_, batches_.course().workload, config_.hardware, device_.machines); }
+  PlanRequest request() const { return {model_, batches_.course().workload, config_.hardware, device_.machines}; }
 
   void load() {
-    plan();  // a job that cannot fit is refused before any weights are downloaded
+    make_plan(request());  // a job that cannot fit is refused before any weights are downloaded
     note_progress("opening the model's weights");
     Checkpoint checkpoint(*files_);
     checkpoint.check_all_used(model_.spec);
     if (world_.is_root()) model_.spec.stored_type = checkpoint.stored_type(model_.spec);
     world_.broadcast(model_.spec.stored_type);
-    const Plan chosen = plan();
-    if (world_.is_root()) log_line(chosen.describe());
-    layout_ = chosen.layout;
-    join_replicas(world_, config_.hardware, layout_, device_);
+    layout_ = settle_plan(world_, request(), device_).layout;
     stage_.emplace(model_, layout_, world_.rank(), *device_.backend, *device_.transport).load(checkpoint);
     note_progress("waiting for the other ranks to load");
     start_.write_to(*stage_, *device_.backend, layout_);

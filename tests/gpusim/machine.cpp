@@ -74,7 +74,7 @@ const Card& current_card() { return visible_cards().at(current_card_index()); }
 
 bool dry() {
   static const bool is_dry = setting("GPUSIM_DRY") == "1";
-  return is_dry;
+  return is_dry && counters().peak_bytes > int64_t{64} << 20U;  // the start-up checks need their results
 }
 
 std::mt19937& random_source() {

@@ -2,7 +2,7 @@
 
 // The machine that the simulator presents. README.md lists its environment variables.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <random>
 #include <string>

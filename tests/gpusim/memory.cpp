@@ -80,11 +80,11 @@ int64_t free_device_bytes() {
 void* allocate_device(size_t bytes) {
   for (const int signal : {SIGSEGV, SIGILL, SIGTRAP}) std::signal(signal, on_signal);
   if (static_cast<int64_t>(bytes) > free_device_bytes()) return nullptr;
+  allocated_bytes += static_cast<int64_t>(bytes);
+  counters().peak_bytes = std::max(counters().peak_bytes, allocated_bytes);
   const FencedBlock& block = add(device_blocks, bytes);
   if (!dry()) block.fill_with_poison();
   block.set_accessible(is_open);
-  allocated_bytes += static_cast<int64_t>(bytes);
-  counters().peak_bytes = std::max(counters().peak_bytes, allocated_bytes);
   counters().launches_before_last_allocation = counters().launches;
   ++counters().allocations;
   return block.data();

@@ -49,6 +49,12 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int index) {
   return cudaSuccess;
 }
 
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int index) {
+  if (attribute != cudaDevAttrKernelExecTimeout) fault("this attribute of a device is not simulated");
+  *value = setting("GPUSIM_DISPLAY_CARD") == std::to_string(visible_cards().at(index).number) ? 1 : 0;
+  return cudaSuccess;
+}
+
 cudaError_t cudaSetDevice(int index) {
   if (index < 0 || index >= std::ssize(visible_cards())) return cudaErrorInvalidDevice;
   current_card_index() = index;
@@ -84,13 +90,15 @@ cudaError_t cudaFreeHost(void* block) {
 }
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind, cudaStream_t stream) {
+  const bool for_the_host = kind == cudaMemcpyDeviceToHost;
+  if (kind == cudaMemcpyDefault) kind = is_device_memory(from, bytes) ? cudaMemcpyDeviceToHost : cudaMemcpyHostToDevice;
   const auto require = [&](const void* start, bool on_host) {
     if (!on_host) return require_device_memory(start, bytes);
     if (!is_pinned_memory(start, bytes)) fault("a copy with host memory that is not pinned would wait for the stream");
   };
   require(from, kind == cudaMemcpyHostToDevice);
   require(to, kind == cudaMemcpyDeviceToHost);
-  if (dry() && kind == cudaMemcpyDeviceToHost) std::memset(to, 0, bytes);
+  if (dry() && for_the_host) std::memset(to, 0, bytes);
   enqueue_work(stream, "a copy", [=] { std::memcpy(to, from, bytes); });
   return cudaSuccess;
 }

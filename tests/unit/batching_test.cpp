@@ -32,7 +32,8 @@ Keys pack_and_check(const Examples& batch, const Layout& layout) {
 Layout random_layout(std::mt19937& chance, int64_t longest) {
   Layout layout;
   layout.replicas = between(chance, 1, 4);
-  layout.token_multiple = between(chance, 0, 1) == 0 ? 1 : 128;
+  layout.device = between(chance, 0, 1) == 0 ? DeviceKind::cpu : DeviceKind::cuda;
+  layout.token_multiple = traits_of(layout.device).row_multiple;
   layout.micro_batch_tokens = between(chance, 1, 300);
   layout.token_capacity = round_up(std::max(longest, layout.micro_batch_tokens), layout.token_multiple);
   return layout;

@@ -29,12 +29,18 @@ def round_to_nf4(weight: torch.Tensor) -> torch.Tensor:
     return (levels[codes] * scales).reshape(weight.shape)
 
 
+def round_to_int8(weight: torch.Tensor) -> torch.Tensor:
+    blocks = weight.reshape(-1, 64)
+    scales = blocks.abs().amax(1, keepdim=True)
+    return (((blocks * (1 / scales)).nan_to_num() * 127).round() / 127 * scales).reshape(weight.shape)
+
+
 def load_exact(model: str | Path, quantization: str) -> Any:
     """In fp32 on the CPU, with the values that pptrain's frozen weights have."""
     loaded = transformers.AutoModelForCausalLM.from_pretrained(model, torch_dtype=torch.float32)
     for name, weight in loaded.named_parameters():
-        if quantization == "nf4" and name.split(".")[-2] in LINEAR_LAYERS:
-            weight.data = round_to_nf4(weight.data)
+        if quantization != "none" and name.split(".")[-2] in LINEAR_LAYERS:
+            weight.data = (round_to_nf4 if quantization == "nf4" else round_to_int8)(weight.data)
     return loaded
 
 

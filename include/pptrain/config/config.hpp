@@ -62,6 +62,10 @@ struct HardwareSettings {
   std::optional<int64_t> stages;
   std::optional<int64_t> micro_batch_tokens;
   std::optional<Retention> retention;
+  std::optional<bool> offload_inputs;
+  std::optional<bool> offload_optimizer;
+  std::optional<int64_t> expansion_bytes;
+  std::optional<int64_t> mlp_tokens;
   std::vector<int64_t> memory_limits;  ///< none, one for all ranks, or one for each
   double timeout_seconds{};
   bool use_nccl{};
@@ -86,6 +90,8 @@ struct Config {
 Config load_config(const fs::path& file, const std::vector<std::string>& overrides);
 /// For commands that can do without a file, and so without the required keys.
 Config config_from_overrides(const std::vector<std::string>& overrides);
+/// From "12GiB" and the like.
+std::optional<int64_t> parse_bytes(const std::string& text);
 /// A Markdown table of every key.
 std::string config_reference();
 

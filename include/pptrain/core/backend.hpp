@@ -18,14 +18,28 @@ struct DeviceTraits {
   int64_t row_multiple;        ///< operations take token counts that are multiples of this
   int64_t reserved_bytes;      ///< memory that a rank uses outside its arena
   int64_t micro_batch_tokens;  ///< past this size, a micro-batch gains little speed
-  int64_t overhead_tokens;     ///< a micro-batch's fixed cost, as the tokens that take as long
-  int64_t expansion_bytes;     ///< scratch for a slice of expanded weights
+
+  int64_t expansion_bytes;  ///< scratch for a slice of expanded weights
 };
 DeviceTraits traits_of(DeviceKind kind);
 
 using DeviceMemory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 
 using Timestamp = std::function<double()>;
+
+/// Copies between one device buffer and pinned host memory, beside the operations.
+class Shuttle {
+ public:
+  Shuttle() = default;
+  Shuttle(const Shuttle&) = delete;
+  Shuttle& operator=(const Shuttle&) = delete;
+  virtual ~Shuttle() = default;
+
+  /// Starts after the operations and the copies so far. Both tensors are dense.
+  virtual void copy(const Tensor& from, const Tensor& to) = 0;
+  /// Operations from here on wait for this shuttle's copies.
+  virtual void acquire() = 0;
+};
 
 /// One device. Operations run in the order of the calls, perhaps after they return, and give the same bits for
 /// the same input. Activations have the device's precision, and widths that are multiples of 8.
@@ -43,6 +57,8 @@ class Backend {
   /// As the system sees it: all that is in use on the GPU, or the process's peak on the CPU.
   virtual int64_t used_bytes() const = 0;
   virtual DeviceMemory allocate(int64_t bytes) = 0;
+  virtual DeviceMemory allocate_pinned(int64_t bytes) = 0;
+  virtual std::unique_ptr<Shuttle> make_shuttle() = 0;
 
   /// `source` may be reused as soon as this returns. Copies and `zero` take dense tensors.
   virtual void upload(const void* source, const Tensor& destination) = 0;

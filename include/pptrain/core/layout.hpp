@@ -1,15 +1,18 @@
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "pptrain/core/backend.hpp"
 
 namespace pptrain {
 
-/// What a layer holds between its forward and its backward pass.
+/// What a layer holds between its forward and its backward pass, from the fastest to the most frugal.
 enum class Retention : uint8_t {
   keep,       ///< every activation
+  cheap,      ///< the products' results; the norms and the gate run again
   recompute,  ///< only its input
+  offload,    ///< only its input, in host memory. Never a range's first layer, whose input lies in a mailbox.
 };
 
 /// Consecutive decoder layers that one stage runs without a transfer.
@@ -19,26 +22,40 @@ struct LayerRange {
   int count = 0;
 };
 
+/// The ways to save memory that hold for a whole stage.
+struct StageEconomy {
+  bool optimizer_on_host = false;
+  int64_t expansion_bytes = 0;  ///< scratch for a slice of expanded weights
+  int64_t mlp_tokens = 0;       ///< at a time. Below the token capacity only if every layer is recomputed.
+};
+
 /// Where everything runs. It changes speed and memory, and results only by rounding.
 struct Layout {
   DeviceKind device = DeviceKind::cpu;
   int stages = 1;
   int replicas = 1;
-  std::vector<LayerRange> ranges;    ///< in the model's order; a stage runs all that name it
-  std::vector<Retention> retention;  ///< one for each layer
-  int64_t micro_batch_tokens = 0;    ///< what a micro-batch is filled to
-  int64_t token_capacity = 0;        ///< what it can hold, which is at least the longest example
-  int64_t token_multiple = 1;        ///< what it is rounded up to, so that all shapes are known at start-up
-  int64_t loss_chunk_tokens = 0;     ///< targets whose logits exist at one time
+  std::vector<int> ranks;               ///< replica by replica, and in each stage by stage
+  std::vector<LayerRange> ranges;       ///< in the model's order; a stage runs all that name it
+  std::vector<Retention> retention;     ///< one for each layer
+  std::vector<StageEconomy> economies;  ///< one for each stage
+  int64_t micro_batch_tokens = 0;       ///< what a micro-batch is filled to
+  int64_t token_capacity = 0;           ///< what it can hold, which is at least the longest example
+  int64_t token_multiple = 1;           ///< what it is rounded up to, so that all shapes are known at start-up
 
-  int stage_of(int rank) const { return rank % stages; }
-  int replica_of(int rank) const { return rank / stages; }
-  int rank_of(int replica, int stage) const { return replica * stages + stage; }
+  int stage_of(int rank) const { return place_of(rank) % stages; }
+  int replica_of(int rank) const { return place_of(rank) / stages; }
+  int rank_of(int replica, int stage) const { return ranks[replica * stages + stage]; }
   int stage_of_layer(int layer) const {
     auto range = ranges.begin();
     while (layer >= range->first + range->count) ++range;
     return range->stage;
   }
+
+ private:
+  int place_of(int rank) const { return static_cast<int>(std::find(ranks.begin(), ranks.end(), rank) - ranks.begin()); }
 };
+
+/// The ranks with each host's together, so that neighbouring stages share a host however the launcher dealt them out.
+std::vector<int> ranks_by_host(const std::vector<std::string>& hosts);
 
 }  // namespace pptrain

@@ -2,7 +2,7 @@
 
 // Everything that a person watches goes to standard error.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <chrono>
 #include <string>

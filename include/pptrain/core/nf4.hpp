@@ -9,7 +9,6 @@
 
 namespace pptrain::nf4 {
 
-inline constexpr int block_size = 64;
 inline constexpr int level_count = 16;
 
 /// A table of its own type, so that a kernel can take it as an argument.

@@ -9,7 +9,11 @@ namespace pptrain {
 
 enum class Direction : uint8_t { forward, backward };
 enum class Write : uint8_t { replace, add };
-enum class Quantization : uint8_t { nf4, none };
+enum class Quantization : uint8_t { nf4, int8, none };
+
+/// Quantized weights have a scale for each block of this many, which is its largest magnitude.
+inline constexpr int block_size = 64;
+constexpr int weights_per_byte(Quantization format) { return format == Quantization::nf4 ? 2 : 1; }
 
 /// The input of a product with frozen weights, in the form in which its producer leaves it for that product.
 struct Operand {
@@ -25,11 +29,11 @@ struct Pending {
 /// A matrix of [outputs, inputs] that is not trained.
 struct FrozenMatrix {
   Quantization quantization = Quantization::none;
-  Tensor values;  ///< none: the weights. nf4: [outputs, inputs / 2] bytes
-  Tensor scales;  ///< nf4: [outputs, inputs / 64] in the checkpoint's type
+  Tensor values;  ///< the weights, or their codes as bytes
+  Tensor scales;  ///< if quantized, [outputs, inputs / 64] in the checkpoint's type
 
   int64_t outputs() const { return values.rows; }
-  int64_t inputs() const { return quantization == Quantization::nf4 ? values.columns * 2 : values.columns; }
+  int64_t inputs() const { return values.columns * weights_per_byte(quantization); }
   FrozenMatrix output_range(int64_t first, int64_t count) const;
   /// Both numbers are multiples of the block size.
   FrozenMatrix input_range(int64_t first, int64_t count) const;
@@ -108,7 +112,12 @@ struct TrainedState {
   Tensor gradient;  ///< f32
   Tensor mean;      ///< f32
   Tensor variance;  ///< f32
-  Tensor working;   ///< what the products read; the same memory as `master` where they run in f32
+  Tensor working;   ///< what the products read; it may be the same memory as `master`
+
+  TrainedState part(int64_t first, int64_t count) const {
+    return {master.column_range(first, count), gradient.column_range(first, count), mean.column_range(first, count),
+            variance.column_range(first, count), working.column_range(first, count)};
+  }
 };
 
 }  // namespace pptrain

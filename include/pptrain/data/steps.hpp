@@ -6,6 +6,8 @@
 
 namespace pptrain {
 
+inline constexpr int64_t largest_automatic_step = 131072;
+
 std::vector<int64_t> shuffled_order(int64_t count, RandomKey key);
 
 /// Which examples each step trains on. It follows from the job alone. An epoch's last step may be short.

@@ -18,10 +18,12 @@ struct Device {
 void warn_of_virtual_interfaces();
 /// Gives each rank a device and links that have shown that they work, and says which they are.
 Device open_device(World& world, const Config& config);
-/// May replace the transport, so it comes before any mailbox is opened.
-void join_replicas(World& world, const HardwareSettings& settings, const Layout& layout, Device& device);
+/// Plans the job, says how, and links its replicas. That may replace the transport, so no mailbox may be open.
+Plan settle_plan(World& world, PlanRequest request, Device& device);
 void require_same_model(const World& world, ModelFiles& files);
 
+/// For one process alone: what a job with a rank for each of this machine's GPUs would find.
+Machines local_machines(const HardwareSettings& settings);
 /// For rank 0 alone. Refuses a folder that cannot be made, written to, or hold `bytes`. Returns its state.
 std::string check_output_folder(const fs::path& folder, int64_t bytes);
 

@@ -12,6 +12,7 @@ struct Gpu {
   std::string uuid;
   int architecture = 0;  ///< 89 for sm_89
   int64_t total_bytes = 0;
+  bool drives_display = false;
 };
 
 bool nvidia_driver_loaded();

@@ -6,6 +6,8 @@
 
 namespace pptrain {
 
+using Shuttles = std::array<std::unique_ptr<Shuttle>, 2>;
+
 struct Parameter {
   Tensor value;     ///< in the device's precision
   Tensor gradient;  ///< f32
@@ -14,14 +16,17 @@ struct Parameter {
 /// The trained numbers of one rank, in flat tensors so that one operation covers them all, and by name.
 class AdapterStore {
  public:
-  AdapterStore(const Placement& place, int layers);
+  /// With `state_on_host`, only the working weights and the gradient stay on the device.
+  AdapterStore(const Placement& place, int layers, bool state_on_host);
 
   /// The A matrices of a product's projections, one below the other.
   Parameter take_stacked_a(std::span<const Projection> projections, int layer);
   Parameter take_b(const Projection& projection, int layer);
 
-  const TrainedState& state() const { return state_; }
+  const Tensor& gradient() const { return state_.gradient; }
   void clear(Backend& backend) const;
+  /// State that is on the host passes the device in pieces, on the two shuttles in turn.
+  void update(Backend& backend, const AdamWStep& step, const Shuttles& shuttles) const;
   /// Both use the shape that PEFT stores.
   void write(Backend& backend, const MatrixShape& tensor, std::span<const float> values) const;
   std::vector<float> read(Backend& backend, const MatrixShape& tensor) const;
@@ -39,6 +44,7 @@ class AdapterStore {
 
   int64_t rank_;
   TrainedState state_;
+  std::vector<TrainedState> pieces_;  ///< on the device, if the state is not
   int64_t taken_ = 0;
   std::map<std::string, Place> places_;
 };

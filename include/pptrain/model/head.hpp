@@ -16,7 +16,9 @@ struct LossGradient {
 /// The final norm, the head and the loss, on target tokens only and in chunks, so that full logits never exist.
 class Head {
  public:
-  Head(const Placement& place, int64_t chunk_tokens);
+  static constexpr int64_t chunk_tokens = 512;
+
+  explicit Head(const Placement& place);
 
   void load(const Loader& loader, const ModelSpec& spec) const;
   /// Adds the targets' losses to `total`. The backward pass follows each chunk at once, while its logits exist.

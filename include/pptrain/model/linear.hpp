@@ -7,13 +7,13 @@ namespace pptrain {
 
 /// What a linear layer's backward pass needs from its forward pass.
 struct LinearInput {
-  LinearInput() = default;
-  LinearInput(const Placement& place, Purpose purpose, Product product);
-  LinearInput top(int64_t rows) const;
+  LinearInput top(int64_t rows) const { return {{operand.values.top(rows)}, low_rank.top(rows)}; }
 
   Operand operand;  ///< [tokens, inputs]
   Tensor low_rank;  ///< [tokens, adapted projections * rank]: the input times each A
 };
+
+LinearInput with_low_rank(const Placement& place, Purpose purpose, Product product, const Operand& operand);
 
 /// One product with frozen weights, and the LoRA adapters of the projections that are stacked in it.
 class Linear {

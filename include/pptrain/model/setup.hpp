@@ -18,14 +18,22 @@ struct ModelSetup {
   std::vector<Projection> adapted(Product product) const;
   int64_t inputs(Product product) const;
   int64_t outputs(Product product) const;
+  int64_t trained_per_layer() const;
 };
 
 /// Where, and at which size, the model's tensors are laid out.
 struct Placement {
   const ModelSetup& model;
   Arena& arena;
+  Arena& host_arena;
   DType precision;
   int64_t tokens;  ///< a micro-batch's capacity
+  int64_t mlp_tokens;
+
+  Placement on_host() const { return {model, host_arena, host_arena, precision, tokens, mlp_tokens}; }
+  int64_t tokens_in(Product product) const {
+    return product == Product::gate_up || product == Product::down ? mlp_tokens : tokens;
+  }
 
   Tensor per_token(Purpose purpose, int64_t width) const { return arena.take(purpose, precision, tokens, width); }
 };

@@ -33,7 +33,7 @@ class Stage {
   /// Leaves the gradient of the mean loss over `batch_targets` targets, summed over the replicas.
   StageTotals train(std::span<const MicroBatch> micro_batches, int64_t batch_targets);
   StageTotals evaluate(std::span<const MicroBatch> micro_batches);
-  void update(const AdamWStep& step) { backend_.update(memory_.adapters.state(), step); }
+  void update(const AdamWStep& step) { memory_.adapters.update(backend_, step, shuttles_); }
   /// Passes are noted in `timeline` until it is null again.
   void record_into(std::vector<TimedAction>* timeline) { timeline_ = timeline; }
 
@@ -62,7 +62,6 @@ class Stage {
 
     const Slot& slot() const { return range.memory.slots[number % range.memory.slots.size()]; }
     Tensor in(const Ring& ring) const { return ring[number].buffer().top(tokens.rows()); }
-    Tensor input_of(size_t layer) const;
   };
 
   bool ends_model(const Range& range) const { return range.memory.index + 1 == std::ssize(layout_.ranges); }
@@ -70,21 +69,23 @@ class Stage {
   void perform(const Action& action, const Work& work);
   void compute(const Action& action, const Work& work);
   Pass pass_of(const Work& work) const;
-  Activations activations_of(const Work& work, size_t layer) const;
+  bool is_offloaded(const Work& work, size_t layer) const;
+  /// On the device. One past the last layer is the range's output.
+  Tensor input_of(const Work& work, size_t layer) const;
   void forward(const Work& work, size_t layers);
   void backward(const Work& work, size_t layers);
   void run_every_shape();
-  StageTotals take_totals();
+  StageTotals collect_totals();
 
   ModelSpec spec_;
   Layout layout_;
   int rank_;
   Backend& backend_;
   Transport& transport_;
-  int64_t bytes_;
-  DeviceMemory block_;
-  Arena arena_;
+  std::vector<DeviceMemory> blocks_;
+  Arenas arenas_;
   StageMemory memory_;
+  Shuttles shuttles_;
   std::map<int, Range> ranges_;
   std::optional<Embedding> embedding_;
   std::vector<TimedAction>* timeline_ = nullptr;

@@ -6,39 +6,68 @@
 
 namespace pptrain {
 
+struct Arenas {
+  Arena device;
+  Arena host;  ///< pinned
+};
+
 /// What one micro-batch holds in a range from its forward to its backward pass.
 struct Slot {
+  explicit Slot(const Placement& place);
+
   Tensor positions;
   Tensor token_keys;
-  std::vector<Tensor> inner_inputs;                     ///< of each layer but the first
-  std::vector<std::optional<Activations>> activations;  ///< of each layer that keeps them
+  std::vector<Tensor> inputs;  ///< of each layer; in host memory where it is offloaded. The first is a mailbox.
+  std::vector<Activations> activations;  ///< of each layer; what it does not retain is shared
+};
+
+/// How many buffers a range has. Micro-batches take them in turn, and a transfer uses a spare one while others are in
+/// work.
+struct RingSizes {
+  RingSizes(int stages, int range, int ranges);
+
+  int slots;
+  int inputs;
+  int outputs;
+  int gradients;
 };
 
 struct RangeMemory {
   int index = 0;  ///< in Layout::ranges
   std::vector<DecoderLayer> layers;
   std::vector<Slot> slots;
-  /// Micro-batches take these in turn. Each list has one to spare, which a transfer uses while the others are in work.
   std::vector<Tensor> inputs;
   std::vector<Tensor> outputs;
   std::vector<Tensor> gradients;
 };
 
-/// Every device tensor of a stage. Building it touches no device, so the planner builds it too, to count its bytes.
+Placement placement_for(const ModelSetup& model, const Layout& layout, const StageEconomy& economy, Arenas& arenas);
+Tensor take_hidden_state(const Placement& place);
+/// [1, 2] f64: the loss, and the gradient's squares.
+Tensor take_totals(const Placement& place);
+
+/// Every tensor of a stage. Building it touches no device, so the planner builds it too, to count its bytes.
 struct StageMemory {
-  StageMemory(const ModelSetup& model, const Layout& layout, int stage, Arena& arena);
+  /// Offloaded layers take their inputs from these in turn, so that one is copied while the other is in work.
+  static constexpr int transit_count = 2;
+
+  StageMemory(const Placement& place, const Layout& layout, int stage);
 
   AdapterStore adapters;
   Scratch scratch;
+  Tensor totals;
   std::vector<RangeMemory> ranges;
-  std::optional<Activations> recomputed;  ///< shared by the layers that keep nothing
+  std::vector<Tensor> transit;
   std::optional<Head> head;
-  Tensor totals;  ///< [1, 2] f64: the loss, and the gradient's squares
 
  private:
-  StageMemory(const Placement& place, const Layout& layout, int stage);
+  void take_range(const Placement& place, const Layout& layout, int index);
+  Activations take_activations(const Placement& place, Retention retention);
+
+  std::optional<CheapActivations> shared_cheap_;
+  std::optional<Activations> recomputed_;
 };
 
-Arena count_stage_memory(const ModelSetup& model, const Layout& layout, int stage);
+Arenas count_stage_memory(const ModelSetup& model, const Layout& layout, int stage);
 
 }  // namespace pptrain

@@ -2,39 +2,56 @@
 
 #include "pptrain/config/config.hpp"
 #include "pptrain/model/setup.hpp"
+#include "pptrain/plan/machines.hpp"
 
 namespace pptrain {
 
 /// What the planner must know about the data.
 struct Workload {
   int64_t longest_example = 0;
+  int64_t mean_example = 0;
   int64_t step_tokens = 0;
 };
 
-struct Machines {
-  DeviceKind device = DeviceKind::cpu;
-  std::vector<int64_t> capacities;  ///< the device memory of each rank
+/// Everything that a plan follows from, so that all ranks reach the same one.
+struct PlanRequest {
+  ModelSetup model;
+  Workload workload;
+  HardwareSettings settings;
+  Machines machines;
 };
 
 struct StagePlan {
-  int layers = 0;
-  int recomputed = 0;
+  BytesByPurpose by_purpose{};
+  int64_t arena_bytes = 0;
   int64_t peak_bytes = 0;  ///< the arena, and the device's reserve
   int64_t capacity_bytes = 0;
+  int64_t host_bytes = 0;
 };
 
 struct Plan {
   Layout layout;
   std::vector<StagePlan> stages;
+  bool fits = false;        ///< if not, it is the most frugal
+  bool lacks_host = false;  ///< it would fit, but for the hosts' memory
+  double step_seconds = 0;  ///< on the cost model, as is the next
+  double idle_share = 0;
 
-  std::string describe() const;
+  std::string summary() const;
+  /// With `tokens_per_second`, it prints the estimates too.
+  std::string table(std::optional<double> tokens_per_second) const;
+  std::string json(std::optional<double> tokens_per_second, const std::vector<std::string>& remedies) const;
 };
 
 /// The adapter that [lora] describes, apart from init_from.
 AdapterSpec configured_adapter(const LoraSettings& settings, const ModelSpec& model);
 
-/// A pure function, so that all ranks reach the same plan. Refuses a job that the device cannot run or hold.
-Plan make_plan(const ModelSetup& model, const Workload& workload, const HardwareSettings& settings,
-               const Machines& machines);
+/// The fastest layout that fits. Refuses a model or settings that no amount of memory would suit.
+Plan find_plan(const PlanRequest& request);
+/// The nearest changes that would each make a job fit.
+std::vector<std::string> remedies_for(const PlanRequest& request);
+[[noreturn]] void refuse_plan(const Plan& plan, const std::vector<std::string>& remedies);
+/// Refuses a job that does not fit.
+Plan make_plan(const PlanRequest& request);
 
 }  // namespace pptrain

@@ -13,7 +13,7 @@ struct Action {
   int micro_batch;
   int range;  ///< an index into Layout::ranges; transfers go to its neighbours
 
-  auto operator<=>(const Action&) const = default;
+  auto operator<=>(const Action&) const = default;  // NOLINT(modernize-use-nullptr): clang-tidy 14 misreads it
   bool is_transfer() const { return kind != Kind::forward && kind != Kind::backward; }
   /// The other end of a transfer.
   Action counterpart() const;

@@ -39,7 +39,8 @@ TEST_CASE("an upload that goes round the pinned memory more than once arrives wh
 
 TEST_CASE("a step waits for the device once and allocates nothing, however many micro-batches it has") {
   const ModelSetup model{{2, 64, 128, 100, {1, 1, 64}, 1e-5F, {1e4, {}}}, {4, 8, 0.1, 0b1111111}};
-  const Layout layout{DeviceKind::cuda, 1, 1, {{0, 0, 2}}, {Retention::recompute, Retention::keep}, 100, 128, 128, 128};
+  const Layout layout{DeviceKind::cuda,        1,   1,   {0}, {{0, 0, 2}}, {Retention::cheap, Retention::offload},
+                      {{true, mebibyte, 128}}, 100, 128, 128};
   const World world(300);
   const Device device(1);
   const auto transport = make_mpi_transport(world, *device.backend);

@@ -1,16 +1,15 @@
-#include "pptrain/core/nf4.hpp"
-
 #include <array>
 #include <cstring>
 
 #include "cpu_backend.hpp"
+#include "pptrain/core/int8.hpp"
+#include "pptrain/core/nf4.hpp"
 #include "rows.hpp"
 
 namespace pptrain::cpu {
 namespace {
 
-using Block = Eigen::Array<float, nf4::block_size, 1>;
-constexpr int block_bytes = nf4::block_size / 2;
+using Block = Eigen::Array<float, block_size, 1>;
 
 /// Both levels of every byte, so that one look-up expands two weights.
 constexpr auto level_pairs = [] {
@@ -27,15 +26,34 @@ float* floats(int64_t count) {
   return buffer.data();
 }
 
-float quantize_block(const float* weights, uint8_t* packed) {
+uint8_t* codes_of(const FrozenMatrix& matrix, int64_t row, int64_t block) {
+  return matrix.values.row<uint8_t>(row) + block * block_size / weights_per_byte(matrix.quantization);
+}
+
+float quantize_block(const float* weights, Quantization format, uint8_t* packed) {
   const Eigen::Map<const Block> block(weights);
   // A NaN must reach the loss, not vanish into a code.
   const float largest = std::isnan(block.sum()) ? NAN : block.abs().maxCoeff();
-  const float inverse = nf4::inverse_scale(largest);
-  std::array<uint32_t, nf4::block_size> codes;
-  for (size_t i = 0; i < codes.size(); ++i) codes[i] = nf4::nearest_code(weights[i] * inverse);
-  for (size_t i = 0; i < block_bytes; ++i) packed[i] = codes[2 * i] << 4U | codes[2 * i + 1];
+  const Block scaled = block * nf4::inverse_scale(largest);
+  if (format == Quantization::int8) {
+    for (int64_t i = 0; i < block_size; ++i) packed[i] = int8::nearest_code(scaled[i]);
+    return largest;
+  }
+  std::array<uint32_t, block_size> codes;
+  for (int64_t i = 0; i < block_size; ++i) codes[i] = nf4::nearest_code(scaled[i]);
+  for (int64_t i = 0; i < block_size / 2; ++i) packed[i] = codes[2 * i] << 4U | codes[2 * i + 1];
   return largest;
+}
+
+void expand_block(const uint8_t* __restrict packed, Quantization format, float scale, float* __restrict weights) {
+  if (format == Quantization::int8) {
+    for (int64_t i = 0; i < block_size; ++i) weights[i] = int8::level_of(packed[i]) * scale;
+    return;
+  }
+  for (int64_t i = 0; i < block_size / 2; ++i) {
+    weights[2 * i] = level_pairs[packed[i]][0] * scale;
+    weights[2 * i + 1] = level_pairs[packed[i]][1] * scale;
+  }
 }
 
 }  // namespace
@@ -47,8 +65,7 @@ void CpuBackend::quantize(const Tensor& weights, const FrozenMatrix& matrix) {
     float* scales = values + weights.columns;
     convert(weights.row_range(row, 1).data, weights.type, values, DType::f32, weights.columns);
     for (int64_t block = 0; block < blocks; ++block) {
-      scales[block] =
-          quantize_block(values + block * nf4::block_size, matrix.values.row<uint8_t>(row) + block * block_bytes);
+      scales[block] = quantize_block(values + block * block_size, matrix.quantization, codes_of(matrix, row, block));
     }
     convert(scales, DType::f32, matrix.scales.row_range(row, 1).data, matrix.scales.type, blocks);
   });
@@ -59,13 +76,9 @@ void CpuBackend::expand(const FrozenMatrix& matrix, const Tensor& weights) {
   for_each_row(weights.rows, [&](int64_t row) {
     float* scales = floats(blocks);
     convert(matrix.scales.row_range(row, 1).data, matrix.scales.type, scales, DType::f32, blocks);
-    const uint8_t* packed = matrix.values.row<uint8_t>(row);
     for (int64_t block = 0; block < blocks; ++block) {
-      Block levels;
-      for (int64_t i = 0; i < block_bytes; ++i) {
-        std::memcpy(&levels[2 * i], level_pairs[*packed++].data(), 2 * sizeof(float));
-      }
-      Eigen::Map<Block>(weights.row<float>(row) + block * nf4::block_size) = levels * scales[block];
+      expand_block(codes_of(matrix, row, block), matrix.quantization, scales[block],
+                   weights.row<float>(row) + block * block_size);
     }
   });
 }

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "pptrain/core/backend.hpp"
+
+namespace pptrain {
+
+/// A device's peak, from its data sheet. A table and not a timing, so that plans repeat.
+struct Speed {
+  double flops_per_second = 0;
+  double bytes_per_second = 0;
+};
+
+struct RankDevice {
+  int64_t capacity_bytes = 0;
+  std::optional<Speed> speed;  ///< unless all have one, they count as equally fast
+  std::string host;
+};
+
+struct Machines {
+  DeviceKind device = DeviceKind::cpu;
+  std::vector<RankDevice> ranks;
+  std::map<std::string, int64_t> host_bytes;  ///< for all ranks of a host together; no entry means no limit
+
+  bool speeds_known() const;
+  Speed speed_of(int rank) const;
+};
+
+/// For a name such as "NVIDIA GeForce RTX 4090".
+std::optional<Speed> speed_of_card(std::string_view name);
+/// From "2x24GiB,1xrtx3090", dealt out evenly over `nodes`.
+Machines describe_machines(const std::string& gpus, int nodes, std::optional<int64_t> host_bytes);
+
+}  // namespace pptrain

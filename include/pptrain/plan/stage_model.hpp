@@ -1,0 +1,72 @@
+#pragma once
+
+#include "pptrain/plan/plan.hpp"
+
+namespace pptrain {
+
+/// What one stage does with its layers.
+struct StageChoice {
+  int layers = 0;
+  /// Each rung makes one more layer more frugal: all become cheap, then all recomputed, then all but the first
+  /// offloaded.
+  int rung = 0;
+  int economy = 0;  ///< an index into StageModel::economies()
+
+  int count(Retention retention) const;
+  std::vector<Retention> retention() const;
+};
+
+/// The memory and time of any stage, at one micro-batch size and one number of stages, fast enough to search on.
+/// Its bytes are those of the real parts, built against a counter.
+class StageModel {
+ public:
+  /// `frame` is a layout that lacks only the ranges, the retention and the economies.
+  StageModel(const PlanRequest& request, Layout frame);
+
+  const Layout& frame() const { return frame_; }
+  /// From the fastest to the most frugal, as far as the settings allow.
+  const std::vector<StageEconomy>& economies() const { return economies_; }
+  /// The first and the last that the settings and the economy allow.
+  std::pair<int, int> rungs(int layers, int economy) const;
+
+  int64_t arena_bytes(int stage, const StageChoice& choice) const;
+  int64_t peak_bytes(int stage, const StageChoice& choice) const;
+  int64_t host_bytes(int stage, const StageChoice& choice) const;
+
+  /// For one micro-batch, forward and backward.
+  double seconds(int stage, const StageChoice& choice, const Speed& speed) const;
+  double step_seconds(double slowest_stage_seconds) const;
+  int64_t micro_batches() const { return micro_batches_; }
+
+ private:
+  struct Parts {
+    int64_t fixed;
+    int64_t layer;       ///< weights and adapter
+    int64_t layer_host;  ///< optimizer state
+    int64_t head;
+    int64_t slot;
+    int64_t hidden_state;
+    int64_t cheap;
+    int64_t costly;  ///< the other activations
+  };
+  Parts count_parts(const StageEconomy& economy) const;
+  int64_t embedding_bytes(int stage) const;
+
+  const PlanRequest& request_;
+  Layout frame_;
+  std::vector<StageEconomy> economies_;
+  std::vector<Parts> parts_;
+  int64_t micro_batches_;  ///< of one replica in a step
+  double tokens_;          ///< in each of them
+  double weights_ = 0;     ///< of a layer, as are the next
+  double down_weights_;
+  double trained_weights_ = 0;
+};
+
+/// Every frame that the settings allow, in the order of preference among equally fast ones.
+std::vector<Layout> candidate_frames(const PlanRequest& request);
+/// The smallest of the stage's replicas, within hardware.memory_limit.
+int64_t capacity_of(const PlanRequest& request, const Layout& frame, int stage);
+Speed speed_of(const PlanRequest& request, const Layout& frame, int stage);
+
+}  // namespace pptrain

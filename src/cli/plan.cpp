@@ -1,0 +1,68 @@
+#include "pptrain/plan/plan.hpp"
+
+#include <charconv>
+#include <iostream>
+
+#include "command.hpp"
+#include "pptrain/core/error.hpp"
+#include "pptrain/data/steps.hpp"
+#include "pptrain/diagnose/device.hpp"
+
+namespace pptrain {
+namespace {
+
+Machines machines_for(const Arguments& arguments, const Config& config) {
+  const auto gpus = arguments.value_of("gpus");
+  const auto host_text = arguments.value_of("host-memory");
+  const std::string nodes_text = arguments.value_of("nodes").value_or("1");
+  if (!gpus && (host_text || arguments.value_of("nodes"))) refuse("--nodes and --host-memory go with --gpus");
+  if (!gpus) return local_machines(config.hardware);
+  if (host_text && !parse_bytes(*host_text)) refuse("--host-memory: \"{}\" is no size such as 128GiB", *host_text);
+  int nodes = 0;
+  if (*std::from_chars(nodes_text.data(), nodes_text.data() + nodes_text.size(), nodes).ptr != '\0') {
+    refuse("--nodes: \"{}\" is no whole number", nodes_text);
+  }
+  return describe_machines(*gpus, nodes, host_text ? parse_bytes(*host_text) : std::nullopt);
+}
+
+/// Without the data, the worst case: every example has the full length.
+Workload workload_for(const TrainSettings& settings) {
+  const int64_t tokens = settings.examples_per_step ? *settings.examples_per_step * settings.max_length
+                                                    : settings.tokens_per_step.value_or(largest_automatic_step);
+  return {settings.max_length, settings.max_length,
+          std::max<int64_t>(1, tokens / settings.max_length) * settings.max_length};
+}
+
+void run_plan_command(const Arguments& arguments) {
+  const Config config = arguments.config();
+  const Machines machines = machines_for(arguments, config);
+  const ModelSpec spec = read_model_spec(config_json_of(*open_model(config.model.path)));
+  const AdapterSpec adapter = config.lora.init_from ? AdapterReader(*config.lora.init_from, spec).spec()
+                                                    : configured_adapter(config.lora, spec);
+  PlanRequest request{
+      {spec, adapter, config.model.quantization}, workload_for(config.train), config.hardware, machines};
+  request.model.adapter.dropout = config.lora.dropout;
+
+  const Plan plan = find_plan(request);
+  const auto remedies = plan.fits ? std::vector<std::string>{} : remedies_for(request);
+  std::optional<double> rate;
+  if (plan.fits && machines.speeds_known())
+    rate = static_cast<double>(request.workload.step_tokens) / plan.step_seconds;
+  std::cout << (arguments.flags.contains("json") ? plan.json(rate, remedies) : plan.table(rate)) << std::flush;
+  if (!plan.fits) refuse_plan(plan, remedies);
+}
+
+}  // namespace
+
+Command plan_command() {
+  return {"plan",
+          "plan CONFIG [--gpus LIST]",
+          "show the split and the memory of each GPU; needs no GPU, weights or data",
+          {{"gpus", "cards by size or name, as in 2x24GiB,1x12GiB or 4xrtx4090; by default this machine's", "LIST"},
+           {"nodes", "how many hosts the cards are spread over", "N"},
+           {"host-memory", "the memory of each host that the job may use; by default no limit", "SIZE"},
+           json_flag},
+          run_plan_command};
+}
+
+}  // namespace pptrain

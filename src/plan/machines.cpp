@@ -1,0 +1,92 @@
+#include "pptrain/plan/machines.hpp"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <charconv>
+#include <sstream>
+
+#include "pptrain/config/config.hpp"
+#include "pptrain/core/error.hpp"
+
+namespace pptrain {
+namespace {
+
+constexpr int most_gpus = 1024;
+
+struct Card {
+  std::string_view name;
+  int64_t gibibytes;
+  Speed speed;  ///< bf16 with 32-bit sums, dense
+};
+
+constexpr std::array<Card, 7> cards{{{"rtx3060", 12, {25e12, 360e9}},
+                                     {"rtx3090", 24, {71e12, 936e9}},
+                                     {"rtx4090", 24, {165e12, 1008e9}},
+                                     {"rtx5090", 32, {210e12, 1792e9}},
+                                     {"a100", 40, {312e12, 1555e9}},
+                                     {"a10080gb", 80, {312e12, 1935e9}},
+                                     {"h100", 80, {989e12, 3350e9}}}};
+
+std::string plain(std::string_view name) {
+  std::string letters;
+  for (const unsigned char letter : name) {
+    if (std::isalnum(letter) != 0) letters += static_cast<char>(std::tolower(letter));
+  }
+  return letters;
+}
+
+RankDevice read_card(const std::string& text) {
+  const auto* named = std::ranges::find(cards, plain(text), &Card::name);
+  if (named != cards.end()) return {named->gibibytes * gibibyte, named->speed, {}};
+  if (const auto bytes = parse_bytes(text)) return {*bytes, std::nullopt, {}};
+  std::vector<std::string_view> names;
+  names.reserve(cards.size());
+  for (const Card& card : cards) names.push_back(card.name);
+  refuse("--gpus: \"{}\" is neither a size such as 24GiB nor one of {}", text, fmt::join(names, ", "));
+}
+
+}  // namespace
+
+bool Machines::speeds_known() const {
+  return std::ranges::all_of(ranks, [](const RankDevice& rank) { return rank.speed.has_value(); });
+}
+
+Speed Machines::speed_of(int rank) const {
+  if (speeds_known()) return *ranks[rank].speed;
+  return device == DeviceKind::cpu ? Speed{120e9, 10e9} : *speed_of_card("rtx4090");
+}
+
+std::optional<Speed> speed_of_card(std::string_view name) {
+  const std::string letters = plain(name);
+  for (const Card& card : cards) {
+    const size_t at = letters.find(card.name);
+    // An RTX A1000 is no A100, but an "H100 80GB" is an H100.
+    if (at != std::string::npos && letters[at + card.name.size()] != '0') return card.speed;
+  }
+  return std::nullopt;
+}
+
+Machines describe_machines(const std::string& gpus, int nodes, std::optional<int64_t> host_bytes) {
+  Machines machines{DeviceKind::cuda, {}, {}};
+  std::istringstream list(gpus);
+  for (std::string item; std::getline(list >> std::ws, item, ',');) {
+    int count = 0;
+    const char* end = std::from_chars(item.data(), item.data() + item.size(), count).ptr;
+    const bool counted = end != item.data() && std::tolower(*end) == 'x';
+    if (!counted) count = 1;
+    if (count < 1 || count > most_gpus - std::ssize(machines.ranks)) refuse("--gpus: give 1 to {} cards", most_gpus);
+    machines.ranks.insert(machines.ranks.end(), count, read_card(counted ? end + 1 : item));
+  }
+  const int count = static_cast<int>(machines.ranks.size());
+  if (count == 0) refuse("--gpus: list the cards, as in 2x24GiB,1x12GiB");
+  if (nodes < 1 || count % nodes != 0)
+    refuse("--nodes: {} cards cannot be dealt out evenly over {} nodes", count, nodes);
+  for (int rank = 0; rank < count; ++rank) {
+    machines.ranks[rank].host = fmt::format("node {}", rank / (count / nodes));
+    if (host_bytes) machines.host_bytes[machines.ranks[rank].host] = *host_bytes;
+  }
+  return machines;
+}
+
+}  // namespace pptrain

@@ -1,0 +1,120 @@
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "pptrain/core/log.hpp"
+#include "pptrain/formats/json.hpp"
+#include "pptrain/plan/plan.hpp"
+
+namespace pptrain {
+namespace {
+
+constexpr std::array retention_names{"kept", "partly recomputed", "recomputed", "recomputed from the host"};
+constexpr std::array retention_keys{"kept", "cheap", "recomputed", "offloaded"};
+constexpr std::array purpose_names{"weights", "adapter", "activations", "scratch"};
+
+int64_t layers_with(const Layout& layout, int stage, size_t retention) {
+  const auto first = layout.retention.begin() + layout.ranges[stage].first;
+  return std::count(first, first + layout.ranges[stage].count, static_cast<Retention>(retention));
+}
+
+std::string strategy_of(const Layout& layout, int stage) {
+  std::vector<std::string> parts;
+  for (size_t kind = 0; kind < retention_names.size(); ++kind) {
+    if (const int64_t count = layers_with(layout, stage, kind))
+      parts.push_back(fmt::format("{} {}", count, retention_names[kind]));
+  }
+  const StageEconomy& economy = layout.economies[stage];
+  if (economy.optimizer_on_host) parts.emplace_back("optimizer on the host");
+  if (economy.expansion_bytes < traits_of(layout.device).expansion_bytes) {
+    parts.push_back("weights expanded in slices of " + format_bytes(economy.expansion_bytes));
+  }
+  if (economy.mlp_tokens < layout.token_capacity)
+    parts.push_back(fmt::format("MLP in slices of {} tokens", economy.mlp_tokens));
+  return fmt::format("{}", fmt::join(parts, ", "));
+}
+
+std::string heading_of(const Layout& layout) {
+  return fmt::format("{} stage(s) x {} replica(s), micro-batches of about {} tokens", layout.stages, layout.replicas,
+                     layout.micro_batch_tokens);
+}
+
+std::string layers_text(const LayerRange& range) {
+  return fmt::format("{}-{}", range.first, range.first + range.count - 1);
+}
+
+std::string bar_of(const StagePlan& stage) {
+  constexpr int64_t cells = 24;
+  const int64_t full = std::max(stage.capacity_bytes, stage.peak_bytes);
+  std::string bar;
+  int64_t sum = 0;
+  const auto extend = [&](int64_t bytes, char mark) {
+    sum += bytes;
+    bar.resize(std::lround(cells * static_cast<double>(sum) / static_cast<double>(full)), mark);
+  };
+  for (size_t purpose = 0; purpose < stage.by_purpose.size(); ++purpose)
+    extend(stage.by_purpose[purpose], "#+=:"[purpose]);
+  extend(stage.peak_bytes - stage.arena_bytes, '.');
+  return fmt::format("[{:<{}}]{}", bar, cells, stage.peak_bytes > stage.capacity_bytes ? " too much" : "");
+}
+
+}  // namespace
+
+std::string Plan::summary() const {
+  std::string text = "Split: " + heading_of(layout);
+  for (int stage = 0; stage < layout.stages; ++stage) {
+    text += fmt::format("\n  stage {}: layers {}{} ({}), {} of {}", stage, layers_text(layout.ranges[stage]),
+                        stage + 1 == layout.stages ? " and the head" : "", strategy_of(layout, stage),
+                        format_bytes(stages[stage].peak_bytes), format_bytes(stages[stage].capacity_bytes));
+  }
+  return text;
+}
+
+std::string Plan::table(std::optional<double> tokens_per_second) const {
+  std::string text =
+      heading_of(layout) +
+      "\n\nGiB   layers  weights #  adapter +  activations =  scratch :  reserve .   peak     of   host\n";
+  const auto gib = [](int64_t bytes) { return static_cast<double>(bytes) / gibibyte; };
+  for (int index = 0; index < layout.stages; ++index) {
+    const StagePlan& stage = stages[index];
+    const auto [weights, adapter, activations, scratch] = stage.by_purpose;
+    text += fmt::format("{:<4}{:>8}{:>11.2f}{:>11.2f}{:>15.2f}{:>11.2f}{:>11.2f}{:>7.2f}{:>7.2f}{:>7.2f}  {}\n", index,
+                        layers_text(layout.ranges[index]), gib(weights), gib(adapter), gib(activations), gib(scratch),
+                        gib(stage.peak_bytes - stage.arena_bytes), gib(stage.peak_bytes), gib(stage.capacity_bytes),
+                        gib(stage.host_bytes), bar_of(stage));
+  }
+  text += '\n';
+  for (int stage = 0; stage < layout.stages; ++stage)
+    text += fmt::format("Stage {}: {}\n", stage, strategy_of(layout, stage));
+  if (tokens_per_second) {
+    text += fmt::format("\nEstimated from the cards' data sheets, not measured: {:.0f} tokens/s, idle {:.0f}%\n",
+                        *tokens_per_second, 100 * idle_share);
+  }
+  return text;
+}
+
+std::string Plan::json(std::optional<double> tokens_per_second, const std::vector<std::string>& remedies) const {
+  Json report{{"fits", fits}, {"replicas", layout.replicas}, {"micro_batch_tokens", layout.micro_batch_tokens}};
+  for (int index = 0; index < layout.stages; ++index) {
+    const StagePlan& stage = stages[index];
+    const StageEconomy& economy = layout.economies[index];
+    Json entry{{"first_layer", layout.ranges[index].first},
+               {"layer_count", layout.ranges[index].count},
+               {"arena_bytes", stage.arena_bytes},
+               {"peak_bytes", stage.peak_bytes},
+               {"capacity_bytes", stage.capacity_bytes},
+               {"host_bytes", stage.host_bytes},
+               {"optimizer_on_host", economy.optimizer_on_host},
+               {"expansion_bytes", economy.expansion_bytes},
+               {"mlp_tokens", economy.mlp_tokens}};
+    for (size_t i = 0; i < purpose_names.size(); ++i) entry["bytes"][purpose_names[i]] = stage.by_purpose[i];
+    for (size_t i = 0; i < retention_keys.size(); ++i)
+      entry["layers"][retention_keys[i]] = layers_with(layout, index, i);
+    report["stages"].push_back(entry);
+  }
+  if (tokens_per_second) report["estimate"] = {{"tokens_per_second", *tokens_per_second}, {"idle_share", idle_share}};
+  if (!fits) report["remedies"] = remedies;
+  return report.dump(2) + "\n";
+}
+
+}  // namespace pptrain

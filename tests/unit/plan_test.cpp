@@ -1,0 +1,109 @@
+#include "pptrain/pipeline/stage_memory.hpp"
+#include "pptrain/plan/stage_model.hpp"
+#include "support.hpp"
+
+using namespace pptrain;
+using namespace pptrain::testing;
+
+namespace {
+
+PlanRequest random_request(std::mt19937& chance) {
+  const int heads = between(chance, 1, 4) * 4;
+  const ModelSpec spec{between(chance, 2, 6),
+                       64 * heads,
+                       64 * heads * between(chance, 2, 4),
+                       between(chance, 100, 30'000),
+                       {heads, heads / 4, 64},
+                       1e-5F,
+                       {1e4, {}}};
+  const AdapterSpec adapter{between(chance, 1, 200), 16, between(chance, 0, 1) * 0.1,
+                            static_cast<unsigned>(between(chance, 1, 127))};
+  const int64_t longest = between(chance, 100, 3000);
+  PlanRequest request{{spec, adapter, static_cast<Quantization>(between(chance, 0, 2))},
+                      {longest, longest / between(chance, 1, 2), longest * between(chance, 1, 30)},
+                      config_from_overrides({}).hardware,
+                      {chance() % 4 == 0 ? DeviceKind::cpu : DeviceKind::cuda, {}, {}}};
+  for (int rank = between(chance, 1, 4); rank > 0; --rank) {
+    const int64_t room = between(chance, 20, chance() % 2 == 0 ? 150 : 600) * mebibyte;
+    request.machines.ranks.push_back({traits_of(request.machines.device).reserved_bytes + room,
+                                      speed_of_card(chance() % 2 == 0 ? "rtx3090" : "rtx4090"), "host"});
+  }
+  return request;
+}
+
+/// Builds the real stage at every step of the ladder, and takes the first that fits.
+double first_fitting_seconds(const PlanRequest& request, const StageModel& model, int stage, int layers) {
+  for (int economy = 0; economy < std::ssize(model.economies()); ++economy) {
+    for (auto [rung, last] = model.rungs(layers, economy); rung <= last; ++rung) {
+      const StageChoice choice{layers, rung, economy};
+      Layout layout = model.frame();
+      for (int other = 0; other < layout.stages; ++other)
+        layout.ranges.push_back({other, 0, other == stage ? layers : 0});
+      layout.retention = choice.retention();
+      layout.economies.assign(layout.stages, model.economies()[economy]);
+      const Arenas real = count_stage_memory(request.model, layout, stage);
+      REQUIRE(real.device.used() == model.arena_bytes(stage, choice));
+      REQUIRE(real.host.used() == model.host_bytes(stage, choice) - model.host_bytes(stage, {layers, 0, 0}));
+      if (model.peak_bytes(stage, choice) <= capacity_of(request, layout, stage)) {
+        return model.seconds(stage, choice, speed_of(request, layout, stage));
+      }
+    }
+  }
+  return INFINITY;
+}
+
+/// Tries every way to deal `layers` out to the stages from `stage` on.
+double least_slowest_stage(const PlanRequest& request, const StageModel& model, int stage, int layers) {
+  const int later = model.frame().stages - 1 - stage;
+  if (later == 0) return first_fitting_seconds(request, model, stage, layers);
+  double best = INFINITY;
+  for (int count = 1; count <= layers - later; ++count) {
+    best = std::min(best, std::max(first_fitting_seconds(request, model, stage, count),
+                                   least_slowest_stage(request, model, stage + 1, layers - count)));
+  }
+  return best;
+}
+
+}  // namespace
+
+TEST_CASE("on small cases the planner equals a brute-force search") {
+  std::mt19937 chance(6);
+  std::array<int, 2> by_outcome{};
+  for (int trial = 0; trial < 200; ++trial) {
+    const PlanRequest request = random_request(chance);
+    double fastest = INFINITY;
+    for (const Layout& frame : candidate_frames(request)) {
+      const StageModel model(request, frame);
+      fastest =
+          std::min(fastest, model.step_seconds(least_slowest_stage(request, model, 0, request.model.spec.layers)));
+    }
+    const Plan plan = find_plan(request);
+    ++by_outcome.at(plan.fits ? 1 : 0);
+    REQUIRE(plan.fits == std::isfinite(fastest));
+    if (plan.fits) CHECK(plan.step_seconds == fastest);
+  }
+  CHECK(std::ranges::min(by_outcome) >= 20);
+}
+
+TEST_CASE("more memory never makes a plan slower or stops it from fitting") {
+  std::mt19937 chance(7);
+  for (int trial = 0; trial < 100; ++trial) {
+    PlanRequest request = random_request(chance);
+    const Plan tight = find_plan(request);
+    for (RankDevice& rank : request.machines.ranks) rank.capacity_bytes += 100 * gibibyte;
+    const Plan roomy = find_plan(request);
+    REQUIRE(roomy.fits);
+    CHECK(std::ranges::count(roomy.layout.retention, Retention::keep) == request.model.spec.layers);
+    if (tight.fits) CHECK(roomy.step_seconds <= tight.step_seconds);
+  }
+}
+
+TEST_CASE("neighbouring stages share a host, however the launcher dealt the ranks out") {
+  CHECK(ranks_by_host({"b", "a", "b", "a", "c", "b"}) == std::vector{0, 2, 5, 1, 3, 4});
+}
+
+TEST_CASE("cards are known by the names that their drivers give") {
+  CHECK(speed_of_card("NVIDIA GeForce RTX 4090")->flops_per_second == 165e12);
+  CHECK(speed_of_card("NVIDIA H100 80GB HBM3")->flops_per_second == 989e12);
+  CHECK_FALSE(speed_of_card("NVIDIA RTX A1000"));
+}

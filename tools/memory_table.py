@@ -1,0 +1,130 @@
+"""Prints the tables of docs/memory.md, from `pptrain plan`."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from reference.files import write_config
+
+# Layers, hidden size, MLP size, heads, key heads and vocabulary.
+SHAPES = {
+    "Llama-2-7B": (32, 4096, 11008, 32, 32, 32000),
+    "Llama-3.1-8B": (32, 4096, 14336, 32, 8, 128256),
+    "LLaMA-30B": (60, 6656, 17920, 52, 52, 32000),
+    "Llama-2-70B": (80, 8192, 28672, 64, 8, 32000),
+    "Llama-3.1-70B": (80, 8192, 28672, 64, 8, 128256),
+    "Llama-3.1-405B": (126, 16384, 53248, 128, 8, 128256),
+}
+FIELDS = [
+    "num_hidden_layers",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+]
+
+
+class Case(NamedTuple):
+    model: str
+    quantization: str
+    rank: int
+    length: int
+    gpus: str
+    stages: int | str = "auto"
+
+
+FITTING = [
+    Case("Llama-2-7B", "nf4", 16, 2048, "1x6GiB"),
+    Case("Llama-2-7B", "int8", 8, 512, "1x12GiB"),
+    Case("Llama-3.1-8B", "none", 64, 32768, "4x22GiB"),
+    Case("LLaMA-30B", "int8", 4, 2048, "2x40GiB", stages=1),
+    Case("LLaMA-30B", "int8", 4, 2048, "2x40GiB", stages=2),
+    Case("Llama-2-70B", "nf4", 64, 2048, "2x24GiB"),
+    Case("Llama-3.1-70B", "nf4", 16, 4096, "2x24GiB"),
+    Case("Llama-3.1-70B", "nf4", 16, 2048, "4x12GiB"),
+    Case("Llama-3.1-70B", "nf4", 16, 2048, "1x24GiB,2x16GiB"),
+    Case("Llama-3.1-70B", "nf4", 16, 2048, "8x24GiB"),
+    Case("Llama-3.1-70B", "nf4", 16, 32768, "8x24GiB"),
+    Case("Llama-3.1-405B", "nf4", 16, 2048, "16x24GiB"),
+]
+# With the lengths that Unsloth publishes.
+LONGEST = [
+    Case("Llama-3.1-8B", "nf4", 32, 21848, "1x12GiB"),
+    Case("Llama-3.1-8B", "nf4", 32, 78475, "1x24GiB"),
+    Case("Llama-3.1-70B", "nf4", 32, 12106, "1x48GiB"),
+]
+
+
+def write_shape(folder: Path, model: str) -> Path:
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama", **dict(zip(FIELDS, SHAPES[model]))}))
+    return folder
+
+
+def plan(pptrain: str | Path, case: Case, *options: str, model: Path | None = None) -> Any:
+    with tempfile.TemporaryDirectory() as scratch:
+        settings = {
+            "output_dir": "unused",
+            "data.path": "unused",
+            "model.path": model or write_shape(Path(scratch), case.model),
+            "model.quantization": case.quantization,
+            "lora.rank": case.rank,
+            "train.max_length": case.length,
+            "train.tokens_per_step": 131072,
+            "hardware.stages": case.stages,
+        }
+        config = write_config(Path(scratch) / "job.toml", settings)
+        command = [str(pptrain), "plan", str(config), "--json", "--gpus", case.gpus, *options]
+        return json.loads(subprocess.run(command, capture_output=True).stdout)
+
+
+def gibibytes(planned: Any, key: str) -> str:
+    return f"{max(stage[key] for stage in planned['stages']) / 2**30:.1f}"
+
+
+def fitting_row(pptrain: str | Path, case: Case) -> str:
+    planned = plan(pptrain, case)
+    stages = planned["stages"]
+    kinds = [
+        str(sum(stage["layers"][kind] for stage in stages)) for kind in ("kept", "cheap", "recomputed", "offloaded")
+    ]
+    split = f"{len(stages)} x {planned['replicas']}" if planned["fits"] else "does not fit"
+    optimizer = "host" if any(stage["optimizer_on_host"] for stage in stages) else "GPU"
+    job = [case.model, f"{case.quantization}, {case.rank}", f"{case.length:,}", case.gpus]
+    return " | ".join(
+        [*job, split, " / ".join(kinds), optimizer, gibibytes(planned, "peak_bytes"), gibibytes(planned, "host_bytes")]
+    )
+
+
+def longest_length(pptrain: str | Path, case: Case) -> int:
+    """A job that is far too long is told the length that fits."""
+    remedies = plan(pptrain, case._replace(length=1 << 20))["remedies"]
+    return next(int(remedy.split()[-1]) for remedy in remedies if "max_length" in remedy)
+
+
+def longest_row(pptrain: str | Path, case: Case) -> str:
+    length = longest_length(pptrain, case)
+    host = gibibytes(plan(pptrain, case._replace(length=length)), "host_bytes")
+    return " | ".join([case.model, case.gpus, f"{length:,}", host, f"{case.length:,}"])
+
+
+def table(heading: str, rows: list[str]) -> str:
+    rule = "|".join("---" for _ in heading.split("|"))
+    return "\n".join([f"| {heading} |", f"|{rule}|", *(f"| {row} |" for row in rows)]) + "\n"
+
+
+def tables(pptrain: str | Path) -> list[str]:
+    fitting = "Model | Weights, rank | Length | Cards | Stages x replicas | Layers | Optimizer | Peak GiB | Host GiB"
+    return [
+        table(fitting, [fitting_row(pptrain, case) for case in FITTING]),
+        table("Model | Card | Longest | Host GiB | Unsloth", [longest_row(pptrain, case) for case in LONGEST]),
+    ]
+
+
+if __name__ == "__main__":
+    print(*tables(sys.argv[1] if len(sys.argv) > 1 else "build/pptrain"), sep="\n", end="")
