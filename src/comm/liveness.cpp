@@ -43,7 +43,8 @@ std::optional<std::string> Liveness::verdict() const {
     const Activity& activity = ranks_[rank].activity;
     if (all_wait || !activity.waiting) message += fmt::format(" {} was {};", name_of(rank), activity.doing);
   }
-  return message + (all_wait ? " a GPU or a link has stopped" : " raise the limit if that can be so slow");
+  return message + (all_wait ? " a GPU or a link has stopped, or needs a higher limit"
+                             : " raise the limit if that can be so slow");
 }
 
 }  // namespace pptrain

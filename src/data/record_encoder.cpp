@@ -15,6 +15,7 @@ Json parse_record(std::string_view json) {
     if (!record.is_object()) refuse("it is a JSON {}. {}", record.type_name(), record_forms);
     return record;
   } catch (const Json::exception& error) {
+    if (json.starts_with('[')) refuse("it starts a JSON array. Put each record on a line, as `jq -c '.[]'` does");
     // The parser saw one line, so its line number says nothing.
     std::string reason = reason_of(error);
     if (const size_t column = reason.find("column"); column != std::string::npos) reason.erase(0, column);

@@ -195,6 +195,7 @@ void Stage::forward(const Work& work, size_t layers) {
 
   if (range.memory.index == 0) embedding_->look_up(backend_, work.tokens.tokens, input_of(work, 0));
   for (size_t layer = 0; layer < layers; ++layer) {
+    note_progress();
     const Tensor input = input_of(work, layer);
     if (is_offloaded(work, layer) && pass.training)
       shuttles_[layer % 2]->copy(input, work.slot().inputs[layer].top(input.rows));
@@ -219,6 +220,7 @@ void Stage::backward(const Work& work, size_t layers) {
   };
   start_fetching(layers - 1);
   for (size_t layer = layers; layer-- > 0;) {
+    note_progress();
     if (layer > 0) start_fetching(layer - 1);
     if (is_offloaded(work, layer)) shuttles_[layer % 2]->acquire();
     const DecoderLayer& decoder = range.memory.layers[layer];

@@ -19,6 +19,7 @@ GOOD = '{"input_ids": [1, 2, 3]}\n'
     [
         ('{"input_ids": [1, 2', "it is not JSON"),
         ("[1, 2]", "it is a JSON array"),
+        ("[", "it starts a JSON array"),
         ('{"question": "a"}', "no field that pptrain knows"),
         ('{"input_ids": [1, 331]}', "input_ids[1] is 331"),
         ('{"input_ids": [1, "2"]}', 'input_ids[1] is "2"'),
