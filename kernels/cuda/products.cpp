@@ -39,13 +39,13 @@ Owned<cublasLtMatmulDesc_t> describe(const Factor& left, const Factor& right) {
   return {product, LT(cublasLtMatmulDescDestroy)};
 }
 
-Owned<cublasLtMatmulPreference_t> make_preference(uint64_t workspace_bytes) {
+Owned<cublasLtMatmulPreference_t> make_preference(uint64_t most_workspace) {
   cublasLtMatmulPreference_t preference = nullptr;
   check_lt(LT(cublasLtMatmulPreferenceCreate)(&preference));
   const auto set = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
     check_lt(LT(cublasLtMatmulPreferenceSetAttribute)(preference, attribute, &value, sizeof value));
   };
-  set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_bytes);
+  set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, most_workspace);
   // The other ways to split a sum round its parts to bf16.
   set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
   for (const auto side : {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
