@@ -21,4 +21,17 @@ AdapterSpec configured_adapter(const LoraSettings& settings, const ModelSpec& mo
   return adapter;
 }
 
+AdapterSpec inherited_adapter(AdapterSpec stored, const AdapterSpec& configured, const Config& config) {
+  const auto check = [&](const char* key, bool same) {
+    if (same || !config.given.contains(key)) return;
+    refuse("{} differs from that of the adapter in {}. Remove the key, or lora.init_from", key,
+           config.lora.init_from->string());
+  };
+  check("lora.rank", stored.rank == configured.rank);
+  check("lora.targets", stored.targets == configured.targets);
+  if (config.given.contains("lora.alpha")) stored.alpha = configured.alpha;
+  stored.dropout = configured.dropout;
+  return stored;
+}
+
 }  // namespace pptrain

@@ -6,27 +6,11 @@
 #include "pptrain/plan/plan.hpp"
 
 namespace pptrain {
-namespace {
-
-AdapterSpec inherited(AdapterSpec stored, const AdapterSpec& configured, const Config& config) {
-  const auto check = [&](const char* key, bool same) {
-    if (same || !config.given.contains(key)) return;
-    refuse("{} differs from that of the adapter in {}. Remove the key, or lora.init_from", key,
-           config.lora.init_from->string());
-  };
-  check("lora.rank", stored.rank == configured.rank);
-  check("lora.targets", stored.targets == configured.targets);
-  if (config.given.contains("lora.alpha")) stored.alpha = configured.alpha;
-  stored.dropout = configured.dropout;
-  return stored;
-}
-
-}  // namespace
 
 StartingAdapter::StartingAdapter(const World& world, const Config& config, const ModelSpec& model)
     : world_(world), config_(config), model_(model), spec_(configured_adapter(config.lora, model)) {
   if (world.is_root() && config.lora.init_from) {
-    spec_ = inherited(stored_.emplace(*config.lora.init_from, model).spec(), spec_, config);
+    spec_ = inherited_adapter(stored_.emplace(*config.lora.init_from, model).spec(), spec_, config);
   }
   world.broadcast(spec_);
 }

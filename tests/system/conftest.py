@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from harness import Job
@@ -8,6 +10,12 @@ from reference.files import write_jsonl
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     return tiny.write_model(tmp_path_factory.mktemp("model"), shards=3)
+
+
+@pytest.fixture
+def weightless(tmp_path, model):
+    """The model's config alone. What is refused with it is refused before any weights load."""
+    return shutil.copytree(model, tmp_path / "weightless", ignore=shutil.ignore_patterns("model*"))
 
 
 @pytest.fixture

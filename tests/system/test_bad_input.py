@@ -54,11 +54,12 @@ def test_files_as_people_save_them_give_the_same_examples(job, tmp_path):
     assert job.dump(data__path=path, train__max_length=9000) == examples
 
 
-def test_examples_without_targets_are_counted_and_a_set_of_them_is_refused_before_the_weights(job, tmp_path, model):
+def test_examples_without_targets_are_counted_and_a_set_of_them_is_refused_before_the_weights(
+    job, tmp_path, weightless
+):
     empty = {"input_ids": [1, 2, 3], "labels": [1, IGNORED, IGNORED]}
     some = write_jsonl(tmp_path / "some.jsonl", [empty, {"input_ids": [4, 5]}, empty])
     assert "2 of 3 examples left out" in job.run(data__path=some).stderr
-    weightless = shutil.copytree(model, tmp_path / "weightless", ignore=shutil.ignore_patterns("model*"))
     error = job.refusal(ranks=2, model__path=weightless, data__path=write_jsonl(tmp_path / "none.jsonl", [empty]))
     assert "none of its 1 records has a token to train" in error
 
@@ -138,6 +139,7 @@ def test_a_nan_in_the_weights_stops_the_run(job, tmp_path, device):
 def test_a_starting_adapter_must_suit_the_config(job):
     start = job.train() / "adapter"
     assert "lora.rank differs" in job.refusal(lora__init_from=start, lora__rank=8)
+    assert "lora.rank differs" in job.refusal("plan", lora__init_from=start, lora__rank=8)
     settings = start / "adapter_config.json"
     settings.write_text(json.dumps({**json.loads(settings.read_text()), "use_dora": True}))
     assert "use_dora" in job.refusal(lora__init_from=start)

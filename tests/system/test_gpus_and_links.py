@@ -12,12 +12,6 @@ pytestmark = needs_simulator
 SIM = BUILD / "pptrain-sim"
 
 
-@pytest.fixture
-def weightless(job, model, tmp_path):
-    job.settings["model.path"] = shutil.copytree(model, tmp_path / "bare", ignore=shutil.ignore_patterns("model*"))
-    return job
-
-
 @pytest.mark.parametrize(
     ("env", "cause"),
     [
@@ -35,8 +29,8 @@ def weightless(job, model, tmp_path):
         ({"GPUSIM_SKIP_KERNEL": "rotating"}, "gives a wrong result for rotate"),
     ],
 )
-def test_a_gpu_that_cannot_be_used_is_never_replaced_by_the_cpu(weightless, env, cause):
-    error = weightless.refusal(ranks=2, device="cuda", env=env)
+def test_a_gpu_that_cannot_be_used_is_never_replaced_by_the_cpu(job, weightless, env, cause):
+    error = job.refusal(model__path=weightless, ranks=2, device="cuda", env=env)
     assert cause in error and "hardware.device" in error
 
 

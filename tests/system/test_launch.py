@@ -146,9 +146,13 @@ def test_a_terminal_gets_a_bar_and_a_log_gets_plain_lines(job):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_bench_needs_only_the_config_and_traces_the_schedule(job, tmp_path, model, device):
-    bare = shutil.copytree(model, tmp_path / "bare", ignore=shutil.ignore_patterns("model*"))
-    options = {"model__path": bare, "data__path": "absent", "train__max_length": 64, "hardware__micro_batch_tokens": 64}
+def test_bench_needs_only_the_config_and_traces_the_schedule(job, tmp_path, weightless, device):
+    options = {
+        "model__path": weightless,
+        "data__path": "absent",
+        "train__max_length": 64,
+        "hardware__micro_batch_tokens": 64,
+    }
     result = job.run(
         "bench", "--json", "--trace", tmp_path / "trace.json", ranks=2, device=device, hardware__stages=2, **options
     )

@@ -125,7 +125,7 @@ def smallest_limit(job, device, **options):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_the_smallest_plan_runs_and_one_byte_less_is_refused_before_the_weights(job, tmp_path, model, device):
+def test_the_smallest_plan_runs_and_one_byte_less_is_refused_before_the_weights(job, tmp_path, weightless, device):
     data = write_jsonl(tmp_path / "full.jsonl", [{"input_ids": list(range(n, n + 256))} for n in range(8)])
     options = {"data__path": data, "train__max_length": 256, "hardware__stages": 2, "lora__dropout": 0.2}
     roomy = read_metrics(job.train(ranks=2, **options))
@@ -137,9 +137,8 @@ def test_the_smallest_plan_runs_and_one_byte_less_is_refused_before_the_weights(
         wanted = pytest.approx([row[key] for row in roomy], rel=1e-5 if device == "cpu" else 1e-2)
         assert [row[key] for row in read_metrics(job.output)] == wanted
 
-    bare = shutil.copytree(model, tmp_path / "bare", ignore=shutil.ignore_patterns("model*"))
     assert "does not fit" in job.refusal(
-        ranks=2, device=device, model__path=bare, hardware__memory_limit=least - 1, **options
+        ranks=2, device=device, model__path=weightless, hardware__memory_limit=least - 1, **options
     )
 
 

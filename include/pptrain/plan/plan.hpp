@@ -45,6 +45,8 @@ struct Plan {
 
 /// The adapter that [lora] describes, apart from init_from.
 AdapterSpec configured_adapter(const LoraSettings& settings, const ModelSpec& model);
+/// The adapter of lora.init_from, with what the config may change in it.
+AdapterSpec inherited_adapter(AdapterSpec stored, const AdapterSpec& configured, const Config& config);
 
 /// The fastest layout that fits. Refuses a model or settings that no amount of memory would suit.
 Plan find_plan(const PlanRequest& request);
