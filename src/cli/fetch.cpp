@@ -1,7 +1,7 @@
 #include <iostream>
 
 #include "command.hpp"
-#include "pptrain/formats/checkpoint.hpp"
+#include "pptrain/formats/model_weights.hpp"
 
 namespace pptrain {
 namespace {
@@ -11,7 +11,7 @@ void run_fetch_command(const Arguments& arguments) {
   const fs::path config_json = config_json_of(*files);
   read_model_spec(config_json);  // an unsupported model is refused before its weights are downloaded
   for (const char* name : tokenizer_file_names) files->find(name);
-  Checkpoint(*files).open_all_shards();
+  ModelWeights(*files).open_all_shards();
   std::cout << config_json.parent_path().string() << '\n';
 }
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "pptrain/core/activity.hpp"
+#include "pptrain/core/digest.hpp"
 #include "pptrain/core/error.hpp"
 #include "pptrain/core/log.hpp"
 #include "pptrain/data/steps.hpp"
@@ -103,6 +104,15 @@ std::vector<bool> choose_held_out(const DataSource& source, int64_t count, Rando
   return held_out;
 }
 
+std::string digest_of(const Examples& examples) {
+  Digest digest;
+  for (int64_t i = 0; i < examples.size(); ++i) {
+    const ExampleView example = examples[i];
+    digest.add_number(example.length()).add(std::as_bytes(example.tokens)).add(std::as_bytes(example.labels));
+  }
+  return digest.hex();
+}
+
 void append(ExampleView example, Examples& examples) {
   example.id = examples.size();
   examples.add(example);
@@ -122,11 +132,15 @@ Dataset load_dataset(const Config& config, ModelFiles& model, int vocabulary) {
   };
   for (const DataSource& source : config.data) {
     const Examples examples = read(source);
+    const std::string table = fmt::format("data.{}", &source - config.data.data());
+    dataset.identity[table] = digest_of(examples);
+    dataset.identity[table + ".eval_fraction"] = fmt::format("{}", source.eval_fraction);
     const auto held_out = choose_held_out(source, examples.size(), random_key(config.train.seed, "held out"));
     for (int64_t i = 0; i < examples.size(); ++i) append(examples[i], held_out[i] ? dataset.eval : dataset.train);
   }
   for (const DataSource& source : config.eval_data) {
     const Examples examples = read(source);
+    dataset.identity[fmt::format("eval_data.{}", &source - config.eval_data.data())] = digest_of(examples);
     for (int64_t i = 0; i < examples.size(); ++i) append(examples[i], dataset.eval);
   }
   return dataset;

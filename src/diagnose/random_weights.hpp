@@ -1,6 +1,6 @@
 #pragma once
 
-#include "pptrain/formats/checkpoint.hpp"
+#include "pptrain/formats/model_weights.hpp"
 
 namespace pptrain {
 

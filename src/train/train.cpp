@@ -49,12 +49,12 @@ class Trainer {
   void load() {
     make_plan(request());  // a job that cannot fit is refused before any weights are downloaded
     note_progress("opening the model's weights");
-    Checkpoint checkpoint(*files_);
-    checkpoint.check_all_used(model_.spec);
-    if (world_.is_root()) model_.spec.stored_type = checkpoint.stored_type(model_.spec);
+    ModelWeights weights(*files_);
+    weights.check_all_used(model_.spec);
+    if (world_.is_root()) model_.spec.stored_type = weights.stored_type(model_.spec);
     world_.broadcast(model_.spec.stored_type);
     layout_ = settle_plan(world_, request(), device_).layout;
-    stage_.emplace(model_, layout_, world_.rank(), *device_.backend, *device_.transport).load(checkpoint);
+    stage_.emplace(model_, layout_, world_.rank(), *device_.backend, *device_.transport).load(weights);
     note_progress("waiting for the other ranks to load");
     start_.write_to(*stage_, *device_.backend, layout_);
     world_.barrier();

@@ -3,11 +3,10 @@
 #include <array>
 #include <map>
 #include <optional>
-
 #include <string>
 #include <vector>
 
-#include "pptrain/core/files.hpp"
+#include "pptrain/config/data_source.hpp"
 #include "pptrain/core/layout.hpp"
 
 namespace pptrain {
@@ -26,11 +25,6 @@ struct LoraSettings {
   double dropout{};
   std::optional<std::vector<std::string>> targets;  ///< empty for "all"
   std::optional<fs::path> init_from;
-};
-
-struct DataSource {
-  fs::path path;
-  double eval_fraction{};
 };
 
 struct TrainSettings {

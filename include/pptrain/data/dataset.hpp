@@ -20,6 +20,9 @@ struct Dataset {
   Examples train;
   Examples eval;
   std::vector<FileReport> files;
+  /// By table, as in "data.0": what a resumed run must find unchanged. Checkpoints store it, so the same examples must
+  /// give the same text in every later version.
+  std::map<std::string, std::string> identity;
 
   std::string summary() const;
 };

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "pptrain/core/backend.hpp"
-#include "pptrain/formats/checkpoint.hpp"
+#include "pptrain/formats/model_weights.hpp"
 
 namespace pptrain {
 

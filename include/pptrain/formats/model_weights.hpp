@@ -21,9 +21,9 @@ class WeightSource {
 };
 
 /// A model's safetensors shards. A shard is opened, and downloaded, only when a tensor in it is asked for.
-class Checkpoint final : public WeightSource {
+class ModelWeights final : public WeightSource {
  public:
-  explicit Checkpoint(ModelFiles& files);
+  explicit ModelWeights(ModelFiles& files);
 
   bool has(const std::string& name) const override { return shard_of_.contains(name); }
   StoredMatrix matrix(const std::string& name, int64_t rows, int64_t columns) override;

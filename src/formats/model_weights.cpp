@@ -1,4 +1,4 @@
-#include "pptrain/formats/checkpoint.hpp"
+#include "pptrain/formats/model_weights.hpp"
 
 #include "pptrain/formats/json.hpp"
 
@@ -19,7 +19,7 @@ std::map<std::string, std::string> read_index(const Json& index) {
 
 }  // namespace
 
-Checkpoint::Checkpoint(ModelFiles& files) : files_(files) {
+ModelWeights::ModelWeights(ModelFiles& files) : files_(files) {
   // Like transformers, prefer the single file: an index beside it is left over from an earlier save.
   const auto index = files.find_local(single_file) ? std::nullopt : files.find(index_file);
   if (index) {
@@ -29,30 +29,30 @@ Checkpoint::Checkpoint(ModelFiles& files) : files_(files) {
   }
 }
 
-const SafetensorsReader& Checkpoint::open(const std::string& shard) {
+const SafetensorsReader& ModelWeights::open(const std::string& shard) {
   if (!shards_.contains(shard)) {
     shards_.emplace(shard, files_.require(shard, "pptrain needs all its weights, in the safetensors format"));
   }
   return shards_.at(shard);
 }
 
-void Checkpoint::open_all_shards() {
+void ModelWeights::open_all_shards() {
   for (const auto& [tensor, shard] : shard_of_) open(shard);
 }
 
-StoredMatrix Checkpoint::matrix(const std::string& name, int64_t rows, int64_t columns) {
+StoredMatrix ModelWeights::matrix(const std::string& name, int64_t rows, int64_t columns) {
   if (!has(name)) {
     refuse("the model {} has no tensor {}. Check that its config.json belongs to its weights", files_.name(), name);
   }
   return open(shard_of_.at(name)).matrix(name, rows, columns, "config.json");
 }
 
-DType Checkpoint::stored_type(const ModelSpec& spec) {
+DType ModelWeights::stored_type(const ModelSpec& spec) {
   const Projection first = spec.projections().front();
   return matrix(first.path(0) + ".weight", first.outputs, first.inputs).type;
 }
 
-void Checkpoint::check_all_used(const ModelSpec& spec) const {
+void ModelWeights::check_all_used(const ModelSpec& spec) const {
   std::set<std::string> used{tensor_names::embedding, tensor_names::final_norm, tensor_names::head};
   for (int layer = 0; layer < spec.layers; ++layer) {
     used.insert({tensor_names::attention_norm(layer), tensor_names::mlp_norm(layer)});
