@@ -9,3 +9,7 @@ target_link_libraries(pptrain-tests PRIVATE test_main ${pptrain_libraries} ${dev
 if(with_cuda)
   add_subdirectory(gpusim)
 endif()
+
+add_library(disk-faults MODULE disk_faults.cpp)
+set_target_properties(disk-faults PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+target_link_libraries(disk-faults PRIVATE ${CMAKE_DL_LIBS})

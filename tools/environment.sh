@@ -6,10 +6,9 @@
 #   PPTRAIN_CACHE      where conda-forge environments go; ~/.cache/pptrain
 #   PPTRAIN_BUILD      the build folder; build
 
-root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+# shellcheck source=launch/common.sh
+source "$(dirname "${BASH_SOURCE[0]}")/../launch/common.sh"
 cache=${PPTRAIN_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/pptrain}
-# shellcheck disable=SC2034  # for the scripts that source this
-build=${PPTRAIN_BUILD:-$root/build}
 
 debian_packages=(g++ cmake ninja-build pkgconf ca-certificates python3 python3-jinja2 doctest-dev libboost-context-dev
   libboost-program-options-dev libcurl4-openssl-dev libdnnl-dev libeigen3-dev libfmt-dev libhdf5-dev libpcre2-dev
@@ -18,13 +17,6 @@ debian_packages=(g++ cmake ninja-build pkgconf ca-certificates python3 python3-j
 conda_packages=(gxx=12 gcc=12 cmake ninja pkg-config python jinja2 doctest libboost-devel libcurl "onednn=*=omp*" eigen
   fmt "hdf5=*=nompi*" pcre2 openssl tomlplusplus xxhash nlohmann_json)
 conda_cuda_packages=(cuda-version=12.9 cuda-nvcc cuda-cudart-dev cuda-nvtx-dev libcublas-dev nccl)
-
-has() { command -v "$1" >/dev/null; }
-
-die() {
-  echo "$(basename "$0"): $*" >&2
-  exit 2
-}
 
 can_use_apt() { [[ $EUID == 0 ]] && has apt-get; }
 
@@ -71,14 +63,6 @@ conda_environment() {
     touch "$folder/.complete"
   fi
   echo "$folder"
-}
-
-gpu_count() {
-  if [[ -v CUDA_VISIBLE_DEVICES ]]; then
-    tr ',' '\n' <<<"$CUDA_VISIBLE_DEVICES" | grep -c '^[0-9GM]' || true
-  else
-    nvidia-smi -L 2>/dev/null | grep -c '^GPU' || true
-  fi
 }
 
 # Also finds a card whose driver is missing.

@@ -28,6 +28,11 @@ std::optional<std::string> Liveness::silence_of(int rank, double grace_seconds) 
       name_of(rank), timeout_seconds_, ranks_[rank].activity.doing);
 }
 
+std::optional<std::string> Liveness::absence_of(int rank, double seconds) const {
+  if (ranks_[rank].silent_seconds <= seconds) return std::nullopt;
+  return fmt::format("{} does not answer, and may have died; it was {}", name_of(rank), ranks_[rank].activity.doing);
+}
+
 std::optional<std::string> Liveness::verdict() const {
   const int count = static_cast<int>(ranks_.size());
   for (int rank = 0; rank < count; ++rank) {

@@ -19,6 +19,7 @@ class Liveness {
   /// "rank 2 on node7"
   std::string name_of(int rank) const;
   std::optional<std::string> silence_of(int rank, double grace_seconds = 0) const;
+  std::optional<std::string> absence_of(int rank, double seconds) const;
   /// A rank that waits is fine as long as any other gets work done.
   std::optional<std::string> verdict() const;
 

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "pptrain/core/log.hpp"
+#include "pptrain/core/stop.hpp"
 #include "pptrain/core/system.hpp"
 
 namespace pptrain {
@@ -15,11 +16,14 @@ namespace {
 constexpr std::chrono::milliseconds between_looks{10};
 constexpr double own_failure_first = 0.25;  // rank 0 may be about to fail in the same way, and needs no rank's name
 constexpr double root_answers_within = 5;
+constexpr double between_heartbeats = 0.1;
+constexpr double missing_after = 0.6;
 
 }  // namespace
 
-Watchdog::Watchdog(double timeout_seconds)
+Watchdog::Watchdog(double timeout_seconds, bool will_connect)
     : timeout_seconds_(timeout_seconds),
+      will_connect_(will_connect),
       liveness_({host_name()}, timeout_seconds),
       thread_([this](const std::stop_token& stop) { watch(stop); }) {}
 
@@ -48,9 +52,11 @@ void Watchdog::connect(int rank, const std::vector<std::string>& hosts) {
 void Watchdog::end_job(int status, const std::string& message) {
   {
     const std::lock_guard lock(mutex_);
+    // The signal also reaches child processes, whose end is then no error.
+    if (rank_ == 0 && must_stop_at_once()) exit_all(stopped_status, std::string(nothing_to_save));
     if (rank_ == 0) exit_all(status, message);
     failure_ = {status, liveness_.name_of(rank_) + ": " + message, root_answers_within};
-    post(0, {Kind::failure, false, status, 0}, failure_->message);
+    post(0, {Kind::failure, false, false, status, 0}, failure_->message);
   }
   for (;;) pause();
 }
@@ -75,9 +81,13 @@ void Watchdog::look_around(double seconds) {
   liveness_.report(rank_, activity);
   if (line_) exchange_letters();
   since_heartbeat_ += seconds;
-  if (since_heartbeat_ > std::min(0.5, timeout_seconds_ / 10)) {
+  if (since_heartbeat_ > std::min(between_heartbeats, timeout_seconds_ / 10)) {
     since_heartbeat_ = 0;
-    post_to_partners({Kind::heartbeat, activity.waiting, 0, activity.progress}, activity.doing);
+    post_to_partners({Kind::heartbeat, activity.waiting, stop_requested(), 0, activity.progress}, activity.doing);
+  }
+  if (stop_requested()) report_missing_ranks();
+  if (must_stop_at_once() && rank_ == 0 && (line_ || !will_connect_)) {
+    exit_all(stopped_status, std::string(nothing_to_save));
   }
   if (failure_) {
     failure_->print_after -= seconds;
@@ -87,6 +97,16 @@ void Watchdog::look_around(double seconds) {
   // Rank 1 speaks for a silent rank 0; the others give it time to.
   const auto hang = rank_ == 0 ? liveness_.verdict() : liveness_.silence_of(0, rank_ == 1 ? 0 : root_answers_within);
   if (hang) exit_all(1, *hang);
+}
+
+/// When a rank dies, the launcher signals the others, and kills them long before the timeout could name it.
+void Watchdog::report_missing_ranks() {
+  const int watched = rank_ == 0 ? size_ : 1;
+  for (int rank = 0; rank < watched && rank_ <= 1 && !reported_missing_; ++rank) {
+    const auto missing = liveness_.absence_of(rank, missing_after);
+    if (missing) log("pptrain: warning: {}", *missing);
+    reported_missing_ = missing.has_value();
+  }
 }
 
 void Watchdog::post(int to_rank, const Header& header, const std::string& text) {
@@ -117,14 +137,15 @@ void Watchdog::exchange_letters() {
     std::memcpy(&header, bytes.data(), sizeof header);
     const std::string text = bytes.substr(sizeof header);
     if (header.kind == Kind::exit) _exit(header.status);
+    if (header.stopping) request_stop();
     if (header.kind == Kind::heartbeat) liveness_.report(envelope.MPI_SOURCE, {header.progress, header.waiting, text});
     if (header.kind == Kind::failure && !failure_) failure_ = {header.status, text, own_failure_first};
   }
 }
 
 void Watchdog::exit_all(int status, const std::string& message) {
-  log("pptrain: error: {}", message);
-  post_to_partners({Kind::exit, false, status, 0}, "");
+  log("pptrain: {}: {}", status == stopped_status ? "stopped by a signal" : "error", message);
+  post_to_partners({Kind::exit, false, false, status, 0}, "");
   const Stopwatch clock;
   for (Letter& letter : outbox_) {
     for (int done = 0; done == 0 && clock.seconds() < 0.5; std::this_thread::yield()) {

@@ -11,9 +11,10 @@ namespace pptrain {
 
 /// A thread that ends the job when any rank fails or hangs. It does not depend on the main thread, so it also works
 /// when that is stuck inside a driver. Ranks report to rank 0, which prints the one message and tells all to exit.
+/// It also spreads a request to stop.
 class Watchdog {
  public:
-  explicit Watchdog(double timeout_seconds);
+  Watchdog(double timeout_seconds, bool will_connect);
   /// All ranks must destroy theirs together.
   ~Watchdog();
 
@@ -26,6 +27,7 @@ class Watchdog {
   struct Header {
     Kind kind;
     bool waiting;
+    bool stopping;
     int status;
     uint64_t progress;
   };
@@ -41,12 +43,15 @@ class Watchdog {
 
   void watch(const std::stop_token& stop);
   void look_around(double seconds);
+  void report_missing_ranks();
   void post(int to_rank, const Header& header, const std::string& text);
   void post_to_partners(const Header& header, const std::string& text);
   void exchange_letters();
   [[noreturn]] void exit_all(int status, const std::string& message);
 
   double timeout_seconds_;
+  bool will_connect_;
+  bool reported_missing_ = false;
   std::mutex mutex_;
   int rank_ = 0;
   int size_ = 1;

@@ -22,7 +22,8 @@ std::string mpi_version() {
   return text.substr(0, std::min<size_t>(length, text.find_first_of(",\n")));
 }
 
-World::World(double timeout_seconds) : hosts_{host_name()}, watchdog_(std::make_unique<Watchdog>(timeout_seconds)) {
+World::World(double timeout_seconds)
+    : hosts_{host_name()}, watchdog_(std::make_unique<Watchdog>(timeout_seconds, has_launcher())) {
   if (!has_launcher()) return;
   guard([&] {
     note_progress("starting MPI");
@@ -90,12 +91,13 @@ std::vector<std::string> World::all_gather(const std::string& text) const {
   return texts;
 }
 
-void World::send(std::span<const float> values, int to_rank) const {
-  run_mpi(MPI_Isend, values.data(), static_cast<int>(values.size()), MPI_FLOAT, to_rank, 0, control_->get());
-}
-
-void World::receive(std::span<float> values, int from_rank) const {
-  run_mpi(MPI_Irecv, values.data(), static_cast<int>(values.size()), MPI_FLOAT, from_rank, 0, control_->get());
+void World::hand_over(std::vector<float>& values, int64_t count, int from_rank, int to_rank) const {
+  if (from_rank == to_rank) return;
+  if (rank_ == from_rank)
+    run_mpi(MPI_Isend, values.data(), static_cast<int>(count), MPI_FLOAT, to_rank, 0, control_->get());
+  if (rank_ != to_rank) return;
+  values.resize(count);
+  run_mpi(MPI_Irecv, values.data(), static_cast<int>(count), MPI_FLOAT, from_rank, 0, control_->get());
 }
 
 void World::broadcast_bytes(std::span<std::byte> bytes) const {

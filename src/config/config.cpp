@@ -79,6 +79,10 @@ void apply_override(const std::string& setting, WrittenValues& values) {
   merge(read_setting(key, setting.substr(equals + 1), "--set"), values);
 }
 
+Value default_of(const std::string& name, std::string_view fallback) {
+  return read_setting(name, std::string(fallback), "default").at(name);
+}
+
 /// Takes the values of `keys` out of `values`, with defaults for the others.
 template <class Target>
 Target take(std::span<const Key<Target>> keys, const std::string& prefix, WrittenValues& values) {
@@ -88,7 +92,7 @@ Target take(std::span<const Key<Target>> keys, const std::string& prefix, Writte
     if (const auto written = values.extract(name)) {
       key.read(target, written.mapped());
     } else if (!key.fallback.empty()) {
-      key.read(target, read_setting(name, std::string(key.fallback), "default").at(name));
+      key.read(target, default_of(name, key.fallback));
     }
   }
   return target;
@@ -122,6 +126,26 @@ void check_complete(const Config& config, const std::string& file) {
   }
 }
 
+std::string one_spelling(const Value& value) {
+  if (value.kind == Value::Kind::integer && std::abs(value.number) >= 0x1p53) return std::to_string(value.whole);
+  if (value.kind == Value::Kind::integer || value.kind == Value::Kind::real) return fmt::format("{}", value.number);
+  if (value.kind != Value::Kind::list) return value.spelling;
+  std::string items;
+  for (const Value& item : value.items) items += (items.empty() ? "" : ", ") + one_spelling(item);
+  return "[" + items + "]";
+}
+
+std::map<std::string, std::string> settle(const WrittenValues& values) {
+  std::map<std::string, std::string> settled;
+  for (const Key<Config>& key : config_keys()) {
+    const std::string name(key.name);
+    if (values.contains(name) || !key.fallback.empty()) {
+      settled[name] = one_spelling(values.contains(name) ? values.at(name) : default_of(name, key.fallback));
+    }
+  }
+  return settled;
+}
+
 Config build(const WrittenValues& from_file, const std::vector<std::string>& overrides) {
   WrittenValues values;
   merge(from_file, values);
@@ -129,7 +153,9 @@ Config build(const WrittenValues& from_file, const std::vector<std::string>& ove
 
   decltype(Config::given) given;
   for (const auto& [name, value] : values) given[name] = value.spelling;
+  auto settled = settle(values);
   Config config = take(config_keys(), "", values);
+  config.settled = std::move(settled);
   config.given = std::move(given);
   config.data = take_sources("data", values);
   config.eval_data = take_sources("eval_data", values);

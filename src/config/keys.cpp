@@ -32,10 +32,10 @@ void read_memory_limits(Config& config, const Value& value) {
 
 std::span<const Key<Config>> config_keys() {
   static const std::vector<Key<Config>> keys{
-      {"output_dir", "", "Required. The folder for the adapter and the metrics.",
+      {"output_dir", "", "Required. The folder for the adapter, the metrics and the checkpoints.",
        [](Config& c, const Value& v) { c.output_dir = v.path(); }},
 
-      {"model.path", "", "Required. A Hugging Face checkpoint: a folder or a Hub id.",
+      {"model.path", "", "Required. A Hugging Face checkpoint: a folder, a Hub id, or `ID@COMMIT`.",
        [](Config& c, const Value& v) { c.model.path = v.path(); }},
       {"model.quantization", R"("nf4")", "How the layers' linear weights are stored: `nf4`, `int8` or `none`.",
        [](Config& c, const Value& v) {
@@ -108,6 +108,19 @@ std::span<const Key<Config>> config_keys() {
        [](Config& c, const Value& v) { c.optimizer.weight_decay = v.not_negative(); }},
       {"optimizer.clip_norm", "1.0", "The largest gradient norm, over all stages together. 0 turns clipping off.",
        [](Config& c, const Value& v) { c.optimizer.clip_norm = v.not_negative(); }},
+
+      {"checkpoint.every_minutes", "15", "Minutes between [checkpoints](checkpoints.md).",
+       [](Config& c, const Value& v) { c.checkpoint.every_minutes = v.positive(); }},
+      {"checkpoint.every_steps", "", "Also saves at each multiple of this step.",
+       [](Config& c, const Value& v) { c.checkpoint.every_steps = v.integer(1); }},
+      {"checkpoint.keep", "2", "How many of the newest checkpoints stay.",
+       [](Config& c, const Value& v) { c.checkpoint.keep = v.integer(1); }},
+      {"checkpoint.copy_command", "", "A shell command that copies each finished checkpoint off the machine.",
+       [](Config& c, const Value& v) { c.checkpoint.copy_command = v.text(); }},
+      {"checkpoint.fetch_command", "", "A shell command that brings the checkpoints back at start-up.",
+       [](Config& c, const Value& v) { c.checkpoint.fetch_command = v.text(); }},
+      {"checkpoint.command_minutes", "60", "Either command counts as failed after this long.",
+       [](Config& c, const Value& v) { c.checkpoint.command_minutes = v.positive(); }},
 
       {"hardware.device", R"("cuda")",
        "`cuda`, `cpu` or `auto`, which takes the CPU only on a machine that has no NVIDIA GPU at all.",

@@ -17,10 +17,9 @@ namespace {
   refuse("cannot read {}: {}. Check the path and its permissions", path.string(), std::strerror(errno));
 }
 
-[[noreturn]] void fail_writing(const fs::path& path) {
-  fail("cannot write {}: {}. Check the disk's free space and the folder's permissions", path.string(),
-       std::strerror(errno));
-}
+[[noreturn]] void fail_writing(const fs::path& path) { pptrain::fail_writing(path, std::strerror(errno)); }
+
+void sync_folder_of(const fs::path& path) { File(fs::absolute(path).parent_path(), File::Mode::read).sync(); }
 
 int flags_of(File::Mode mode) {
   if (mode == File::Mode::read) return O_RDONLY;
@@ -28,6 +27,15 @@ int flags_of(File::Mode mode) {
 }
 
 }  // namespace
+
+void fail_writing(const fs::path& path, std::string_view reason) {
+  fail("cannot write {}: {}. Check the disk's free space and the folder's permissions", path.string(), reason);
+}
+
+TemporaryPath::~TemporaryPath() {
+  std::error_code left_for_next_time;
+  fs::remove_all(path_, left_for_next_time);
+}
 
 File::File(fs::path path, Mode mode)
     : path_(std::move(path)), descriptor_(open(path_.c_str(), flags_of(mode) | O_CLOEXEC, 0666)) {
@@ -66,9 +74,9 @@ void File::sync() {
   if (fsync(descriptor_) != 0 && errno != EINVAL) fail_writing(path_);
 }
 
-bool File::try_lock() {
-  // Cluster file systems that have no locks give other errors, and must still be usable.
-  return flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
+File::Lock File::try_lock() {
+  if (flock(descriptor_, LOCK_EX | LOCK_NB) == 0) return Lock::taken;
+  return errno == EWOULDBLOCK ? Lock::held_by_another : Lock::unsupported;
 }
 
 std::string read_file(const fs::path& path) {
@@ -88,7 +96,19 @@ void write_file(const fs::path& path, std::string_view content) {
 
 void rename_durably(const fs::path& from, const fs::path& to) {
   if (std::rename(from.c_str(), to.c_str()) != 0) fail_writing(to);
-  File(fs::absolute(to).parent_path(), File::Mode::read).sync();
+  sync_folder_of(to);
+}
+
+void replace_file(const fs::path& path, std::string_view content, std::string_view suffix) {
+  const TemporaryPath partial(fmt::format("{}.{}", path.string(), suffix));
+  write_file(partial.get(), content);
+  rename_durably(partial.get(), path);
+}
+
+void make_folder(const fs::path& path) {
+  std::error_code error;
+  if (fs::create_directories(path, error)) sync_folder_of(path);
+  if (error) fail_writing(path, error.message());
 }
 
 }  // namespace pptrain

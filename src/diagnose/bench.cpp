@@ -127,7 +127,7 @@ BenchReport measure(World& world, const Config& config, Device& device) {
     stage.load(weights);
     for (const AdapterTensor& tensor : adapter_tensors(spec, model.adapter)) {
       if (plan.layout.stage_of_layer(tensor.layer) == own_stage)
-        stage.adapters().write(backend, tensor.shape, initial_values(tensor, 0));
+        stage.adapters().write(backend, &TrainedState::master, tensor.shape, initial_values(tensor, 0));
     }
     StepTimer timer(world, backend, stage, plan.layout, batch);
     timer.step();  // touches all memory, and warms the clocks

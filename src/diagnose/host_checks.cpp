@@ -57,7 +57,10 @@ void check_launch(const World& world, const Config& config) {
            world.hosts()[odd]);
   }
   std::string settings;
-  for (const auto& [key, value] : config.given) settings += fmt::format("{} = {}\n", key, value);
+  for (const auto& [key, value] : config.given) {
+    // Only rank 0 runs the commands, and they may hold secrets.
+    if (!key.ends_with("_command")) settings += fmt::format("{} = {}\n", key, value);
+  }
   const std::vector<std::string> all = world.all_gather(settings);
   if (const int odd = first_to_differ(all)) {
     std::vector<std::string> differences;

@@ -30,11 +30,6 @@ AdapterSpec to_adapter_spec(const Json& config) {
 }
 
 std::string config_text(const std::string& base, const ModelSpec& model, const AdapterSpec& adapter) {
-  const std::vector<Projection> projections = model.projections();
-  Json targets = Json::array();
-  for (size_t i = 0; i < projections.size(); ++i) {
-    if (adapter.targets[i]) targets.push_back(projections[i].name);
-  }
   const bool whole_alpha = adapter.alpha == std::floor(adapter.alpha);  // some readers want an integer
   const Json config{{"peft_type", "LORA"},
                     {"task_type", "CAUSAL_LM"},
@@ -42,14 +37,32 @@ std::string config_text(const std::string& base, const ModelSpec& model, const A
                     {"r", adapter.rank},
                     {"lora_alpha", whole_alpha ? Json(std::llround(adapter.alpha)) : Json(adapter.alpha)},
                     {"lora_dropout", adapter.dropout},
-                    {"target_modules", targets},
+                    {"target_modules", target_names(model, adapter)},
                     {"bias", "none"},
                     {"fan_in_fan_out", false},
                     {"inference_mode", true}};
   return config.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
+std::optional<int64_t> step_of_adapter(const fs::path& folder) {
+  try {
+    if (fs::exists(folder / config_name))
+      return std::stoll(SafetensorsReader(folder / weights_name).notes().at("step"));
+  } catch (const std::exception&) {  // missing, cut short, or not ours
+  }
+  return std::nullopt;
+}
+
 }  // namespace
+
+std::vector<std::string_view> target_names(const ModelSpec& model, const AdapterSpec& adapter) {
+  const std::vector<Projection> projections = model.projections();
+  std::vector<std::string_view> names;
+  for (size_t i = 0; i < projections.size(); ++i) {
+    if (adapter.targets[i]) names.push_back(projections[i].name);
+  }
+  return names;
+}
 
 std::string adapter_tensor_name(const Projection& projection, int layer, LoraFactor factor) {
   return fmt::format("base_model.model.{}.lora_{}.weight", projection.path(layer), factor == LoraFactor::a ? 'A' : 'B');
@@ -95,17 +108,18 @@ StoredMatrix AdapterReader::stored(const AdapterTensor& tensor) const {
 }
 
 void write_adapter(const fs::path& folder, ModelFiles& base, const ModelSpec& model, const AdapterSpec& adapter,
-                   const std::function<std::vector<float>(const AdapterTensor&)>& values_of) {
-  const fs::path partial = folder.string() + ".partial";
-  fs::remove_all(partial);
-  fs::create_directory(partial);
+                   int64_t step, const std::function<std::vector<float>(const AdapterTensor&)>& values_of) {
+  const TemporaryPath temporary(folder.string() + ".partial");
+  if (step_of_adapter(folder) == step) return;
+  const fs::path& partial = temporary.get();
+  make_folder(partial);
 
   const std::vector<AdapterTensor> tensors = adapter_tensors(model, adapter);
   std::vector<MatrixShape> shapes;
   shapes.reserve(tensors.size());
   for (const AdapterTensor& tensor : tensors) shapes.push_back(tensor.shape);
   File weights(partial / weights_name, File::Mode::replace);
-  weights.write(safetensors_header(shapes));
+  weights.write(safetensors_header(shapes, {{"step", std::to_string(step)}}));
   for (const AdapterTensor& tensor : tensors) {
     const std::vector<float> values = values_of(tensor);
     weights.write(std::as_bytes(std::span(values)));
@@ -117,7 +131,12 @@ void write_adapter(const fs::path& folder, ModelFiles& base, const ModelSpec& mo
     if (const auto source = base.find_local(name)) write_file(partial / name, read_file(*source));
   }
   File(partial, File::Mode::read).sync();
-  rename_durably(partial, folder);
+  if (!fs::exists(folder)) return rename_durably(partial, folder);
+  // NFS cannot swap folders. Within a run only the weights differ, so their rename is the one stroke.
+  for (const fs::path& file : std::vector<fs::path>(fs::directory_iterator(partial), {})) {
+    if (file.filename() != weights_name) rename_durably(file, folder / file.filename());
+  }
+  rename_durably(partial / weights_name, folder / weights_name);
 }
 
 }  // namespace pptrain

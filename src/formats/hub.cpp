@@ -42,21 +42,13 @@ bool is_hash(const std::string& text) {
   return !text.empty() && text.find_first_not_of("0123456789abcdef-") == std::string::npos;
 }
 
-/// Other processes see the old content or the new, never a part.
-void publish(const fs::path& path, std::string_view content) {
-  fs::create_directories(path.parent_path());
-  const fs::path temporary = fmt::format("{}.{}.{}", path.string(), host_name(), getpid());
-  write_file(temporary, content);
-  rename_durably(temporary, path);
-}
-
 class HubModel final : public ModelFiles {
  public:
-  explicit HubModel(const std::string& id)
+  HubModel(const std::string& id, const std::optional<std::string>& commit)
       : ModelFiles(id),
         cache_(environment("HF_HUB_CACHE").value_or(hub_home() / "hub")),
         folder_("models--" + std::string(id).replace(id.find('/'), 1, "--")),
-        commit_(first_word_in(cache_ / folder_ / "refs/main").value_or("")) {
+        commit_(commit.value_or(first_word_in(cache_ / folder_ / "refs/main").value_or(""))) {
     endpoint_.erase(endpoint_.find_last_not_of('/') + 1);
   }
 
@@ -112,6 +104,9 @@ class HubModel final : public ModelFiles {
         fmt::format("{}/{}/resolve/{}/{}", endpoint_, name(), commit_.empty() ? "main" : commit_, url_escape(file)),
         token_};
     const HttpResponse response = describe(request);
+    if (response.header("x-error-code") == "RevisionNotFound") {
+      refuse("model.path: {} has no commit {}. Check the hash", name(), commit_);
+    }
     if (response.status == 404 && !commit_.empty()) {
       std::error_code read_only_cache;  // the note only saves a request next time
       fs::create_directories(in_commit(".no_exist", file).parent_path(), read_only_cache);
@@ -132,7 +127,10 @@ class HubModel final : public ModelFiles {
     // Only large files are named by their SHA-256.
     store_blob(etag, {request, file, std::stoll(size), etag.size() == 64 ? std::optional(etag) : std::nullopt});
 
-    if (commit_.empty()) publish(cache_ / folder_ / "refs/main", commit);
+    if (commit_.empty()) {
+      make_folder(cache_ / folder_ / "refs");
+      replace_file(cache_ / folder_ / "refs/main", commit, fmt::format("{}.{}", host_name(), getpid()));
+    }
     commit_ = commit;
     const fs::path link = in_commit("snapshots", file);
     fs::create_directories(link.parent_path());
@@ -150,7 +148,8 @@ class HubModel final : public ModelFiles {
     fs::create_directories(locks);
     File lock(locks / (etag + ".lock"), File::Mode::append);
     note_progress("waiting for another process's download of " + file.title);
-    for (uintmax_t seen = 0; !lock.try_lock(); std::this_thread::sleep_for(std::chrono::milliseconds(50))) {
+    for (uintmax_t seen = 0; lock.try_lock() == File::Lock::held_by_another;
+         std::this_thread::sleep_for(std::chrono::milliseconds(50))) {
       std::error_code absent;
       const uintmax_t size = fs::file_size(blob.string() + ".incomplete", absent);
       if (std::exchange(seen, size) != size) note_progress();
@@ -175,6 +174,13 @@ bool is_hub_id(const std::string& text) {
          text.back() != '/' && text.find("..") == std::string::npos;
 }
 
-std::unique_ptr<ModelFiles> open_hub_model(const std::string& id) { return std::make_unique<HubModel>(id); }
+std::unique_ptr<ModelFiles> open_hub_model(const std::string& path) {
+  const size_t at = path.find('@');
+  if (at == std::string::npos) return std::make_unique<HubModel>(path, std::nullopt);
+  const std::string commit = path.substr(at + 1);
+  if (commit.size() != 40 || !is_hash(commit))
+    refuse("model.path: after @ must stand a commit's full hash, of 40 digits");
+  return std::make_unique<HubModel>(path.substr(0, at), commit);
+}
 
 }  // namespace pptrain

@@ -27,7 +27,8 @@ fs::path ModelFiles::require(const std::string& file, std::string_view remedy) {
 std::unique_ptr<ModelFiles> open_model(const std::string& path) {
   if (fs::is_directory(path)) return std::make_unique<Folder>(path);
   if (fs::exists(path)) refuse("model.path: {} is a file. Name the folder that holds config.json", path);
-  if (!is_hub_id(path)) refuse("model.path: there is no folder {}, and it is no Hub id of the form owner/name", path);
+  if (!is_hub_id(path.substr(0, path.find('@'))))
+    refuse("model.path: there is no folder {}, and it is no Hub id of the form owner/name", path);
   return open_hub_model(path);
 }
 

@@ -45,6 +45,9 @@ SafetensorsReader::SafetensorsReader(const fs::path& path) : file_(path, File::M
   const int64_t start = length_bytes + std::ssize(header);
   try {
     const Json tensors = parse_json(header);
+    for (const auto& [name, note] : field(tensors, "__metadata__").items()) {
+      if (note.is_string()) notes_[name] = note;
+    }
     for (const auto& [name, entry] : tensors.items()) {
       if (name == "__metadata__") continue;
       const auto [begin, end] = entry.at("data_offsets").get<std::pair<int64_t, int64_t>>();
@@ -89,8 +92,9 @@ StoredMatrix SafetensorsReader::matrix(const std::string& name, int64_t rows, in
   return matrix;
 }
 
-std::string safetensors_header(const std::vector<MatrixShape>& matrices) {
-  Json tensors{{"__metadata__", {{"format", "pt"}}}};
+std::string safetensors_header(const std::vector<MatrixShape>& matrices, Notes notes) {
+  notes["format"] = "pt";
+  Json tensors{{"__metadata__", notes}};
   int64_t end = 0;
   for (const auto& [name, rows, columns] : matrices) {
     const int64_t begin = std::exchange(end, end + rows * columns * size_of(DType::f32));

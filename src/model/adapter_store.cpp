@@ -82,29 +82,30 @@ void AdapterStore::clear(Backend& backend) const {
   }
 }
 
-void AdapterStore::write(Backend& backend, const MatrixShape& tensor, std::span<const float> values) const {
+void AdapterStore::write(Backend& backend, StateMember member, const MatrixShape& tensor,
+                         std::span<const float> values) const {
   const Place& place = places_.at(tensor.name);
   std::vector<float> padded(place.rows * place.columns);
   for (int64_t row = 0; row < tensor.rows; ++row) {
     std::ranges::copy(values.subspan(row * tensor.columns, tensor.columns), &padded[row * place.columns]);
   }
   if (pieces_.empty()) {
-    backend.upload(padded.data(), place.in(state_.master));
+    backend.upload(padded.data(), place.in(state_.*member));
   } else {
     backend.finish();
-    std::ranges::copy(padded, place.in(state_.master).row<float>());
+    std::ranges::copy(padded, place.in(state_.*member).row<float>());
   }
-  upload_as(backend, padded.data(), DType::f32, place.in(state_.working));
+  if (member == &TrainedState::master) upload_as(backend, padded.data(), DType::f32, place.in(state_.working));
 }
 
-std::vector<float> AdapterStore::read(Backend& backend, const MatrixShape& tensor) const {
+std::vector<float> AdapterStore::read(Backend& backend, StateMember member, const MatrixShape& tensor) const {
   const Place& place = places_.at(tensor.name);
   std::vector<float> padded(place.rows * place.columns);
   if (pieces_.empty()) {
-    backend.download(place.in(state_.master), padded.data());
+    backend.download(place.in(state_.*member), padded.data());
   } else {
     backend.finish();
-    std::copy_n(place.in(state_.master).row<float>(), padded.size(), padded.begin());
+    std::copy_n(place.in(state_.*member).row<float>(), padded.size(), padded.begin());
   }
   std::vector<float> values(tensor.rows * tensor.columns);
   for (int64_t row = 0; row < tensor.rows; ++row) {

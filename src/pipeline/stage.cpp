@@ -4,6 +4,7 @@
 
 #include "pptrain/core/activity.hpp"
 #include "pptrain/core/log.hpp"
+#include "pptrain/core/stop.hpp"
 #include "pptrain/model/rope.hpp"
 
 namespace pptrain {
@@ -116,7 +117,7 @@ StageTotals Stage::collect_totals() {
   std::array<double, 2> totals{};
   backend_.download(memory_.totals, totals.data());
   backend_.zero(memory_.totals);
-  return {totals[0], totals[1]};
+  return {totals[0], totals[1], stop_requested()};
 }
 
 void Stage::run(const Schedule& schedule, std::span<const MicroBatch> micro_batches,
@@ -195,6 +196,7 @@ void Stage::forward(const Work& work, size_t layers) {
 
   if (range.memory.index == 0) embedding_->look_up(backend_, work.tokens.tokens, input_of(work, 0));
   for (size_t layer = 0; layer < layers; ++layer) {
+    if (stop_requested()) return;  // the transfers go on, so that the ranks stay in step
     note_progress();
     const Tensor input = input_of(work, layer);
     if (is_offloaded(work, layer) && pass.training)
@@ -219,7 +221,7 @@ void Stage::backward(const Work& work, size_t layers) {
       shuttles_[layer % 2]->copy(work.slot().inputs[layer].top(pass.rows()), input_of(work, layer));
   };
   start_fetching(layers - 1);
-  for (size_t layer = layers; layer-- > 0;) {
+  for (size_t layer = layers; layer-- > 0 && !stop_requested();) {
     note_progress();
     if (layer > 0) start_fetching(layer - 1);
     if (is_offloaded(work, layer)) shuttles_[layer % 2]->acquire();

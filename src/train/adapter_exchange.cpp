@@ -1,46 +1,70 @@
 #include "adapter_exchange.hpp"
 
-#include <algorithm>
-
-#include "pptrain/core/error.hpp"
+#include "pptrain/core/activity.hpp"
+#include "pptrain/core/digest.hpp"
 #include "pptrain/plan/plan.hpp"
 
 namespace pptrain {
+namespace {
+
+StateMember member_of(StatePart part) {
+  if (part == StatePart::mean) return &TrainedState::mean;
+  return part == StatePart::variance ? &TrainedState::variance : &TrainedState::master;
+}
+
+}  // namespace
+
+void AdapterExchange::scatter(StatePart part,
+                              const std::function<std::vector<float>(const AdapterTensor&)>& values_of) const {
+  for (const AdapterTensor& tensor : tensors) {
+    std::vector<float> values = world.is_root() ? values_of(tensor) : std::vector<float>();
+    for (int replica = 0; replica < layout.replicas; ++replica) {
+      const int owner = layout.rank_of(replica, layout.stage_of_layer(tensor.layer));
+      world.hand_over(values, tensor.shape.rows * tensor.shape.columns, 0, owner);
+      if (world.rank() == owner) stage.adapters().write(backend, member_of(part), tensor.shape, values);
+    }
+    note_progress();
+  }
+}
+
+void AdapterExchange::gather(StatePart part, const std::function<void(std::vector<float>)>& take) const {
+  for (const AdapterTensor& tensor : tensors) {
+    const int owner = layout.rank_of(0, layout.stage_of_layer(tensor.layer));
+    std::vector<float> values;
+    if (world.rank() == owner) values = stage.adapters().read(backend, member_of(part), tensor.shape);
+    world.hand_over(values, tensor.shape.rows * tensor.shape.columns, owner, 0);
+    if (world.is_root()) take(std::move(values));
+  }
+}
 
 StartingAdapter::StartingAdapter(const World& world, const Config& config, const ModelSpec& model)
-    : world_(world), config_(config), model_(model), spec_(configured_adapter(config.lora, model)) {
+    : config_(config), model_(model), spec_(configured_adapter(config.lora, model)) {
   if (world.is_root() && config.lora.init_from) {
     spec_ = inherited_adapter(stored_.emplace(*config.lora.init_from, model).spec(), spec_, config);
   }
   world.broadcast(spec_);
 }
 
-void StartingAdapter::write_to(const Stage& stage, Backend& backend, const Layout& layout) const {
+Identity StartingAdapter::identity() const {
+  if (!stored_) return {};
+  Digest digest;
   for (const AdapterTensor& tensor : adapter_tensors(model_, spec_)) {
-    std::vector<float> values;
-    if (stored_) values = stored_->read(tensor);
-    if (config_.lora.init_from) world_.broadcast(values);
-    if (layout.stage_of_layer(tensor.layer) != layout.stage_of(world_.rank())) continue;
-    if (!config_.lora.init_from) values = initial_values(tensor, config_.train.seed);
-    stage.adapters().write(backend, tensor.shape, values);
+    const std::vector<float> values = stored_->read(tensor);
+    digest.add(std::as_bytes(std::span(values)));
+    note_progress();
   }
+  return {{"lora.init_from", digest.hex()}};
 }
 
-std::vector<float> gather_tensor(const World& world, const Stage& stage, Backend& backend, const Layout& layout,
-                                 const AdapterTensor& tensor) {
-  const int owner = layout.rank_of(0, layout.stage_of_layer(tensor.layer));
-  std::vector<float> values;
-  if (world.rank() == owner) {
-    values = stage.adapters().read(backend, tensor.shape);
-    if (!world.is_root()) world.send(std::exchange(values, {}), 0);
-  } else if (world.is_root()) {
-    values.resize(tensor.shape.rows * tensor.shape.columns);
-    world.receive(values, owner);
+void StartingAdapter::write_to(const AdapterExchange& exchange) const {
+  if (config_.lora.init_from) {
+    return exchange.scatter(StatePart::weights, [&](const AdapterTensor& tensor) { return stored_->read(tensor); });
   }
-  if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) {
-    fail("the last step made {} non-finite. Lower optimizer.learning_rate", tensor.shape.name);
+  for (const AdapterTensor& tensor : exchange.tensors) {
+    if (exchange.layout.stage_of_layer(tensor.layer) != exchange.layout.stage_of(exchange.world.rank())) continue;
+    exchange.stage.adapters().write(exchange.backend, &TrainedState::master, tensor.shape,
+                                    initial_values(tensor, config_.train.seed));
   }
-  return values;
 }
 
 }  // namespace pptrain

@@ -1,11 +1,25 @@
 #pragma once
 
-// The adapter's files are on rank 0, and its tensors on the stages.
+// The adapter's files are on rank 0, and its tensors on the stages. All ranks make each of these calls.
 
 #include "pptrain/config/config.hpp"
+#include "pptrain/formats/checkpoint.hpp"
 #include "pptrain/pipeline/stage.hpp"
 
 namespace pptrain {
+
+struct AdapterExchange {
+  const World& world;
+  const Stage& stage;
+  Backend& backend;
+  const Layout& layout;
+  std::vector<AdapterTensor> tensors;
+
+  /// `values_of` runs on rank 0.
+  void scatter(StatePart part, const std::function<std::vector<float>(const AdapterTensor&)>& values_of) const;
+  /// `take` runs on rank 0, with the first replica's values.
+  void gather(StatePart part, const std::function<void(std::vector<float>)>& take) const;
+};
 
 /// The adapter that a run starts from: lora.init_from, or a new one.
 class StartingAdapter {
@@ -13,18 +27,15 @@ class StartingAdapter {
   StartingAdapter(const World& world, const Config& config, const ModelSpec& model);
 
   const AdapterSpec& spec() const { return spec_; }
-  void write_to(const Stage& stage, Backend& backend, const Layout& layout) const;
+  /// For rank 0 alone.
+  Identity identity() const;
+  void write_to(const AdapterExchange& exchange) const;
 
  private:
-  const World& world_;
   const Config& config_;
   ModelSpec model_;
   std::optional<AdapterReader> stored_;
   AdapterSpec spec_;
 };
-
-/// Rank 0 gets each tensor from the first replica, and the other ranks get nothing.
-std::vector<float> gather_tensor(const World& world, const Stage& stage, Backend& backend, const Layout& layout,
-                                 const AdapterTensor& tensor);
 
 }  // namespace pptrain

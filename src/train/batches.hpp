@@ -21,6 +21,8 @@ class Batches {
   Batches(const World& world, const Config& config, ModelFiles& files, int vocabulary);
 
   const Course& course() const { return course_; }
+  /// On rank 0.
+  const auto& identity() const { return dataset_.identity; }
   Examples for_step(int64_t step);
   Examples for_evaluation(int64_t index) const;
 

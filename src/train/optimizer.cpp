@@ -5,14 +5,45 @@
 
 namespace pptrain {
 
-double learning_rate_at(const OptimizerSettings& settings, int64_t step, int64_t steps) {
-  const int64_t warmup = settings.warmup_steps.value_or(std::min<int64_t>(divide_up(steps, 20), 100));
-  const double peak = settings.learning_rate;
-  if (step <= warmup) return peak * static_cast<double>(step) / static_cast<double>(warmup);
+namespace {
+
+/// From 1 at the start to 0 at the end.
+double half_wave(double progress) { return (1 + std::cos(std::numbers::pi * progress)) / 2; }
+
+double share_of_peak(RateSchedule schedule, const RateCurve& curve, int64_t step) {
+  const int64_t warmup = curve.warmup_steps;
   // It would reach 0 one step after the last, so that every step learns.
-  const double progress = static_cast<double>(step - 1 - warmup) / static_cast<double>(steps - warmup);
-  if (settings.schedule == RateSchedule::cosine) return peak * (1 + std::cos(std::numbers::pi * progress)) / 2;
-  return settings.schedule == RateSchedule::linear ? peak * (1 - progress) : peak;
+  const auto progress = [&] {
+    return static_cast<double>(step - 1 - warmup) / static_cast<double>(curve.steps - warmup);
+  };
+  double share = 1;
+  if (step <= warmup) {
+    share = static_cast<double>(step) / static_cast<double>(warmup);
+  } else if (schedule != RateSchedule::constant) {
+    share = schedule == RateSchedule::cosine ? half_wave(progress()) : 1 - progress();
+  }
+  // A lengthened run glides from the rate that it had onto the longer schedule. Staying below that rate instead
+  // would leave nothing to learn with after a finished decay.
+  const double glided =
+      2 * static_cast<double>(step - curve.lengthened_at) / static_cast<double>(curve.steps + 2 - curve.lengthened_at);
+  return share * std::lerp(1.0, curve.share_there, half_wave(std::min(1.0, glided)));
+}
+
+}  // namespace
+
+RateCurve new_curve(const OptimizerSettings& settings, int64_t steps) {
+  return {steps, settings.warmup_steps.value_or(std::min<int64_t>(divide_up(steps, 20), 100))};
+}
+
+RateCurve lengthened(const OptimizerSettings& settings, const RateCurve& curve, int64_t done, int64_t steps) {
+  if (steps == curve.steps) return curve;
+  RateCurve longer{steps, curve.warmup_steps, done};
+  longer.share_there = share_of_peak(settings.schedule, curve, done) / share_of_peak(settings.schedule, longer, done);
+  return longer;
+}
+
+double learning_rate_at(const OptimizerSettings& settings, const RateCurve& curve, int64_t step) {
+  return settings.learning_rate * share_of_peak(settings.schedule, curve, step);
 }
 
 AdamWStep adamw_step(const OptimizerSettings& settings, int64_t step, double learning_rate, double gradient_norm) {

@@ -2,11 +2,13 @@
 
 #include "adapter_exchange.hpp"
 #include "batches.hpp"
-#include "output.hpp"
+#include "identity.hpp"
 #include "pptrain/core/activity.hpp"
 #include "pptrain/core/error.hpp"
+#include "pptrain/core/stop.hpp"
 #include "pptrain/diagnose/device.hpp"
 #include "pptrain/train/optimizer.hpp"
+#include "run_folder.hpp"
 
 namespace pptrain {
 namespace {
@@ -17,7 +19,7 @@ class Trainer {
   Trainer(World& world, const Config& config)
       : world_(world),
         config_(config),
-        output_(world.is_root() ? std::make_unique<Output>(config.output_dir) : nullptr),
+        folder_(world.is_root() ? std::make_unique<RunFolder>(config) : nullptr),
         device_(open_device(world, config)),
         files_(open_model(config.model.path)),
         model_{read_model_spec(config_json_of(*files_)), {}, config.model.quantization},
@@ -25,26 +27,63 @@ class Trainer {
         batches_(world, config, *files_, model_.spec.vocabulary) {
     model_.adapter = start_.spec();
     require_same_model(world, *files_);
-    if (output_) output_->require_room_for(adapter_tensors(model_.spec, model_.adapter));
   }
 
   void run() {
-    load();
-    const Course& course = batches_.course();
-    if (output_) output_->start(course.steps);
-    evaluate(0);
-    if (output_) output_->show_progress();
-    for (int64_t step = 1; step <= course.steps; ++step) {
-      train_step(step);
-      if (step % course.eval_every == 0 && step < course.steps) evaluate(step);
+    resume();
+    while (!stopping_) {
+      const bool improved = evaluation_is_due() && evaluate();
+      if (stopping_ || is_finished()) break;
+      if (improved || save_is_due()) save();
+      train_step();
     }
-    save();  // first, so that a failure in the evaluation cannot lose the result
-    evaluate(course.steps);
-    if (output_) output_->finish();
+    if (unsaved_) save();
+    if (folder_) close();
   }
 
  private:
-  PlanRequest request() const { return {model_, batches_.course().workload, config_.hardware, device_.machines}; }
+  const Course& course() const { return batches_.course(); }
+  PlanRequest request() const { return {model_, course().workload, config_.hardware, device_.machines}; }
+  AdapterExchange exchange() const {
+    return {world_, *stage_, *device_.backend, layout_, adapter_tensors(model_.spec, model_.adapter)};
+  }
+
+  bool evaluation_is_due() const {
+    return course().eval_batches > 0 && progress_.evaluated_step < progress_.step &&
+           (progress_.step % course().eval_every == 0 || progress_.step == course().steps);
+  }
+  bool is_finished() const { return progress_.step == course().steps && !evaluation_is_due(); }
+  bool save_is_due() const {
+    const std::optional<int64_t> every = config_.checkpoint.every_steps;
+    return unsaved_ && (due_by_clock_ || (every && progress_.step % *every == 0));
+  }
+
+  /// From the newest checkpoint, or else from step 0.
+  void resume() {
+    bool same_revision = false;
+    if (folder_) {
+      Identity identity = identity_of(config_, *files_, model_);
+      identity.merge(start_.identity());
+      identity.merge(Identity(batches_.identity()));
+      progress_ = folder_->find_start(identity, model_, course().steps, course().eval_batches > 0);
+      same_revision = folder_->resumed() && shares_revision(folder_->resumed()->record().identity, identity);
+    }
+    world_.broadcast(progress_);
+    world_.broadcast(same_revision);
+    // Without a revision, only reading the weights shows that a finished run is this one.
+    if (!is_finished() || !same_revision) load();
+    if (!is_finished()) fill_adapter();
+    note_progress("waiting for the other ranks to load");
+    world_.barrier();
+    take_charge_of_stopping();
+    if (!folder_) return;
+    if (is_finished()) {
+      log("This run is already finished, after {} steps", progress_.step);
+    } else if (progress_.step > 0) {
+      log("Resuming after step {}, from {}", progress_.step, folder_->resumed()->path().string());
+    }
+    folder_->open(*files_, model_, course().steps);
+  }
 
   void load() {
     make_plan(request());  // a job that cannot fit is refused before any weights are downloaded
@@ -54,10 +93,20 @@ class Trainer {
     if (world_.is_root()) model_.spec.stored_type = weights.stored_type(model_.spec);
     world_.broadcast(model_.spec.stored_type);
     layout_ = settle_plan(world_, request(), device_).layout;
-    stage_.emplace(model_, layout_, world_.rank(), *device_.backend, *device_.transport).load(weights);
+    DigestedWeights digested(weights);
+    stage_.emplace(model_, layout_, world_.rank(), *device_.backend, *device_.transport).load(digested);
     note_progress("waiting for the other ranks to load");
-    start_.write_to(*stage_, *device_.backend, layout_);
-    world_.barrier();
+    const Identity tensors = digested.gather(world_);
+    if (folder_) folder_->add_identity(tensors);
+  }
+
+  void fill_adapter() {
+    note_progress("loading the adapter");
+    if (progress_.step == 0) return start_.write_to(exchange());
+    for (const StatePart part : trained_parts) {
+      exchange().scatter(part,
+                         [&](const AdapterTensor& tensor) { return folder_->resumed()->read(part, tensor.shape); });
+    }
   }
 
   std::vector<MicroBatch> share_of(const Examples& batch, int64_t step) const {
@@ -65,53 +114,88 @@ class Trainer {
                 random_key(config_.train.seed, "dropout").with(step));
   }
 
-  void train_step(int64_t step) {
-    const Stopwatch clock;
-    const Examples batch = batches_.for_step(step);
-    const StageTotals own = stage_->train(share_of(batch, step), batch.targets());
-    std::array totals{own.loss, own.gradient_squares};
-    world_.sum(totals);
-    const double loss = totals[0] / static_cast<double>(batch.targets());
-    const double norm = std::sqrt(totals[1]);
-    check_finite("loss", loss, step);
-    check_finite("gradient norm", norm, step);
-    const double rate = learning_rate_at(config_.optimizer, step, batches_.course().steps);
-    stage_->update(adamw_step(config_.optimizer, step, rate, norm));
-    if (output_) output_->record({step, loss, norm, rate, std::ssize(batch.tokens), clock.seconds()});
+  /// Adds up the ranks' totals. With them travels all else that the ranks must decide alike.
+  StageTotals agree_on(const StageTotals& own) {
+    std::array<double, 5> sums{own.loss, own.gradient_squares, own.abandoned ? 1.0 : 0.0, stop_requested() ? 1.0 : 0.0,
+                               folder_ && folder_->save_is_due() ? 1.0 : 0.0};
+    world_.sum(sums);
+    stopping_ = sums[3] > 0;
+    due_by_clock_ = sums[4] > 0;
+    return {sums[0], sums[1], sums[2] > 0};
   }
 
-  void evaluate(int64_t step) {
-    if (batches_.course().eval_batches == 0) return;
+  void train_step() {
+    const int64_t step = progress_.step + 1;
+    if (folder_) folder_->metrics().show_progress(progress_.step);
+    const Stopwatch clock;
+    const Examples batch = batches_.for_step(step);
+    const StageTotals totals = agree_on(stage_->train(share_of(batch, step), batch.targets()));
+    if (totals.abandoned) return;
+    const double loss = totals.loss / static_cast<double>(batch.targets());
+    const double norm = std::sqrt(totals.gradient_squares);
+    check_finite("loss", loss, step);
+    check_finite("gradient norm", norm, step);
+    const double rate = learning_rate_at(config_.optimizer, progress_.curve, step);
+    stage_->update(adamw_step(config_.optimizer, step, rate, norm));
+    progress_.step = step;
+    progress_.examples += batch.size();
+    unsaved_ = true;
+    if (folder_) folder_->record({step, loss, norm, rate, std::ssize(batch.tokens), clock.seconds()});
+  }
+
+  /// True if this is the best adapter so far.
+  bool evaluate() {
+    const int64_t step = progress_.step;
     double loss = 0;
     int64_t targets = 0;
-    for (int64_t index = 0; index < batches_.course().eval_batches; ++index) {
+    for (int64_t index = 0; index < course().eval_batches; ++index) {
       const Examples batch = batches_.for_evaluation(index);
-      loss += stage_->evaluate(share_of(batch, step)).loss;
+      const StageTotals totals = agree_on(stage_->evaluate(share_of(batch, step)));
+      if (totals.abandoned) return false;
+      loss += totals.loss;
       targets += batch.targets();
     }
-    world_.sum({&loss, 1});
+    loss /= static_cast<double>(targets);
     check_finite("evaluation loss", loss, step);
-    if (output_) output_->record_evaluation(step, loss / static_cast<double>(targets));
+    if (folder_) folder_->metrics().record_evaluation(step, loss);
+    progress_.evaluated_step = step;
+    unsaved_ = step > 0;
+    if (step == 0 || (progress_.best_step > 0 && loss >= progress_.best_loss)) return false;
+    progress_.best_step = step;
+    progress_.best_loss = loss;
+    return true;
   }
 
   void save() {
-    note_progress("saving the adapter");
-    const auto gather = [&](const AdapterTensor& tensor) {
-      return gather_tensor(world_, *stage_, *device_.backend, layout_, tensor);
-    };
-    if (output_) return write_adapter(output_->adapter_folder(), *files_, model_.spec, model_.adapter, gather);
-    for (const AdapterTensor& tensor : adapter_tensors(model_.spec, model_.adapter)) gather(tensor);
+    if (folder_) folder_->begin_saving(progress_);
+    note_progress("saving a checkpoint");
+    for (const StatePart part : trained_parts) {
+      exchange().gather(part, [&](std::vector<float> values) { folder_->saver().add(std::move(values)); });
+    }
+    unsaved_ = false;
   }
 
-  static void check_finite(std::string_view what, double value, int64_t step) {
+  void close() {
+    folder_->close();
+    folder_.reset();
+    if (is_finished()) return log("The adapter is in {}", (config_.output_dir / "adapter").string());
+    if (progress_.step == 0) throw Stopped(std::string(nothing_to_save));
+    throw Stopped(fmt::format("step {} of {} is saved. The same command continues", progress_.step, course().steps));
+  }
+
+  /// Only rank 0 fails, once the checkpoint that it may still be writing is safe.
+  void check_finite(std::string_view what, double value, int64_t step) {
     if (std::isfinite(value)) return;
+    if (!folder_) return world_.barrier();
+    folder_->saver().wait();
     fail("the {} at step {} is not finite ({}). {}", what, step, value,
-         step > 1 ? "Lower optimizer.learning_rate" : "Check the weights of model.path and lora.init_from for NaN");
+         progress_.step > 0 ? "Lower optimizer.learning_rate, in a new output_dir"
+                            : "Check the weights of model.path and lora.init_from for NaN");
   }
 
   World& world_;
   const Config& config_;
-  std::unique_ptr<Output> output_;
+  std::unique_ptr<RunFolder> folder_;
   Device device_;
   std::unique_ptr<ModelFiles> files_;
   ModelSetup model_;
@@ -119,13 +203,21 @@ class Trainer {
   Batches batches_;
   Layout layout_;
   std::optional<Stage> stage_;
+  Progress progress_;
+  bool unsaved_ = false;
+  bool due_by_clock_ = false;
+  bool stopping_ = false;
 };
 
 }  // namespace
 
 void train(World& world, const Config& config) {
   Trainer trainer(world, config);
-  world.guard([&] { trainer.run(); });
+  world.guard([&] {
+    trainer.run();
+    note_progress("waiting for rank 0 to finish saving");
+    world.barrier();
+  });
 }
 
 }  // namespace pptrain

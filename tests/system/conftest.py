@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from harness import Job
+from harness import BUILD, ROOT, Job, run
 from reference import tiny
 from reference.files import write_jsonl
 
@@ -23,3 +23,20 @@ def job(tmp_path, model):
     """Two steps of four short examples."""
     data = write_jsonl(tmp_path / "train.jsonl", tiny.random_examples(8, 30))
     return Job(tmp_path, {"model.path": model, "data.path": data, "train.examples_per_step": 4, "lora.rank": 4})
+
+
+@pytest.fixture(scope="session")
+def bundle(tmp_path_factory):
+    """Packed, and unpacked at another path."""
+    if (
+        not (shutil.which("patchelf") and shutil.which("orterun"))
+        or "CMAKE_PREFIX_PATH" in (BUILD / "options").read_text()
+    ):
+        pytest.skip("needs patchelf, and a build with the system's Open MPI 4")
+    folder = tmp_path_factory.mktemp("bundle")
+    run([ROOT / "tools/bundle", folder / "made"])
+    run(["tar", "czf", folder / "bundle.tar.gz", "-C", folder / "made", "."])
+    shutil.rmtree(folder / "made")
+    (folder / "moved").mkdir()
+    run(["tar", "xf", folder / "bundle.tar.gz", "-C", folder / "moved"])
+    return folder / "moved"

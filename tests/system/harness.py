@@ -2,6 +2,8 @@
 
 import json
 import os
+import shlex
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -39,6 +41,15 @@ def run(command, env=None, status=0, **options):
     return result
 
 
+needs_namespaces = pytest.mark.skipif(
+    os.geteuid() != 0 or not shutil.which("ip"), reason="needs root and iproute2, for namespaces of its own"
+)
+
+
+def in_namespace(kind, setup, command, **options):
+    return run(["unshare", kind, "sh", "-ec", f"{setup}\nexec {shlex.join(map(str, command))}"], **options)
+
+
 def the_error(result):
     """The one message that a failed job prints."""
     errors = [line for line in result.stderr.splitlines() if line.startswith("pptrain: error: ")]
@@ -55,9 +66,9 @@ class Job:
 
     def config(self, device="cpu", **changes):
         self.runs += 1
-        self.output = self.folder / f"out-{self.runs}"
-        settings = {"output_dir": self.output, "hardware.device": device, **self.settings}
+        settings = {"output_dir": self.folder / f"out-{self.runs}", "hardware.device": device, **self.settings}
         settings.update({key.replace("__", "."): value for key, value in changes.items()})
+        self.output = settings["output_dir"] and Path(settings["output_dir"])
         return write_config(self.folder / f"job-{self.runs}.toml", {k: v for k, v in settings.items() if v is not None})
 
     def command(self, *words, ranks=1, device="cpu", **changes):

@@ -1,6 +1,5 @@
 """Bad input ends all ranks with one message, and costs no earlier result."""
 
-import fcntl
 import json
 import shutil
 
@@ -9,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from harness import DEVICES
 from reference import tiny
-from reference.files import IGNORED, read_metrics, write_jsonl
+from reference.files import IGNORED, write_jsonl
 
 GOOD = '{"input_ids": [1, 2, 3]}\n'
 
@@ -143,21 +142,3 @@ def test_a_starting_adapter_must_suit_the_config(job):
     settings = start / "adapter_config.json"
     settings.write_text(json.dumps({**json.loads(settings.read_text()), "use_dora": True}))
     assert "use_dora" in job.refusal(lora__init_from=start)
-
-
-def test_no_earlier_result_is_overwritten(job):
-    output = job.train()
-    before = {path: path.read_bytes() for path in output.rglob("*") if path.is_file()}
-    assert "earlier run" in job.refusal(output_dir=output, train__seed=1)
-    assert before == {path: path.read_bytes() for path in output.rglob("*") if path.is_file()}
-
-    shutil.rmtree(output / "adapter")
-    job.run(output_dir=output, train__steps=1)
-    assert (output / "metrics.1.jsonl").read_bytes() == before[output / "metrics.jsonl"]
-    assert len(read_metrics(output)) == 1
-
-
-def test_two_jobs_cannot_share_a_folder(job, tmp_path):
-    with (tmp_path / ".lock").open("w") as claim:
-        fcntl.flock(claim, fcntl.LOCK_EX)
-        assert "another job is running" in job.refusal(output_dir=tmp_path)

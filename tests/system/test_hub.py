@@ -1,72 +1,19 @@
 """Downloads, from a stand-in for the Hub on this machine."""
 
-import hashlib
-import http.server
-import threading
+import shutil
 from pathlib import Path
 
 import huggingface_hub
 import pytest
 
-COMMIT = "c0ffee" * 6 + "abcd"
-TOKEN = "hf_madeUpForThisTest"
-NAME = "owner/tiny"
-
-
-class Handler(http.server.BaseHTTPRequestHandler):
-    """As the Hub does, it sends requests for weights on to another host, which here is another name for the same."""
-
-    def log_message(self, *_):
-        pass
-
-    def reply(self, status, headers=None, body=b"", cut=None):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body[:cut])
-
-    def send_weights(self, content):
-        hub = self.server
-        start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if hub.knows_ranges else 0
-        cut = hub.cuts.pop(0) if hub.cuts else None
-        self.reply(206 if start else 200, {}, (content[::-1] if hub.corrupts else content)[start:], cut)
-
-    def do_GET(self):
-        hub, file = self.server, self.server.model / self.path.split("/")[-1]
-        hub.requests.append((self.command, self.path, self.headers))
-        if self.path.startswith("/storage/"):
-            return self.send_weights(file.read_bytes())
-        if self.headers.get("Authorization") != f"Bearer {TOKEN}" or not self.path.startswith(f"/{NAME}/resolve/"):
-            return self.reply(401)
-        if not file.exists():
-            return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
-        content = file.read_bytes()
-        if file.suffix != ".safetensors":
-            return self.reply(
-                200, {"ETag": f'W/"{hashlib.sha1(content).hexdigest()}"', "X-Repo-Commit": COMMIT}, content
-            )
-        described = {"X-Linked-ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X-Linked-Size": len(content)}
-        self.reply(302, {"Location": f"http://localhost:{hub.server_port}/storage/{file.name}", **described})
-
-    do_HEAD = do_GET
+from hub_server import COMMIT, NAME, TOKEN, serve
 
 
 @pytest.fixture
 def hub(model, tmp_path, job):
-    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.model, server.requests, server.cuts, server.corrupts, server.knows_ranges = model, [], [], False, True
-    server.env = {
-        "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}/",
-        "HF_HOME": str(tmp_path / "hf"),
-        "HF_HUB_CACHE": "",
-        "HF_HUB_OFFLINE": "",
-        "HF_TOKEN": TOKEN,
-        "no_proxy": "127.0.0.1,localhost",
-    }
+    server = serve(model)
+    server.env["HF_HOME"] = str(tmp_path / "hf")
     job.settings["model.path"] = NAME
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
     server.shutdown()
 
@@ -128,3 +75,15 @@ def test_a_model_that_cannot_be_had_is_refused_with_the_remedy(job, hub):
     assert "set HF_TOKEN (a token was not sent)" in job.refusal(env={**hub.env, "HF_TOKEN": ""})
     assert "no folder models/typo" in job.refusal(env=hub.env, model__path="models/typo")
     assert "pptrain fetch" in job.refusal(env={**hub.env, "HF_HUB_OFFLINE": "true"})
+
+
+def test_a_new_revision_is_refused_and_the_old_one_can_be_asked_for(job, hub, tmp_path):
+    output = job.train(env=hub.env, train__steps=1)
+    shutil.rmtree(tmp_path / "hf")
+    hub.commit = "1" * 40
+    error = job.refusal(env=hub.env, output_dir=output)
+    assert f"the Hub revision was {COMMIT}, and is now {hub.commit}" in error and f'"{NAME}@{COMMIT}"' in error
+    hub.requests.clear()
+    assert "Resuming after step 1" in job.run(env=hub.env, output_dir=output, model__path=f"{NAME}@{COMMIT}").stderr
+    assert {path.split("/")[4] for _, path, _ in hub.requests if "resolve" in path} == {COMMIT}
+    assert "already finished" in job.run(output_dir=output, model__path=hub.model).stderr

@@ -4,28 +4,16 @@ import json
 import os
 import pty
 import re
-import shlex
-import shutil
-import signal
 import subprocess
-import time
-from pathlib import Path
 
 import pytest
 
 import tokenizer_samples
-from harness import BUILD, DEVICES, MPIRUN, run, the_error
+from harness import BUILD, DEVICES, MPIRUN, in_namespace, needs_namespaces, run, the_error
 from reference import tiny
 from reference.files import write_jsonl
 
 PPTRAIN = BUILD / "pptrain"
-needs_namespaces = pytest.mark.skipif(
-    os.geteuid() != 0 or not shutil.which("ip"), reason="needs root and iproute2, for namespaces of its own"
-)
-
-
-def in_namespace(kind, setup, command, **options):
-    return run(["unshare", kind, "sh", "-ec", f"{setup}\nexec {shlex.join(map(str, command))}"], **options)
 
 
 def test_tasks_that_mpi_did_not_join_are_refused(job):
@@ -110,28 +98,6 @@ def test_a_rank_that_is_stuck_is_named(job, tmp_path):
     os.mkfifo(tmp_path / "never")
     error = job.refusal(ranks=2, data__path=tmp_path / "never", hardware__timeout_seconds=3, status=1)
     assert "no progress for 3 s" in error and "rank 0 on" in error and "rank 1" not in error
-
-
-def process_of(mpirun, rank):
-    children = (
-        pid for task in Path(f"/proc/{mpirun.pid}/task").iterdir() for pid in (task / "children").read_text().split()
-    )
-    return next(
-        int(p) for p in children if f"OMPI_COMM_WORLD_RANK={rank}\0".encode() in Path(f"/proc/{p}/environ").read_bytes()
-    )
-
-
-@pytest.mark.parametrize("rank", [0, 2])
-def test_a_frozen_rank_is_named(job, rank):
-    command = job.command(ranks=3, train__steps=10**6, hardware__timeout_seconds=3)
-    with subprocess.Popen(map(str, command), stderr=subprocess.PIPE, text=True) as mpirun:
-        while not (job.output / "metrics.jsonl").exists():
-            assert mpirun.poll() is None
-            time.sleep(0.05)
-        os.kill(process_of(mpirun, rank), signal.SIGSTOP)
-        result = subprocess.CompletedProcess(command, None, *mpirun.communicate(timeout=60))
-    assert re.search(f"rank {rank} on .* has been silent for 3 s", the_error(result))
-    assert mpirun.returncode == 1
 
 
 def test_a_terminal_gets_a_bar_and_a_log_gets_plain_lines(job):

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import sys
 
 import pytest
@@ -11,23 +10,6 @@ from harness import BUILD, ROOT, needs_simulator, run
 from reference.files import read_metrics
 
 GLIBC = re.compile(r"(lib(c|m|dl|rt|pthread|util|resolv|mvec)\.so|ld-linux)")
-
-
-@pytest.fixture(scope="module")
-def bundle(tmp_path_factory):
-    """Packed, and unpacked at another path."""
-    if (
-        not (shutil.which("patchelf") and shutil.which("orterun"))
-        or "CMAKE_PREFIX_PATH" in (BUILD / "options").read_text()
-    ):
-        pytest.skip("needs patchelf, and a build with the system's Open MPI 4")
-    folder = tmp_path_factory.mktemp("bundle")
-    run([ROOT / "tools/bundle", folder / "made"])
-    run(["tar", "czf", folder / "bundle.tar.gz", "-C", folder / "made", "."])
-    shutil.rmtree(folder / "made")
-    (folder / "moved").mkdir()
-    run(["tar", "xf", folder / "bundle.tar.gz", "-C", folder / "moved"])
-    return folder / "moved"
 
 
 def test_the_bundle_is_small(bundle):

@@ -46,7 +46,7 @@ TEST_CASE("the learning rate warms up, then follows its schedule") {
         {"optimizer.learning_rate=1", "optimizer.warmup_steps=2", "optimizer.schedule=" + schedule});
     std::vector<double> hundredths;
     for (int step = 1; step <= 6; ++step)
-      hundredths.push_back(std::round(100 * learning_rate_at(config.optimizer, step, 6)));
+      hundredths.push_back(std::round(100 * learning_rate_at(config.optimizer, new_curve(config.optimizer, 6), step)));
     return hundredths;
   };
   CHECK(rates("constant") == std::vector<double>{50, 100, 100, 100, 100, 100});

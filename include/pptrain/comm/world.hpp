@@ -31,8 +31,8 @@ class World {
   void barrier() const;
   void sum(std::span<double> values) const;
   std::vector<std::string> all_gather(const std::string& text) const;
-  void send(std::span<const float> values, int to_rank) const;
-  void receive(std::span<float> values, int from_rank) const;
+  /// Copies `count` values from one rank to another. All others return at once.
+  void hand_over(std::vector<float>& values, int64_t count, int from_rank, int to_rank) const;
 
   /// From rank 0.
   template <class T>

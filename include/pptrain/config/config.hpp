@@ -51,6 +51,15 @@ struct OptimizerSettings {
   double clip_norm{};
 };
 
+struct CheckpointSettings {
+  double every_minutes{};
+  std::optional<int64_t> every_steps;
+  int64_t keep{};
+  std::string copy_command;
+  std::string fetch_command;
+  double command_minutes{};
+};
+
 struct HardwareSettings {
   std::optional<DeviceKind> device;
   std::optional<int64_t> stages;
@@ -75,9 +84,11 @@ struct Config {
   std::vector<DataSource> eval_data;
   TrainSettings train;
   OptimizerSettings optimizer;
+  CheckpointSettings checkpoint;
   HardwareSettings hardware;
 
   std::map<std::string, std::string, std::less<>> given;  ///< the keys that the user set, as written
+  std::map<std::string, std::string> settled;  ///< every key outside the lists of data, with one spelling a value
 };
 
 /// Reads a TOML file, then applies `--set` arguments of the form table.key=value.

@@ -15,6 +15,14 @@ class Refusal : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+/// A signal has stopped the job, and all that it had done is saved.
+class Stopped : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+inline constexpr int stopped_status = 75;  // EX_TEMPFAIL
+inline constexpr std::string_view nothing_to_save = "there was nothing new to save. The same command continues";
+
 template <class... Args>
 [[noreturn]] void refuse(fmt::format_string<Args...> format, Args&&... args) {
   throw Refusal(fmt::format(format, std::forward<Args>(args)...));
@@ -26,6 +34,9 @@ template <class... Args>
   throw std::runtime_error(fmt::format(format, std::forward<Args>(args)...));
 }
 
-inline int exit_status_of(const std::exception& error) { return dynamic_cast<const Refusal*>(&error) ? 2 : 1; }
+inline int exit_status_of(const std::exception& error) {
+  if (dynamic_cast<const Stopped*>(&error)) return stopped_status;
+  return dynamic_cast<const Refusal*>(&error) ? 2 : 1;
+}
 
 }  // namespace pptrain

@@ -13,6 +13,7 @@ namespace fs = std::filesystem;
 class File {
  public:
   enum class Mode : uint8_t { read, replace, append };
+  enum class Lock : uint8_t { taken, held_by_another, unsupported };
 
   File(fs::path path, Mode mode);
   File(const File&) = delete;
@@ -26,16 +27,35 @@ class File {
   void write(std::string_view text) { write(std::as_bytes(std::span(text))); }
   /// Returns once the content is on the disk.
   void sync();
-  /// False if another process holds the lock. It ends with this object, or with the process.
-  bool try_lock();
+  /// The lock ends with this object, or with the process.
+  Lock try_lock();
 
  private:
   fs::path path_;
   int descriptor_;
 };
 
+/// A name for a file or folder in the making. What has it, at the start and at the end, is removed.
+class TemporaryPath {
+ public:
+  explicit TemporaryPath(fs::path path) : path_(std::move(path)) { fs::remove_all(path_); }
+  TemporaryPath(const TemporaryPath&) = delete;
+  TemporaryPath& operator=(const TemporaryPath&) = delete;
+  ~TemporaryPath();
+
+  const fs::path& get() const { return path_; }
+
+ private:
+  fs::path path_;
+};
+
+[[noreturn]] void fail_writing(const fs::path& path, std::string_view reason);
 std::string read_file(const fs::path& path);
 void write_file(const fs::path& path, std::string_view content);
+/// Readers see the old content or the new, never a part. Writers that may run at once need different `suffix`es.
+void replace_file(const fs::path& path, std::string_view content, std::string_view suffix = "partial");
+/// Its name survives a power cut.
+void make_folder(const fs::path& path);
 /// Renames so that the new name survives a power cut.
 void rename_durably(const fs::path& from, const fs::path& to);
 

@@ -29,6 +29,7 @@ struct AdapterTensor {
   LoraFactor factor = LoraFactor::a;
 };
 
+std::vector<std::string_view> target_names(const ModelSpec& model, const AdapterSpec& adapter);
 std::string adapter_tensor_name(const Projection& projection, int layer, LoraFactor factor);
 std::vector<AdapterTensor> adapter_tensors(const ModelSpec& model, const AdapterSpec& adapter);
 
@@ -46,8 +47,8 @@ class AdapterReader {
   SafetensorsReader weights_;
 };
 
-/// Writes the adapter one tensor at a time, with the model's tokenizer. `folder` appears whole or not at all.
+/// Writes the adapter one tensor at a time, with the model's tokenizer. `folder` appears whole or not at all. If it
+/// holds this run's adapter of another step, that is replaced at one stroke; one of this step is left alone.
 void write_adapter(const fs::path& folder, ModelFiles& base, const ModelSpec& model, const AdapterSpec& adapter,
-                   const std::function<std::vector<float>(const AdapterTensor&)>& values_of);
-
+                   int64_t step, const std::function<std::vector<float>(const AdapterTensor&)>& values_of);
 }  // namespace pptrain

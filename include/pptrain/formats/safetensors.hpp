@@ -21,11 +21,15 @@ struct StoredMatrix {
   std::vector<float> read_floats() const;
 };
 
+/// A file's free metadata.
+using Notes = std::map<std::string, std::string>;
+
 class SafetensorsReader {
  public:
   explicit SafetensorsReader(const fs::path& path);
 
   std::vector<std::string> names() const;
+  const Notes& notes() const { return notes_; }
   /// Refuses a tensor that is missing, has another shape or is no float. `shape_source` is what promised the shape.
   StoredMatrix matrix(const std::string& name, int64_t rows, int64_t columns, std::string_view shape_source) const;
 
@@ -39,6 +43,7 @@ class SafetensorsReader {
 
   File file_;
   std::map<std::string, Entry> entries_;
+  Notes notes_;
 };
 
 struct MatrixShape {
@@ -48,6 +53,6 @@ struct MatrixShape {
 };
 
 /// The start of a file whose f32 matrices follow in this order.
-std::string safetensors_header(const std::vector<MatrixShape>& matrices);
+std::string safetensors_header(const std::vector<MatrixShape>& matrices, Notes notes = {});
 
 }  // namespace pptrain

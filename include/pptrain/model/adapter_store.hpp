@@ -8,6 +8,8 @@ namespace pptrain {
 
 using Shuttles = std::array<std::unique_ptr<Shuttle>, 2>;
 
+using StateMember = Tensor TrainedState::*;
+
 struct Parameter {
   Tensor value;     ///< in the device's precision
   Tensor gradient;  ///< f32
@@ -27,9 +29,9 @@ class AdapterStore {
   void clear(Backend& backend) const;
   /// State that is on the host passes the device in pieces, on the two shuttles in turn.
   void update(Backend& backend, const AdamWStep& step, const Shuttles& shuttles) const;
-  /// Both use the shape that PEFT stores.
-  void write(Backend& backend, const MatrixShape& tensor, std::span<const float> values) const;
-  std::vector<float> read(Backend& backend, const MatrixShape& tensor) const;
+  /// Both use the shape that PEFT stores. `member` is the master weights or one of AdamW's moments.
+  void write(Backend& backend, StateMember member, const MatrixShape& tensor, std::span<const float> values) const;
+  std::vector<float> read(Backend& backend, StateMember member, const MatrixShape& tensor) const;
 
  private:
   struct Place {

@@ -12,6 +12,7 @@ namespace pptrain {
 struct StageTotals {
   double loss = 0;
   double gradient_squares = 0;
+  bool abandoned = false;  ///< a stop was requested, so that the sums and the gradient mean nothing
 };
 
 /// A pass, from the arrival of its input to its end.

@@ -5,7 +5,7 @@
 
 namespace pptrain {
 
-/// Runs the whole job, from the first check to the saved adapter. All ranks call it.
+/// Runs the job from its newest checkpoint to the saved adapter, or until a stop is requested. All ranks call it.
 void train(World& world, const Config& config);
 
 }  // namespace pptrain

@@ -1,0 +1,78 @@
+#include "pptrain/formats/checkpoint.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "hdf5.hpp"
+#include "pptrain/core/numbers.hpp"
+#include "pptrain/formats/json.hpp"
+
+namespace pptrain {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RateCurve, steps, warmup_steps, lengthened_at, share_there)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Progress, step, examples, evaluated_step, best_step, best_loss, curve)
+
+namespace {
+
+constexpr int64_t format_version = 1;
+// One sync of gigabytes could pass for a hang on a slow disk.
+constexpr int64_t bytes_between_syncs = 128 * mebibyte;
+
+MatrixShape in_group(StatePart part, const MatrixShape& tensor) {
+  constexpr std::array groups{"adapter", "adamw_mean", "adamw_variance", "best_adapter"};
+  return {fmt::format("{}/{}", groups.at(static_cast<size_t>(part)), tensor.name), tensor.rows, tensor.columns};
+}
+
+}  // namespace
+
+CheckpointWriter::CheckpointWriter(const fs::path& path, const RunRecord& record)
+    : path_(path),
+      partial_(path.parent_path() / "checkpoint.partial"),
+      file_(std::make_unique<Hdf5File>(partial_.get(), File::Mode::replace)),
+      descriptor_(partial_.get(), File::Mode::append) {
+  file_->set_attribute("format_version", format_version);
+  file_->set_attribute("step", record.progress.step);
+  file_->write("progress", Json(record.progress).dump());
+  file_->write("identity", Json(record.identity).dump());
+  file_->write("metrics", record.metrics);
+}
+
+CheckpointWriter::~CheckpointWriter() = default;
+
+void CheckpointWriter::add(StatePart part, const MatrixShape& tensor, std::span<const float> values) {
+  const MatrixShape stored = in_group(part, tensor);
+  if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) {
+    fail("{} has become non-finite, and was not saved. Lower optimizer.learning_rate, in a new output_dir",
+         stored.name);
+  }
+  file_->write(stored, values);
+  unsynced_bytes_ += static_cast<int64_t>(values.size_bytes());
+  if (unsynced_bytes_ < bytes_between_syncs) return;
+  descriptor_.sync();
+  unsynced_bytes_ = 0;
+}
+
+void CheckpointWriter::commit() {
+  file_->close();
+  descriptor_.sync();
+  rename_durably(partial_.get(), path_);
+}
+
+CheckpointReader::CheckpointReader(const fs::path& path)
+    : path_(path), file_(std::make_unique<Hdf5File>(path, File::Mode::read)) {
+  if (const int64_t version = file_->attribute("format_version"); version > format_version) {
+    refuse("{} has format version {}, and this pptrain reads up to {}. Update pptrain", path.string(), version,
+           format_version);
+  }
+  record_ = {Json::parse(file_->read_text("progress")), Json::parse(file_->read_text("identity")),
+             file_->read_text("metrics")};
+}
+
+CheckpointReader::~CheckpointReader() = default;
+
+std::vector<float> CheckpointReader::read(StatePart part, const MatrixShape& tensor) const {
+  const bool best_is_latest = part == StatePart::best_weights && !record_.progress.has_earlier_best();
+  return file_->read(in_group(best_is_latest ? StatePart::weights : part, tensor));
+}
+
+}  // namespace pptrain

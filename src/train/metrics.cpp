@@ -1,0 +1,44 @@
+#include "metrics.hpp"
+
+namespace pptrain {
+namespace {
+
+const fs::path& holding(const std::string& rows, const fs::path& path) {
+  if (!fs::exists(path) || read_file(path) != rows) replace_file(path, rows);
+  return path;
+}
+
+}  // namespace
+
+Metrics::Metrics(const fs::path& path, std::string rows, int64_t steps)
+    : rows_(std::move(rows)), file_(holding(rows_, path), File::Mode::append), steps_(steps) {}
+
+void Metrics::append(const std::string& row) {
+  file_.write(row + "\n");
+  rows_ += row + "\n";
+}
+
+void Metrics::record(const StepResult& result) {
+  append(fmt::format(
+      R"({{"step": {}, "loss": {}, "grad_norm": {}, "learning_rate": {}, "tokens": {}, "seconds": {:.6f}}})",
+      result.step, result.loss, result.gradient_norm, result.learning_rate, result.tokens, result.seconds));
+  tokens_ += result.tokens;
+  seconds_ += result.seconds;
+  bar_->update(result.step, fmt::format("step {}/{}  loss {:.4f}  {:.0f} tokens/s", result.step, steps_, result.loss,
+                                        static_cast<double>(result.tokens) / result.seconds));
+}
+
+void Metrics::record_evaluation(int64_t step, double loss) {
+  append(fmt::format(R"({{"step": {}, "eval_loss": {}}})", step, loss));
+  log("Evaluation loss at step {}: {:.4f}", step, loss);
+}
+
+void Metrics::finish() {
+  bar_.reset();
+  file_.sync();
+  if (tokens_ == 0) return;
+  log("Trained on {} tokens in {}, at {:.0f} tokens/s", tokens_, format_duration(seconds_),
+      static_cast<double>(tokens_) / seconds_);
+}
+
+}  // namespace pptrain

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <optional>
+
+#include "pptrain/core/files.hpp"
+#include "pptrain/core/log.hpp"
+
+namespace pptrain {
+
+struct StepResult {
+  int64_t step = 0;
+  double loss = 0;
+  double gradient_norm = 0;
+  double learning_rate = 0;
+  int64_t tokens = 0;
+  double seconds = 0;
+};
+
+/// metrics.jsonl, and what the user sees of a run's progress.
+class Metrics {
+ public:
+  /// The file then holds `rows`, which are those of the checkpoint, and nothing else.
+  Metrics(const fs::path& path, std::string rows, int64_t steps);
+
+  const std::string& rows() const { return rows_; }
+  /// The time left is estimated from the first call on.
+  void show_progress(int64_t steps_done) {
+    if (!bar_) bar_.emplace("Training", steps_, steps_done);
+  }
+  void record(const StepResult& result);
+  void record_evaluation(int64_t step, double loss);
+  void finish();
+
+ private:
+  void append(const std::string& row);
+
+  std::string rows_;
+  File file_;
+  int64_t steps_;
+  std::optional<ProgressBar> bar_;
+  int64_t tokens_ = 0;
+  double seconds_ = 0;
+};
+
+}  // namespace pptrain
