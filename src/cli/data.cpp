@@ -1,27 +1,44 @@
-#include <fmt/ranges.h>
+#include <unistd.h>
 
+#include <charconv>
 #include <iostream>
 
 #include "command.hpp"
+#include "pptrain/core/error.hpp"
 #include "pptrain/core/log.hpp"
-#include "pptrain/data/dataset.hpp"
+#include "pptrain/core/system.hpp"
+#include "pptrain/data/report.hpp"
 #include "pptrain/formats/model_spec.hpp"
 
 namespace pptrain {
 namespace {
 
+int sample_count(const Arguments& arguments) {
+  const std::string given = arguments.value_of("samples").value_or("2");
+  int count = -1;
+  if (std::from_chars(given.data(), given.data() + given.size(), count).ptr != given.data() + given.size() ||
+      count < 0) {
+    refuse("--samples is {}, but must be a whole number, 0 or more", given);
+  }
+  return count;
+}
+
 void run_data_command(const Arguments& arguments) {
   const Config config = arguments.config();
+  const int samples = sample_count(arguments);
   const auto files = open_model(config.model.path);
   const Dataset data = load_dataset(config, *files, read_model_spec(config_json_of(*files)).vocabulary);
-  if (!arguments.flags.contains("dump")) {
-    std::cout << data.summary() << '\n';
+  const bool with_text = arguments.flags.contains("text");
+  if (!arguments.flags.contains("dump") && !with_text) {
+    const SampleStyle style{samples, files->find_local("tokenizer.json").has_value(),
+                            isatty(STDOUT_FILENO) == 1 && !environment("NO_COLOR")};
+    std::cout << describe(data, style) << '\n';
     return;
   }
-  log_line(data.summary());
-  for (int64_t i = 0; i < data.train.size(); ++i) {
-    std::cout << fmt::format("{{\"input_ids\": [{}], \"labels\": [{}]}}\n", fmt::join(data.train[i].tokens, ", "),
-                             fmt::join(data.train[i].labels, ", "));
+  log_line(summarize(data));
+  const Tokenizer* tokenizer = with_text ? data.tokenizer.get().get() : nullptr;
+  for (int64_t i = 0; i < data.train.size() && std::cout; ++i) {
+    std::cout << json_of(data.train.range(i, i + 1)[0], tokenizer) << '\n';
   }
 }
 
@@ -30,8 +47,10 @@ void run_data_command(const Arguments& arguments) {
 Command data_command() {
   return {"data",
           "data CONFIG [--dump]",
-          "check the data; needs no weights and no GPU",
-          {{"dump", "print each training example's input_ids and labels"}},
+          "check the data and show what is trained; needs no weights and no GPU",
+          {{"dump", "print each training example's input_ids and labels"},
+           {"text", "the same as --dump, with each example's decoded text"},
+           {"samples", "examples to show of each set; 2 by default", "N"}},
           run_data_command};
 }
 

@@ -53,8 +53,10 @@ bool has_entry(const WrittenValues& values, std::string_view table, size_t index
 /// "data.path" means the only [[data]] table.
 std::string indexed_name(const Value& value, const WrittenValues& earlier) {
   for (const std::string_view table : source_tables) {
-    if (value.key != fmt::format("{}.{}", table, last_part(value.key))) continue;
-    std::string name = fmt::format("{}.0.{}", table, last_part(value.key));
+    if (!value.key.starts_with(fmt::format("{}.", table))) continue;
+    const std::string rest = value.key.substr(table.size() + 1);
+    if (rest.find_first_of("0123456789") == 0) continue;
+    std::string name = fmt::format("{}.0.{}", table, rest);
     if (has_entry(earlier, table, 1)) {
       refuse("{}: there are several [[{}]] tables. Say which, as in {}", value.origin, table, name);
     }
@@ -89,7 +91,12 @@ Target take(std::span<const Key<Target>> keys, const std::string& prefix, Writte
   Target target;
   for (const Key<Target>& key : keys) {
     const std::string name = prefix + std::string(key.name);
-    if (const auto written = values.extract(name)) {
+    if (name.ends_with(".FIELD")) {  // stands for every key of a table
+      const std::string table = name.substr(0, name.rfind('.') + 1);
+      for (auto at = values.lower_bound(table); at != values.end() && at->first.starts_with(table);) {
+        key.read(target, values.extract(at++).mapped());
+      }
+    } else if (const auto written = values.extract(name)) {
       key.read(target, written.mapped());
     } else if (!key.fallback.empty()) {
       key.read(target, default_of(name, key.fallback));
@@ -118,6 +125,9 @@ void check_complete(const Config& config, const std::string& file) {
   }
   if (std::ranges::any_of(config.eval_data, [](const DataSource& source) { return source.eval_fraction > 0; })) {
     refuse("{}: all of an [[eval_data]] file is evaluated. Remove eval_data.eval_fraction", file);
+  }
+  if (std::ranges::any_of(config.eval_data, [](const DataSource& source) { return source.weight != 1; })) {
+    refuse("{}: each [[eval_data]] set is evaluated once, and apart. Remove eval_data.weight", file);
   }
   for (const auto& [one, other] : rivals) {
     if (config.given.contains(one) && config.given.contains(other)) {

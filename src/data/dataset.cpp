@@ -1,95 +1,58 @@
 #include "pptrain/data/dataset.hpp"
 
-#include <omp.h>
+#include <fmt/chrono.h>
 
 #include <algorithm>
 
-#include "pptrain/core/activity.hpp"
-#include "pptrain/core/digest.hpp"
+#include "data_files.hpp"
 #include "pptrain/core/error.hpp"
-#include "pptrain/core/log.hpp"
-#include "pptrain/data/steps.hpp"
-#include "record_encoder.hpp"
-#include "record_reader.hpp"
+#include "pptrain/text/unicode.hpp"
+#include "prepared_set.hpp"
 
 namespace pptrain {
 namespace {
 
 constexpr double tolerated_loss = 0.05;
 
-/// On all cores. Of several bad records, the first is reported.
-std::vector<Example> encode_all(const std::vector<Record>& records, const RecordReader& reader,
-                                std::vector<RecordEncoder>& encoders) {
-  std::vector<Example> examples(records.size());
-  std::atomic<size_t> first_bad = records.size();
-  std::exception_ptr error;
-#pragma omp parallel for schedule(dynamic, 64)
-  for (size_t i = 0; i < records.size(); ++i) {
-    if (i > first_bad) continue;
-    try {
-      examples[i] = encoders[omp_get_thread_num()].encode(records[i].json);
-      note_progress();
-    } catch (...) {
-#pragma omp critical
-      if (i < first_bad) {
-        first_bad = i;
-        error = std::current_exception();
-      }
-    }
+fs::path date_file_of(const Config& config) { return config.output_dir / ".template_date"; }
+
+std::string date_for_templates(const Config& config) {
+  std::tm day{};
+  std::error_code no_run_yet;
+  const fs::path file = date_file_of(config);
+  if (!fs::exists(file, no_run_yet) || !strptime(read_file(file).c_str(), "%Y-%m-%d", &day)) {
+    const std::time_t now = std::time(nullptr);
+    localtime_r(&now, &day);
   }
-  try {
-    if (error) std::rethrow_exception(error);
-  } catch (const Refusal& refusal) {
-    refuse("{}: {}", reader.place_of(records[first_bad]), refusal.what());
-  }
-  return examples;
+  return fmt::format("{:%Y-%m-%d}", day);
 }
 
-void add_within_length(const Example& example, int64_t max_length, Examples& examples, FileReport& report) {
-  const ExampleView whole{example.tokens, example.labels};
-  const int64_t length = std::min(whole.length(), max_length);
-  const ExampleView kept{whole.tokens.first(length), whole.labels.first(length)};
-  ++report.records;
-  report.cut += length < whole.length() ? 1 : 0;
-  report.targets += whole.targets();
-  report.lost_targets += whole.targets() - kept.targets();
-  if (kept.targets() > 0) {
-    examples.add(kept);
-  } else {
-    ++report.without_targets;
-  }
+void check_losses(const NamedSet& set, const TrainSettings& settings) {
+  const SetReport& report = set.report;
+  const double lost = static_cast<double>(report.lost_targets) / static_cast<double>(report.targets);
+  const bool chosen = settings.cut_freely || set.source.long_examples == LongExamples::cut || report.cut == 0;
+  if (lost < 1 && (lost <= tolerated_loss || chosen)) return;
+  const bool can_split = report.forms.contains("text") && set.source.long_examples != LongExamples::split;
+  refuse("{}: {} {} of its {} examples at train.max_length = {} would lose {:.1f}% of the targets. Raise it{}{}",
+         set.source.path.string(), report.cut > 0 ? "cutting" : "dropping", report.cut + report.dropped, report.records,
+         settings.max_length, 100 * lost,
+         can_split ? ", or train on all of it with data.long_examples = \"split\"" : "",
+         lost == 1 ? "" : ", or accept the loss with train.long_examples = \"cut\"");
 }
 
-void check_usable(const FileReport& report, const TrainSettings& settings) {
-  const std::string path = report.path.string();
-  if (report.records == 0) refuse("{} has no records. Put one JSON object on each line", path);
+void check_usable(const NamedSet& set, const TrainSettings& settings) {
+  const std::string path = set.source.path.string();
+  const SetReport& report = set.report;
+  if (report.records == 0) refuse("{} has no records. Check data.path", path);
+  if (report.skipped == report.records) {
+    refuse("{}: all of its {} records are bad. The first is {}, {}", path, report.records,
+           printable(set.files[report.first_skipped_file].string()), report.first_skipped);
+  }
   if (report.targets == 0) {
     refuse("{}: none of its {} records has a token to train. Chats need an assistant turn, and labels other than -100",
            path, report.records);
   }
-  const double lost = static_cast<double>(report.lost_targets) / static_cast<double>(report.targets);
-  if (lost == 1 || (lost > tolerated_loss && !settings.cut_freely)) {
-    refuse("{}: cutting {} of its {} examples at train.max_length = {} would lose {:.1f}% of the targets. Raise it{}",
-           path, report.cut, report.records, settings.max_length, 100 * lost,
-           lost == 1 ? "" : ", or accept the loss with train.long_examples = \"cut\"");
-  }
-}
-
-Examples read_examples(const TrainSettings& settings, std::vector<RecordEncoder>& encoders, FileReport& report) {
-  note_progress("reading and tokenizing " + report.path.string());
-  RecordReader reader(report.path);
-  std::error_code a_pipe;
-  const auto size = static_cast<int64_t>(fs::file_size(report.path, a_pipe));
-  ProgressBar bar("Tokenizing", size);
-  Examples examples;
-  for (auto records = reader.next_records(); !records.empty(); records = reader.next_records()) {
-    for (const Example& example : encode_all(records, reader, encoders)) {
-      add_within_length(example, settings.max_length, examples, report);
-    }
-    if (!a_pipe) bar.update(reader.bytes_read(), fmt::format("{} records", report.records));
-  }
-  check_usable(report, settings);
-  return examples;
+  check_losses(set, settings);
 }
 
 std::vector<bool> choose_held_out(const DataSource& source, int64_t count, RandomKey key) {
@@ -104,66 +67,83 @@ std::vector<bool> choose_held_out(const DataSource& source, int64_t count, Rando
   return held_out;
 }
 
-std::string digest_of(const Examples& examples) {
-  Digest digest;
-  for (int64_t i = 0; i < examples.size(); ++i) {
-    const ExampleView example = examples[i];
-    digest.add_number(example.length()).add(std::as_bytes(example.tokens)).add(std::as_bytes(example.labels));
+/// All of them before any is tokenized, so that a wrong path in the last table costs no time.
+std::vector<NamedSet> list_sets(const Config& config) {
+  std::vector<NamedSet> sets;
+  for (const auto& [table, sources] : {std::pair("data", &config.data), std::pair("eval_data", &config.eval_data)}) {
+    for (const DataSource& source : *sources) {
+      NamedSet set;
+      set.table = fmt::format("{}.{}", table, &source - sources->data());
+      const fs::path last = source.path.has_filename() ? source.path.filename() : source.path.parent_path().filename();
+      set.name = printable(source.name.empty() ? last.string() : source.name);
+      while (std::ranges::count(sets, set.name, &NamedSet::name) > 0) set.name += " (" + set.table + ")";
+      set.source = source;
+      set.files = list_data_files(source.path);
+      if (source.chat_template) set.own_template = read_chat_template(*source.chat_template);
+      sets.push_back(std::move(set));
+    }
   }
-  return digest.hex();
+  return sets;
 }
 
-void append(ExampleView example, Examples& examples) {
-  example.id = examples.size();
-  examples.add(example);
+void add_examples(NamedSet& set, PreparedSet prepared, uint64_t seed, Dataset& dataset) {
+  const bool trained = set.table.starts_with("data.");
+  dataset.identity[set.table] = prepared.digest;
+  if (trained) {
+    dataset.identity[set.table + ".eval_fraction"] = fmt::format("{}", set.source.eval_fraction);
+    if (set.source.weight != 1) dataset.identity[set.table + ".weight"] = fmt::format("{}", set.source.weight);
+    for (size_t id = 0; id < prepared.used_tokens.size(); ++id) {
+      if (prepared.used_tokens[id]) dataset.used_tokens[id] = true;
+    }
+  }
+  set.train = {dataset.train.size(), 0, set.source.weight};
+  set.eval = {dataset.eval.size()};
+  for (const bool held_out : choose_held_out(set.source, std::ssize(prepared.places), random_key(seed, "held out"))) {
+    (trained && !held_out ? dataset.train : dataset.eval).add(prepared.file, prepared.places.front());
+    prepared.places.pop_front();
+  }
+  set.train.end = dataset.train.size();
+  set.eval.end = dataset.eval.size();
 }
 
 }  // namespace
 
 Dataset load_dataset(const Config& config, ModelFiles& model, int vocabulary) {
-  const LazyTokenizer tokenizer =
-      std::async(std::launch::deferred, [&] { return std::make_unique<const Tokenizer>(model); }).share();
-  std::vector<RecordEncoder> encoders;
-  while (std::ssize(encoders) < omp_get_max_threads()) encoders.emplace_back(tokenizer, vocabulary);
-
   Dataset dataset;
-  const auto read = [&](const DataSource& source) {
-    return read_examples(config.train, encoders, dataset.files.emplace_back(FileReport{source.path}));
-  };
-  for (const DataSource& source : config.data) {
-    const Examples examples = read(source);
-    const std::string table = fmt::format("data.{}", &source - config.data.data());
-    dataset.identity[table] = digest_of(examples);
-    dataset.identity[table + ".eval_fraction"] = fmt::format("{}", source.eval_fraction);
-    const auto held_out = choose_held_out(source, examples.size(), random_key(config.train.seed, "held out"));
-    for (int64_t i = 0; i < examples.size(); ++i) append(examples[i], held_out[i] ? dataset.eval : dataset.train);
-  }
-  for (const DataSource& source : config.eval_data) {
-    const Examples examples = read(source);
-    dataset.identity[fmt::format("eval_data.{}", &source - config.eval_data.data())] = digest_of(examples);
-    for (int64_t i = 0; i < examples.size(); ++i) append(examples[i], dataset.eval);
+  dataset.tokenizer = std::async(std::launch::deferred, [&model] { return std::make_unique<const Tokenizer>(model); });
+  dataset.sets = list_sets(config);
+  dataset.used_tokens.resize(vocabulary);
+  const std::string date = date_for_templates(config);
+  for (NamedSet& set : dataset.sets) {
+    PreparedSet prepared =
+        prepare_set(set, config, model, {set.source, dataset.tokenizer, vocabulary, set.own_template, date});
+    set.report = prepared.report;
+    set.from_cache = prepared.from_cache;
+    if (prepared.used_date) dataset.template_date = date;
+    check_usable(set, config.train);
+    add_examples(set, std::move(prepared), config.train.seed, dataset);
   }
   return dataset;
 }
 
-std::string Dataset::summary() const {
-  const auto describe = [](const Examples& examples) {
-    return fmt::format("{} examples, {} tokens, {} targets, longest {}", examples.size(), examples.tokens.size(),
-                       examples.targets(), examples.longest());
-  };
-  std::string text = "Training data: " + describe(train);
-  if (eval.size() > 0) text += "\nEvaluation data: " + describe(eval);
-  for (const FileReport& file : files) {
-    if (file.cut > 0) {
-      text += fmt::format("\n{}: {} of {} examples cut at train.max_length, losing {} targets", file.path.string(),
-                          file.cut, file.records, file.lost_targets);
-    }
-    if (file.without_targets > 0) {
-      text += fmt::format("\n{}: {} of {} examples left out, because they have no targets", file.path.string(),
-                          file.without_targets, file.records);
-    }
+void keep_template_date(const Config& config, const Dataset& dataset) {
+  if (dataset.template_date && !fs::exists(date_file_of(config))) {
+    replace_file(date_file_of(config), *dataset.template_date + "\n");
   }
-  return text;
+}
+
+std::vector<WeightedRange> Dataset::mixture() const {
+  std::vector<WeightedRange> ranges;
+  for (const NamedSet& set : sets) {
+    if (set.train.end > set.train.begin) ranges.push_back(set.train);
+  }
+  return ranges;
+}
+
+std::optional<std::string> Dataset::own_template() const {
+  const auto first = std::ranges::find_if(
+      sets, [](const NamedSet& set) { return set.report.chats > 0 && set.train.end > set.train.begin; });
+  return first == sets.end() ? std::nullopt : first->own_template;
 }
 
 }  // namespace pptrain

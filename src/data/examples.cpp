@@ -35,10 +35,16 @@ int64_t Examples::targets() const {
   return count;
 }
 
-int64_t Examples::longest() const {
+int64_t ExampleSource::longest() const {
   int64_t most = 0;
-  for (int64_t i = 0; i < size(); ++i) most = std::max(most, (*this)[i].length());
+  for (int64_t i = 0; i < size(); ++i) most = std::max(most, length_of(i));
   return most;
+}
+
+int64_t ExampleSource::tokens_in(int64_t begin, int64_t end) const {
+  int64_t count = 0;
+  for (int64_t i = begin; i < end; ++i) count += length_of(i);
+  return count;
 }
 
 }  // namespace pptrain

@@ -1,147 +1,119 @@
 #include "record_encoder.hpp"
 
-#include "pptrain/core/numbers.hpp"
-#include "pptrain/formats/json.hpp"
+#include "pptrain/core/activity.hpp"
+#include "pptrain/core/error.hpp"
 
 namespace pptrain {
 namespace {
 
-constexpr std::string_view record_forms =
-    R"(A record is an object with "messages", "text" or "input_ids", on one line)";
+/// The model or the machine is at fault, not the record.
+class SetupRefusal : public Refusal {
+ public:
+  explicit SetupRefusal(const Refusal& cause) : Refusal(cause) {}
+};
 
-Json parse_record(std::string_view json) {
+template <class Work>
+void note_fault(Encoded& result, const Work& work) {
   try {
-    Json record = parse_json(json);
-    if (!record.is_object()) refuse("it is a JSON {}. {}", record.type_name(), record_forms);
-    return record;
-  } catch (const Json::exception& error) {
-    if (json.starts_with('[')) refuse("it starts a JSON array. Put each record on a line, as `jq -c '.[]'` does");
-    // The parser saw one line, so its line number says nothing.
-    std::string reason = reason_of(error);
-    if (const size_t column = reason.find("column"); column != std::string::npos) reason.erase(0, column);
-    refuse("it is not JSON in UTF-8 ({}). {}", reason, record_forms);
+    work();
+  } catch (const Refusal& refusal) {
+    result.fault = refusal.what();
+    result.blames_record = dynamic_cast<const SetupRefusal*>(&refusal) == nullptr;
   }
 }
 
-std::vector<int32_t> read_ids(const Json& record, const char* name, int vocabulary, bool may_be_ignored) {
-  const Json& list = record.at(name);
-  if (!list.is_array()) refuse("{} is a {}, but must be a list of token ids", name, list.type_name());
-  std::vector<int32_t> ids;
-  ids.reserve(list.size());
-  for (const Json& item : list) {
-    const double id = item.is_number() ? item.get<double>() : -1;
-    if (id != std::floor(id) || ((id < 0 || id >= vocabulary) && !(may_be_ignored && id == ignored_label))) {
-      refuse("{}[{}] is {:.40}, but the model's ids run from 0 to {}{}. Tokenize with this model's tokenizer", name,
-             ids.size(), item.dump(-1, ' ', true), vocabulary - 1, may_be_ignored ? ", with -100 for no target" : "");
-    }
-    ids.push_back(static_cast<int32_t>(id));
+std::vector<ByteRange> trained_ranges(const ChatContent& chat, const RenderedChat& rendered) {
+  std::vector<ByteRange> ranges;
+  size_t done = 0;
+  for (size_t i = 0; i < rendered.answers.size(); ++i) {
+    if (chat.trains_rest) ranges.push_back({done, rendered.answers[i].begin});
+    if (chat.answers.at(i)) ranges.push_back(rendered.answers[i]);
+    done = rendered.answers[i].end;
   }
-  return ids;
-}
-
-void check_length(std::string_view name, size_t length, const Example& example) {
-  if (length != example.tokens.size()) {
-    refuse("{} has {} entries and input_ids has {}. Give one for each token", name, length, example.tokens.size());
-  }
-}
-
-/// Takes out the tokens that attention_mask calls padding; the model would otherwise attend to them.
-Example without_padding(const Example& padded, const std::vector<int32_t>& mask) {
-  check_length("attention_mask", mask.size(), padded);
-  Example example;
-  for (size_t i = 0; i < mask.size(); ++i) {
-    if (mask[i] == 0) continue;
-    example.tokens.push_back(padded.tokens[i]);
-    example.labels.push_back(padded.labels[i]);
-  }
-  return example;
-}
-
-Example read_tokenized(const Json& record, int vocabulary) {
-  Example example{read_ids(record, "input_ids", vocabulary, false), {}};
-  example.labels = field(record, "labels").is_null() ? example.tokens : read_ids(record, "labels", vocabulary, true);
-  check_length("labels", example.labels.size(), example);
-  const Json& mask = field(record, "attention_mask");
-  if (mask.is_null()) return example;
-  if (!mask.is_array() ||
-      !std::all_of(mask.begin(), mask.end(), [](const Json& bit) { return bit.is_number_unsigned() && bit <= 1; })) {
-    refuse("attention_mask must be a list of 0 and 1. Give each example a record of its own");
-  }
-  return without_padding(example, mask);
-}
-
-const std::string& text_in(const Json& object, const char* name, std::string_view prefix = "") {
-  const Json& value = field(object, name);
-  if (!value.is_string()) {
-    refuse("{}{} must be a string, but is {}", prefix, name, value.is_null() ? "missing" : value.type_name());
-  }
-  return value.get_ref<const std::string&>();
-}
-
-/// Fields that change what a chat means, and so must not be passed over.
-void refuse_unsupported(const Json& object, std::string_view prefix, std::initializer_list<const char*> names) {
-  for (const char* name : names) {
-    if (!field(object, name).empty()) {
-      refuse("{}{} is not supported. Tokenize such chats yourself, and give input_ids and labels", prefix, name);
-    }
-  }
-}
-
-/// Without null fields, which templates would take as present.
-Json checked_messages(const Json& record) {
-  refuse_unsupported(record, "", {"tools", "available_tools", "functions", "system", "system_prompt", "only_last"});
-  const Json& messages = record.at("messages");
-  if (!messages.is_array() || messages.empty()) refuse("messages must be a list of turns, each with role and content");
-  Json checked = Json::array();
-  for (const Json& message : messages) {
-    const std::string prefix = fmt::format("messages[{}].", checked.size());
-    refuse_unsupported(message, prefix, {"tool_calls", "function_call"});
-    if (field(message, "weight") != 1) refuse_unsupported(message, prefix, {"weight"});
-    const std::string& role = text_in(message, "role", prefix);
-    if (role != "system" && role != "user" && role != "assistant" && role != "tool") {
-      refuse(R"({}role is "{:.40}". Use "system", "user", "assistant" or "tool")", prefix, role);
-    }
-    text_in(message, "content", prefix);
-    Json& turn = checked.emplace_back();
-    for (const auto& [name, value] : message.items()) {
-      if (value.is_string()) turn[name] = value;
-    }
-  }
-  return {{"messages", checked}};
+  if (chat.trains_rest) ranges.push_back({done, rendered.text.size()});
+  return ranges;
 }
 
 }  // namespace
 
-Example RecordEncoder::encode_chat(std::string_view json) {
-  if (!renderer_) renderer_ = std::make_unique<ChatRenderer>(*tokenizer_.get());
-  const RenderedChat chat = renderer_->render(json);
-  const Encoding encoding = tokenizer_.get()->encode(chat.text, chat.trained);
-  Example example{encoding.ids, encoding.ids};
-  for (size_t i = 0; i < encoding.ids.size(); ++i) {
-    if (!encoding.marked[i]) example.labels[i] = ignored_label;
+ChatTemplates EncoderSetup::templates() const {
+  return own_template ? ChatTemplates{own_template, {}} : tokenizer.get()->settings().templates;
+}
+
+const Tokenizer& RecordEncoder::tokenizer() const {
+  try {
+    return *setup_.tokenizer.get();
+  } catch (const Refusal& refusal) {
+    throw SetupRefusal(refusal);
+  }
+}
+
+std::vector<RenderedChat> RecordEncoder::render(std::span<const std::string> chats) {
+  try {
+    if (!renderer_) renderer_ = std::make_unique<ChatRenderer>(tokenizer(), setup_.templates(), setup_.date);
+  } catch (const Refusal& refusal) {
+    throw SetupRefusal(refusal);
+  }
+  return renderer_->render(chats);
+}
+
+Content RecordEncoder::content_in(const Record& record) const {
+  if (record.kind == Record::Kind::fault) refuse("{}", record.body);
+  if (record.kind == Record::Kind::text) return {"text", PlainContent{record.body, 0, true}};
+  const auto has_template = [this] { return setup_.own_template || tokenizer().settings().templates.usual; };
+  return read_content(record.body, {setup_.source, setup_.vocabulary, has_template});
+}
+
+Example RecordEncoder::labelled(Encoding encoding, bool all) const {
+  Example example{encoding.ids, std::move(encoding.ids)};
+  for (size_t i = 0; i < example.tokens.size(); ++i) {
+    if (example.tokens[i] >= setup_.vocabulary) {
+      refuse("the tokenizer gives the id {}, but the model has {} tokens. Check that they belong together",
+             example.tokens[i], setup_.vocabulary);
+    }
+    if (!all && !encoding.marked[i]) example.labels[i] = ignored_label;
   }
   return example;
 }
 
-Example RecordEncoder::encode(std::string_view json) {
-  const Json record = parse_record(json);
-  if (!field(record, "input_ids").is_null()) return read_tokenized(record, vocabulary_);
-  Example example;
-  if (!field(record, "messages").is_null()) {
-    example = encode_chat(checked_messages(record).dump());
-  } else if (!field(record, "text").is_null()) {
-    const std::string& text = text_in(record, "text");
-    example.tokens = example.labels = tokenizer_.get()->encode_document(text);
-  } else {
-    refuse("it has no field that pptrain knows. {}", record_forms);
+Example RecordEncoder::encode_plain(const PlainContent& plain, Passage passage) const {
+  const ByteRange trained{plain.prompt_bytes, plain.text.size()};
+  return labelled(tokenizer().encode_document(plain.text, {&trained, 1}, passage), plain.prompt_bytes == 0);
+}
+
+Example RecordEncoder::encode_chat(const ChatContent& chat, const RenderedChat& rendered) const {
+  if (!rendered.fault.empty()) refuse("{}", rendered.fault);
+  return labelled(tokenizer().encode(rendered.text, trained_ranges(chat, rendered)), false);
+}
+
+std::vector<Encoded> RecordEncoder::encode(std::span<const Record> records) {
+  std::vector<Encoded> results(records.size());
+  std::vector<std::pair<Encoded*, ChatContent>> chats;
+  std::vector<std::string> questions;
+  for (size_t i = 0; i < records.size(); ++i) {
+    Encoded& result = results[i];
+    note_fault(result, [&] {
+      Content content = content_in(records[i]);
+      result.form = content.form;
+      if (auto* example = std::get_if<Example>(&content.body)) {
+        result.example = std::move(*example);
+      } else if (const auto* plain = std::get_if<PlainContent>(&content.body)) {
+        result.is_document = plain->is_document;
+        result.example = encode_plain(*plain, records[i].passage);
+      } else {
+        result.is_chat = true;
+        auto& chat = chats.emplace_back(&result, std::get<ChatContent>(std::move(content.body))).second;
+        questions.push_back(std::move(chat.json));
+      }
+    });
   }
-  for (const int32_t token : example.tokens) {
-    if (token < 0 || token >= vocabulary_) {
-      refuse("the tokenizer gives the id {}, but the model has {} tokens. Check that they belong together", token,
-             vocabulary_);
-    }
+  std::vector<RenderedChat> rendered;
+  if (!chats.empty()) note_fault(*chats.front().first, [&] { rendered = render(questions); });
+  for (size_t i = 0; i < rendered.size(); ++i) {
+    note_fault(*chats[i].first, [&] { chats[i].first->example = encode_chat(chats[i].second, rendered[i]); });
   }
-  return example;
+  note_progress();
+  return results;
 }
 
 }  // namespace pptrain

@@ -1,31 +1,50 @@
 #pragma once
 
-#include <future>
-
+#include "pptrain/data/dataset.hpp"
 #include "pptrain/text/chat.hpp"
+#include "record_forms.hpp"
+#include "record_reader.hpp"
 
 namespace pptrain {
 
-struct Example {
-  std::vector<int32_t> tokens;
-  std::vector<int32_t> labels;
+/// What became of one record.
+struct Encoded {
+  Example example;
+  std::string_view form;
+  bool is_document = false;  ///< raw text, which may be split anywhere
+  bool is_chat = false;
+  std::string fault;
+  bool blames_record = true;  ///< if not, skipping the record would not help
 };
 
-/// Read by the first thread that needs it, since records of ids need none.
-using LazyTokenizer = std::shared_future<std::unique_ptr<const Tokenizer>>;
+/// What the records of one set are tokenized with.
+struct EncoderSetup {
+  const DataSource& source;
+  LazyTokenizer tokenizer;
+  int vocabulary;
+  std::optional<std::string> own_template;
+  std::string date;
 
-/// Turns a record into an example, by the fields that it has. One thread may use it.
+  ChatTemplates templates() const;
+};
+
+/// Turns records into examples. One thread may use it.
 class RecordEncoder {
  public:
-  RecordEncoder(LazyTokenizer tokenizer, int vocabulary) : tokenizer_(std::move(tokenizer)), vocabulary_(vocabulary) {}
+  explicit RecordEncoder(EncoderSetup setup) : setup_(std::move(setup)) {}
 
-  Example encode(std::string_view json);
+  /// One result for each record. Chats go to Python together, which saves most of the waiting.
+  std::vector<Encoded> encode(std::span<const Record> records);
 
  private:
-  Example encode_chat(std::string_view json);
+  const Tokenizer& tokenizer() const;
+  Content content_in(const Record& record) const;
+  std::vector<RenderedChat> render(std::span<const std::string> chats);
+  Example encode_plain(const PlainContent& plain, Passage passage) const;
+  Example encode_chat(const ChatContent& chat, const RenderedChat& rendered) const;
+  Example labelled(Encoding encoding, bool all) const;
 
-  LazyTokenizer tokenizer_;
-  int vocabulary_;
+  EncoderSetup setup_;
   std::unique_ptr<ChatRenderer> renderer_;
 };
 

@@ -1,60 +1,67 @@
 #include "record_reader.hpp"
 
-#include <array>
-#include <cstring>
-
+#include "data_files.hpp"
 #include "pptrain/core/error.hpp"
-#include "pptrain/core/log.hpp"
-#include "pptrain/core/numbers.hpp"
+#include "pptrain/text/unicode.hpp"
 
 namespace pptrain {
 namespace {
 
-constexpr int64_t largest_record = 64 * mebibyte;
-constexpr int64_t bytes_at_a_time = 2 * mebibyte;
-constexpr std::string_view byte_order_mark = "\xef\xbb\xbf";
+void refuse_other_formats(const fs::path& path, std::string_view start) {
+  using namespace std::string_view_literals;
+  constexpr std::string_view unpack = "is compressed. Unpack it";
+  constexpr std::string_view wide = "is in UTF-16. Save it as UTF-8";
+  constexpr std::string_view arrow = "is an Arrow file. Save the data set with to_parquet";
+  constexpr std::string_view sheet = R"(is a spreadsheet or an archive. Save it as "CSV UTF-8", or unpack it)";
+  constexpr auto signatures = std::to_array<std::pair<std::string_view, std::string_view>>(
+      {{"\x1f\x8b", unpack},
+       {"\x28\xb5\x2f\xfd", unpack},
+       {"\xfd\x37zXZ", unpack},
+       {"PK\x03\x04", sheet},
+       {"\xd0\xcf\x11\xe0", sheet},
+       {"\xff\xff\xff\xff", arrow},
+       {"ARROW1\0"sv, arrow},
+       {"\xff\xfe", wide},
+       {"\xfe\xff", wide},
+       {"version https://git-lfs", "only points to the data. Run `git lfs pull`"}});
+  for (const auto& [signature, message] : signatures) {
+    if (start.starts_with(signature)) refuse("{} {}", printable(path.string()), message);
+  }
+  if (start.substr(0, 4).find('\0') != std::string_view::npos) {
+    refuse("{} is not text in UTF-8. Save it so", printable(path.string()));
+  }
+}
+
+bool starts_like_json(std::string_view start) {
+  const size_t brace = start.find_first_not_of(" \t\r\n[");
+  if (brace == std::string_view::npos || start[brace] != '{') return false;
+  const size_t quote = start.find_first_not_of(" \t\r\n", brace + 1);
+  return quote != std::string_view::npos && start[quote] == '"';
+}
+
+FileType detected_type(const fs::path& path, std::string_view start) {
+  if (start.starts_with("PAR1\x15")) return FileType::parquet;
+  return starts_like_json(start) ? FileType::json : type_by_extension(path).value_or(FileType::json);
+}
 
 }  // namespace
 
-RecordReader::RecordReader(fs::path path) : path_(std::move(path)), stream_(path_, std::ios::binary) {
-  if (!stream_) refuse("cannot read the data file {}: {}. Check data.path", path_.string(), std::strerror(errno));
-  if (fs::is_directory(path_)) refuse("{} is a folder. Set data.path to a JSON Lines file", path_.string());
+std::string Record::place() const {
+  return fmt::format("record {}{}", number, line == number ? "" : fmt::format(" (line {})", line));
 }
 
-std::string RecordReader::place_of(const Record& record) const {
-  const std::string line = record.line == record.number ? "" : fmt::format(" (line {})", record.line);
-  return fmt::format("{}, record {}{}", path_.string(), record.number, line);
+void refuse_record(const fs::path& path, const Record& record, std::string_view fault) {
+  refuse("{}, {}: {}", printable(path.string()), record.place(), printable(fault));
 }
 
-// In pieces, so that a file without line ends is refused before it fills the memory.
-bool RecordReader::read_line(Record& record) {
-  std::array<char, 16384> piece;
-  for (bool unfinished = true; unfinished;) {
-    stream_.getline(piece.data(), piece.size());
-    if (stream_.bad()) refuse("cannot read the data file {}: {}", path_.string(), std::strerror(errno));
-    bytes_read_ += stream_.gcount();
-    record.json.append(piece.data(), stream_.gcount() - (stream_.good() ? 1 : 0));
-    unfinished = stream_.fail() && !stream_.eof();
-    if (unfinished) stream_.clear();
-    if (std::ssize(record.json) > largest_record) {
-      refuse("{}: it is longer than {}. Put each record on a line of its own", place_of(record),
-             format_bytes(largest_record));
-    }
-  }
-  return !stream_.eof() || !record.json.empty();
-}
-
-std::vector<Record> RecordReader::next_records() {
-  std::vector<Record> records;
-  for (const int64_t start = bytes_read_; records.empty() || bytes_read_ - start < bytes_at_a_time;) {
-    Record record{{}, records_ + 1, ++lines_};
-    if (!read_line(record)) break;
-    if (record.json.starts_with(byte_order_mark)) record.json.erase(0, byte_order_mark.size());
-    if (record.json.find_first_not_of(" \t\r") == std::string::npos) continue;
-    ++records_;
-    records.push_back(std::move(record));
-  }
-  return records;
+std::unique_ptr<RecordReader> open_records(const fs::path& path, std::optional<FileType> type) {
+  ByteStream stream(path);
+  stream.grow();
+  refuse_other_formats(path, stream.window());
+  stream.skip(byte_order_mark);
+  if (!type) type = detected_type(path, stream.window());
+  if (type == FileType::json) return open_json(std::move(stream));
+  return type == FileType::text ? open_text(std::move(stream)) : open_table(path, *type);
 }
 
 }  // namespace pptrain

@@ -1,37 +1,51 @@
 #pragma once
 
-#include <fstream>
-#include <vector>
+#include <memory>
 
-#include "pptrain/core/files.hpp"
+#include "byte_stream.hpp"
+#include "pptrain/config/data_source.hpp"
+#include "pptrain/core/numbers.hpp"
+#include "pptrain/text/tokenizer.hpp"
 
 namespace pptrain {
 
+inline constexpr size_t largest_record = 64 * mebibyte;
+
 struct Record {
-  std::string json;
-  int64_t number = 0;  ///< from 1
+  enum class Kind : uint8_t { json, text, fault };
+
+  Kind kind = Kind::json;
+  std::string body;    ///< JSON, a passage of a text file, or what is wrong with the record
+  int64_t number = 0;  ///< in its file, from 1
   int64_t line = 0;
+  Passage passage{};
+  size_t file = 0;  ///< among the files of its set
+
+  /// "record 7 (line 9)"
+  std::string place() const;
 };
 
-/// Streams the records of a JSON Lines file, without its blank lines.
+/// Streams the records of one file. What spoils one record is its fault; what spoils the rest is refused.
 class RecordReader {
  public:
-  explicit RecordReader(fs::path path);
+  RecordReader() = default;
+  RecordReader(const RecordReader&) = delete;
+  RecordReader& operator=(const RecordReader&) = delete;
+  virtual ~RecordReader() = default;
 
-  /// A few megabytes of records; none at the end.
-  std::vector<Record> next_records();
-  int64_t bytes_read() const { return bytes_read_; }
-  /// "train.jsonl, record 7"
-  std::string place_of(const Record& record) const;
-
- private:
-  bool read_line(Record& record);
-
-  fs::path path_;
-  std::ifstream stream_;
-  int64_t lines_ = 0;
-  int64_t records_ = 0;
-  int64_t bytes_read_ = 0;
+  virtual std::optional<Record> next() = 0;
+  virtual int64_t bytes_read() const = 0;
+  /// "JSON Lines" and the like.
+  virtual std::string type_name() const = 0;
 };
+
+/// Without a `type`, the file's name and first bytes decide.
+std::unique_ptr<RecordReader> open_records(const fs::path& path, std::optional<FileType> type);
+
+std::unique_ptr<RecordReader> open_json(ByteStream stream);
+std::unique_ptr<RecordReader> open_text(ByteStream stream);
+std::unique_ptr<RecordReader> open_table(const fs::path& path, FileType type);
+
+[[noreturn]] void refuse_record(const fs::path& path, const Record& record, std::string_view fault);
 
 }  // namespace pptrain

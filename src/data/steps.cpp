@@ -13,20 +13,32 @@ int64_t automatic_tokens_per_step(int64_t tokens) {
   return std::clamp<int64_t>(int64_t{1} << exponent, 512, largest_automatic_step);
 }
 
+int64_t mean_epoch_tokens(const ExampleSource& examples, const std::vector<WeightedRange>& sets) {
+  double tokens = 0;
+  for (const auto& [begin, end, weight] : sets) tokens += weight * static_cast<double>(examples.tokens_in(begin, end));
+  return std::max<int64_t>(1, std::llround(tokens));
+}
+
+// Our own Fisher-Yates: std::shuffle differs between standard libraries.
+void shuffle_in_place(std::vector<int64_t>& order, RandomKey key) {
+  for (int64_t i = std::ssize(order) - 1; i > 0; --i) std::swap(order[i], order[key.with(i).bits % (i + 1)]);
+}
+
 }  // namespace
 
 std::vector<int64_t> shuffled_order(int64_t count, RandomKey key) {
   std::vector<int64_t> order(count);
   std::iota(order.begin(), order.end(), 0);
-  // Our own Fisher-Yates: std::shuffle differs between standard libraries.
-  for (int64_t i = count - 1; i > 0; --i) std::swap(order[i], order[key.with(i).bits % (i + 1)]);
+  shuffle_in_place(order, key);
   return order;
 }
 
-StepPlan::StepPlan(const Examples& examples, const TrainSettings& settings)
+StepPlan::StepPlan(const ExampleSource& examples, const TrainSettings& settings, std::vector<WeightedRange> sets)
     : examples_(examples),
       settings_(settings),
-      tokens_per_step_(settings.tokens_per_step.value_or(automatic_tokens_per_step(std::ssize(examples.tokens)))),
+      sets_(sets.empty() ? std::vector{WeightedRange{0, examples.size()}} : std::move(sets)),
+      tokens_per_step_(
+          settings.tokens_per_step.value_or(automatic_tokens_per_step(mean_epoch_tokens(examples, sets_)))),
       steps_(settings.steps.value_or(0)),
       current_(plan_epoch(0, 0)) {
   for (int epoch = 0; !settings.steps && epoch < settings.epochs; ++epoch) {
@@ -39,24 +51,41 @@ StepPlan::StepPlan(const Examples& examples, const TrainSettings& settings)
 int64_t StepPlan::most_tokens() const {
   const int64_t limit = settings_.examples_per_step ? *settings_.examples_per_step * examples_.longest()
                                                     : std::max(tokens_per_step_, examples_.longest());
-  return std::min(limit, std::ssize(examples_.tokens));
+  int64_t epoch = 0;
+  for (const auto& [begin, end, weight] : sets_)
+    epoch += std::llround(std::ceil(weight)) * examples_.tokens_in(begin, end);
+  return std::min(limit, epoch);
+}
+
+// Epochs go round a set one after another, so a weight with a fraction favours no example in the long run.
+std::vector<int64_t> StepPlan::members_of(int64_t epoch) const {
+  std::vector<int64_t> members;
+  for (const auto& [begin, end, weight] : sets_) {
+    const int64_t size = end - begin;
+    const int64_t count = std::max<int64_t>(1, std::llround(weight * static_cast<double>(size)));
+    const bool spread = settings_.shuffle && count % size != 0;
+    const auto round = shuffled_order(spread ? size : 0, random_key(settings_.seed, "mixture").with(begin));
+    for (int64_t turn = epoch * count; turn < (epoch + 1) * count; ++turn) {
+      members.push_back(begin + (spread ? round[turn % size] : turn % size));
+    }
+  }
+  return members;
 }
 
 StepPlan::Epoch StepPlan::plan_epoch(int64_t index, int64_t steps_before) const {
-  Epoch epoch{
-      index, steps_before, shuffled_order(examples_.size(), random_key(settings_.seed, "order").with(index)), {}};
-  if (!settings_.shuffle) std::ranges::sort(epoch.order);
+  Epoch epoch{index, steps_before, members_of(index), {}};
+  if (settings_.shuffle) shuffle_in_place(epoch.order, random_key(settings_.seed, "order").with(index));
   const int64_t room = settings_.examples_per_step.value_or(tokens_per_step_);
   int64_t filled = 0;
-  for (int64_t place = 0; place < examples_.size(); ++place) {
-    const int64_t size = settings_.examples_per_step ? 1 : examples_[epoch.order[place]].length();
+  for (int64_t place = 0; place < std::ssize(epoch.order); ++place) {
+    const int64_t size = settings_.examples_per_step ? 1 : examples_.length_of(epoch.order[place]);
     if (filled > 0 && filled + size > room) {
       epoch.step_ends.push_back(place);
       filled = 0;
     }
     filled += size;
   }
-  epoch.step_ends.push_back(examples_.size());
+  epoch.step_ends.push_back(std::ssize(epoch.order));
   return epoch;
 }
 

@@ -107,8 +107,9 @@ StoredMatrix AdapterReader::stored(const AdapterTensor& tensor) const {
   return weights_.matrix(tensor.shape.name, tensor.shape.rows, tensor.shape.columns, config_name);
 }
 
-void write_adapter(const fs::path& folder, ModelFiles& base, const ModelSpec& model, const AdapterSpec& adapter,
-                   int64_t step, const std::function<std::vector<float>(const AdapterTensor&)>& values_of) {
+void write_adapter(const fs::path& folder, ModelFiles& base, const std::optional<std::string>& chat_template,
+                   const ModelSpec& model, const AdapterSpec& adapter, int64_t step,
+                   const std::function<std::vector<float>(const AdapterTensor&)>& values_of) {
   const TemporaryPath temporary(folder.string() + ".partial");
   if (step_of_adapter(folder) == step) return;
   const fs::path& partial = temporary.get();
@@ -130,6 +131,7 @@ void write_adapter(const fs::path& folder, ModelFiles& base, const ModelSpec& mo
   for (const char* name : tokenizer_file_names) {
     if (const auto source = base.find_local(name)) write_file(partial / name, read_file(*source));
   }
+  if (chat_template) write_file(partial / "chat_template.jinja", *chat_template);
   File(partial, File::Mode::read).sync();
   if (!fs::exists(folder)) return rename_durably(partial, folder);
   // NFS cannot swap folders. Within a run only the weights differ, so their rename is the one stroke.

@@ -5,8 +5,11 @@ namespace {
 
 constexpr int deepest_nesting = 64;
 
+}  // namespace
+
 // A pass of its own, since the parser's callback makes it quadratic in the length of a list.
-void check_nesting(std::string_view text) {
+void check_json_limits(std::string_view text, int most_fields) {
+  std::array<int, deepest_nesting + 1> fields{};
   int depth = 0;
   bool quoted = false;
   for (size_t i = 0; i < text.size(); ++i) {
@@ -17,16 +20,17 @@ void check_nesting(std::string_view text) {
       if (letter == '\\') ++i;
     } else if (letter == '[' || letter == '{') {
       if (++depth > deepest_nesting) refuse("the JSON nests more than {} levels deep. Flatten it", deepest_nesting);
+      fields[depth] = 0;
     } else if (letter == ']' || letter == '}') {
-      --depth;
+      depth = std::max(0, depth - 1);
+    } else if (letter == ':' && fields[depth]++ == most_fields) {
+      refuse("a JSON object has more than {} fields. Make it a list", most_fields);
     }
   }
 }
 
-}  // namespace
-
 Json parse_json(std::string_view text) {
-  check_nesting(text);
+  check_json_limits(text, INT32_MAX - 1);
   return Json::parse(text);
 }
 

@@ -21,14 +21,19 @@ size_t spaces_at_end(std::string_view text) {
 void AddedTokens::add(const std::string& text, Token token) {
   if (text.empty()) return;
   tokens_[text] = token;
-  lengths_by_first_byte_[static_cast<unsigned char>(text.front())].insert(text.size());
+  const auto first = static_cast<uint8_t>(text[0]);
+  lengths_by_first_byte_[first].insert(text.size());
+  text.size() == 1 ? second_bytes_[first].set() : second_bytes_[first].set(static_cast<uint8_t>(text[1]));
 }
 
 void AddedTokens::operator()(const Piece& piece, const PieceSink& next) const {
   const std::string_view text = piece.text;
+  if (tokens_.empty()) return next(piece);
   size_t done = 0;
   for (size_t at = 0; at < text.size(); at = std::max(at + 1, done)) {
-    for (const size_t length : lengths_by_first_byte_[static_cast<unsigned char>(text[at])]) {
+    const auto first = static_cast<uint8_t>(text[at]);
+    if (at + 1 < text.size() && !second_bytes_[first][static_cast<uint8_t>(text[at + 1])]) continue;
+    for (const size_t length : lengths_by_first_byte_[first]) {
       const auto found = tokens_.find(text.substr(at, length));
       if (found == tokens_.end()) continue;
       const Token& token = found->second;

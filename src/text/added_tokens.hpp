@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <bitset>
 #include <set>
 
 #include "piece.hpp"
@@ -22,6 +23,8 @@ class AddedTokens {
  private:
   TextMap<Token> tokens_;
   std::array<std::set<size_t, std::greater<>>, 256> lengths_by_first_byte_;
+  /// By first byte, the second ones. Without it, tokens made of spaces would be looked up at every space.
+  std::array<std::bitset<256>, 256> second_bytes_;
 };
 
 }  // namespace pptrain

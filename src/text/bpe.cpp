@@ -1,38 +1,40 @@
 #include "bpe.hpp"
 
-#include <bit>
+#include <atomic>
 
+#include "byte_spelling.hpp"
+#include "characters.hpp"
 #include "pptrain/formats/json.hpp"
 #include "steps.hpp"
 
 namespace pptrain {
 namespace {
 
-size_t character_length(char first_byte) { return std::max(1, std::countl_one(static_cast<uint8_t>(first_byte))); }
+constexpr std::string_view sentencepiece_space = "\u2581";
 
-/// GPT-2's spelling: printable Latin-1 bytes stand for themselves, the others take the characters from U+0100 on.
-TextMap<char> byte_spellings() {
-  TextMap<char> bytes;
-  unsigned next_spare = 256;
-  for (unsigned byte = 0; byte < 256; ++byte) {
-    const bool printable = (byte > 32 && byte < 127) || (byte > 160 && byte != 173);
-    const unsigned code = printable ? byte : next_spare++;
-    const std::string two_bytes{static_cast<char>(0xc0U | code >> 6U), static_cast<char>(0x80U | (code & 63U))};
-    bytes[code < 128 ? std::string(1, static_cast<char>(code)) : two_bytes] = static_cast<char>(byte);
-  }
-  return bytes;
+/// A short word and its tokens, in one cache line.
+struct alignas(64) KnownWord {
+  static constexpr size_t most_tokens = 7;
+
+  uint32_t owner = 0;
+  std::array<int32_t, most_tokens> ids{};
+  std::array<uint8_t, most_tokens> ends{};
+  uint8_t length = 0;
+  std::array<char, 24> text{};
+
+  std::string_view word() const { return {text.data(), length}; }
+};
+
+/// Most words of a text have come before. Each thread keeps the last word for each hash.
+KnownWord& slot_for(std::string_view word) {
+  constexpr size_t slots = 1U << 16U;
+  thread_local std::vector<KnownWord> known(slots);
+  return known[TextHash()(word) % slots];
 }
 
-/// Empty for a token that no text can produce.
-std::string spelled_bytes(std::string_view token) {
-  static const TextMap<char> spellings = byte_spellings();
-  std::string bytes;
-  for (size_t at = 0; at < token.size(); at += character_length(token[at])) {
-    const auto found = spellings.find(token.substr(at, character_length(token[at])));
-    if (found == spellings.end()) return {};
-    bytes += found->second;
-  }
-  return bytes;
+void add_token(int32_t id, const Piece& part, Encoding& output) {
+  output.ids.push_back(id);
+  output.marked.push_back(part.marked());
 }
 
 uint64_t pair_key(int32_t left, int32_t right) {
@@ -57,6 +59,12 @@ void check_supported(const Json& model) {
 
 }  // namespace
 
+int32_t token_id_of(const Json& id) {
+  if (!id.is_number_unsigned() || id > INT32_MAX)
+    refuse("{:.40} is no token id. Download the file again", id.dump(-1, ' ', true));
+  return id;
+}
+
 /// A node in a linked list. One that was merged into its left neighbour has `merged` as its id.
 struct Bpe::Symbol {
   static constexpr int32_t merged = -1;
@@ -73,12 +81,13 @@ Bpe::Bpe(const Json& model, bool byte_level)
     : byte_level_(byte_level),
       whole_words_first_(field_or(model, "ignore_merges", false)),
       fuse_unknown_(field_or(model, "fuse_unk", false)) {
+  static std::atomic<uint32_t> instances = 0;
+  serial_ = ++instances;
   check_supported(model);
   TextMap<int32_t> ids;
   for (const auto& [token, id] : model.at("vocab").items()) {
-    if (id < 0) refuse("the token {} has a negative id", token);
-    ids[token] = id;
-    vocabulary_[byte_level ? spelled_bytes(token) : token] = id;
+    ids[token] = token_id_of(id);
+    vocabulary_[byte_level ? spelled_bytes(token).value_or("") : token] = id;
   }
   const auto id_of = [&](const std::string& token) {
     const auto found = ids.find(token);
@@ -89,13 +98,24 @@ Bpe::Bpe(const Json& model, bool byte_level)
   for (const Json& merge : model.at("merges")) {
     const auto [left, right] = sides_of(merge);
     merges_[pair_key(id_of(left), id_of(right))] = {rank++, id_of(left + right)};
+    if (right.starts_with(sentencepiece_space)) note_merge_before_space(left, field(model, "unk_token") == left);
   }
+  if (byte_level || whole_words_first_ || !vocabulary_.contains(sentencepiece_space)) merges_before_space_.set();
   if (!field(model, "unk_token").is_null()) unknown_ = id_of(model.at("unk_token"));
   if (!byte_level && !field_or(model, "byte_fallback", false)) return;
   for (size_t byte = 0; byte < byte_tokens_.size(); ++byte) {
     const auto found =
         vocabulary_.find(byte_level ? std::string(1, static_cast<char>(byte)) : fmt::format("<0x{:02X}>", byte));
     if (found != vocabulary_.end()) byte_tokens_[byte] = found->second;
+  }
+}
+
+void Bpe::note_merge_before_space(std::string_view left, bool is_unknown) {
+  // The last letter of these tokens is not the last byte of their text.
+  if (left.empty() || is_unknown || left.find("<0x") != std::string_view::npos) {
+    merges_before_space_.set();
+  } else {
+    merges_before_space_.set(static_cast<uint8_t>(left.back()));
   }
 }
 
@@ -164,7 +184,15 @@ void Bpe::merge(std::vector<Symbol>& symbols) const {
   }
 }
 
-void Bpe::encode(const Piece& word, Encoding& output) const {
+void Bpe::encode_word(const Piece& word, Encoding& output) const {
+  KnownWord& known = slot_for(word.text);
+  if (known.owner == serial_ && known.word() == word.text) {
+    for (size_t i = 0, at = 0; at < known.length; at = known.ends[i++]) {
+      add_token(known.ids[i], word.part(at, known.ends[i]), output);
+    }
+    return;
+  }
+
   thread_local std::vector<Symbol> symbols;
   symbols.clear();
   const auto whole = whole_words_first_ ? vocabulary_.find(word.text) : vocabulary_.end();
@@ -174,11 +202,33 @@ void Bpe::encode(const Piece& word, Encoding& output) const {
     split(word.text, symbols);
     merge(symbols);
   }
+  std::erase_if(symbols, [](const Symbol& symbol) { return symbol.id == Symbol::merged; });
+  size_t covered = 0;  // unknown characters can leave gaps, which a slot cannot describe
   for (const Symbol& symbol : symbols) {
-    if (symbol.id == Symbol::merged) continue;
-    output.ids.push_back(symbol.id);
-    output.marked.push_back(word.part(symbol.begin, symbol.end).marked());
+    add_token(symbol.id, word.part(symbol.begin, symbol.end), output);
+    covered = symbol.begin == covered ? symbol.end : std::string_view::npos;
   }
+
+  if (covered != word.text.size() || covered > known.text.size() || symbols.size() > KnownWord::most_tokens) return;
+  known.owner = serial_;
+  known.length = static_cast<uint8_t>(word.text.copy(known.text.data(), covered));
+  for (size_t i = 0; i < symbols.size(); ++i) {
+    known.ids[i] = symbols[i].id;
+    known.ends[i] = static_cast<uint8_t>(symbols[i].end);
+  }
+}
+
+// SentencePiece's tokenizers hand over whole texts. Cutting those where no merge can reach across changes no token.
+void Bpe::encode(const Piece& piece, Encoding& output) const {
+  const std::string_view text = piece.text;
+  size_t done = 0;
+  if (!merges_before_space_.all()) {
+    for (size_t at = 0; (at = text.find(sentencepiece_space, at + 1)) != std::string_view::npos;) {
+      if (merges_before_space_[static_cast<uint8_t>(text[at - 1])]) continue;
+      encode_word(piece.part(std::exchange(done, at), at), output);
+    }
+  }
+  encode_word(piece.part(done, text.size()), output);
 }
 
 }  // namespace pptrain

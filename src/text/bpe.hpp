@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <bitset>
 #include <nlohmann/json_fwd.hpp>
 
 #include "piece.hpp"
@@ -8,12 +9,14 @@
 
 namespace pptrain {
 
-/// Byte-pair encoding of one word.
+int32_t token_id_of(const nlohmann::json& id);
+
+/// Byte-pair encoding of the pieces that a pre-tokenizer leaves.
 class Bpe {
  public:
   Bpe(const nlohmann::json& model, bool byte_level);
 
-  void encode(const Piece& word, Encoding& output) const;
+  void encode(const Piece& piece, Encoding& output) const;
 
  private:
   struct Merge {
@@ -22,9 +25,12 @@ class Bpe {
   };
   struct Symbol;
 
+  void note_merge_before_space(std::string_view left, bool is_unknown);
+  void encode_word(const Piece& word, Encoding& output) const;
   void split(std::string_view word, std::vector<Symbol>& symbols) const;
   void merge(std::vector<Symbol>& symbols) const;
 
+  uint32_t serial_ = 0;  ///< tells its remembered words from another tokenizer's
   bool byte_level_;
   bool whole_words_first_;
   bool fuse_unknown_;
@@ -32,6 +38,7 @@ class Bpe {
   TextMap<int32_t> vocabulary_;  ///< by the bytes that a token stands for
   std::array<std::optional<int32_t>, 256> byte_tokens_;
   std::unordered_map<uint64_t, Merge> merges_;
+  std::bitset<256> merges_before_space_;  ///< the bytes that may share a token with a ▁ after them
 };
 
 }  // namespace pptrain

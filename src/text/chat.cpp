@@ -1,68 +1,65 @@
 #include "pptrain/text/chat.hpp"
 
-#include "chat_helper_source.hpp"
-#include "pptrain/core/system.hpp"
+#include <fmt/ranges.h>
+
 #include "pptrain/formats/json.hpp"
-#include "subprocess.hpp"
+#include "pptrain/text/unicode.hpp"
+#include "python_sources.hpp"
 
 namespace pptrain {
 namespace {
 
-/// Python would import from the working directory, where a user's json.py could stand.
-std::vector<std::string> python_command(const std::string& python, std::string_view program) {
-  return {python, "-c", "import sys; sys.path = [p for p in sys.path if p]; exec(sys.argv[1])", std::string(program)};
+const std::string& python_for(const ChatTemplates& templates) {
+  if (!templates.usual) {
+    refuse(
+        "the model has no chat template. Use its instruct version, name a template with data.chat_template, or give "
+        "records of text");
+  }
+  static const std::string python = find_python_with_jinja();
+  return python;
 }
 
-Json answer_of(Subprocess& helper, std::string_view question) {
-  const auto line = helper.ask(question);
-  if (!line) fail("the Python process that runs the chat template ended. Check that the machine has memory left");
-  Json answer = Json::parse(*line);
-  if (answer.contains("error")) refuse("{}", answer.at("error").get<std::string>());
-  return answer;
+/// `reply` is a message, or the text in parts, of which every second one is an answer.
+RenderedChat rendered_from(const Json& reply) {
+  if (reply.is_string()) return {{}, {}, reply};
+  RenderedChat chat;
+  bool is_answer = false;
+  for (const Json& part : reply) {
+    const size_t begin = chat.text.size();
+    chat.text += part.get_ref<const std::string&>();
+    if (is_answer) chat.answers.push_back({begin, chat.text.size()});
+    is_answer = !is_answer;
+  }
+  return chat;
 }
 
 }  // namespace
 
-std::string find_python_with_jinja() {
-  const auto chosen = environment("PPTRAIN_PYTHON");
-  for (const std::string& python : chosen ? std::vector{*chosen} : std::vector<std::string>{"python3", build_python}) {
-    Subprocess probe(python_command(python, "import importlib.util as u; input(); print(bool(u.find_spec('jinja2')))"));
-    if (probe.ask("") == "True\n") return python;
-  }
-  refuse(
-      "chat data needs Python 3 with jinja2, and {} has none. Run `pip install jinja2`, or set PPTRAIN_PYTHON to a "
-      "Python that has it",
-      chosen.value_or("python3"));
+std::string find_python_with_jinja() { return find_python("jinja2", "chat data"); }
+
+std::string read_chat_template(const fs::path& path) {
+  const std::string text = read_file(path);
+  if (valid_utf8_length(text) < text.size()) refuse("the chat template {} is not UTF-8. Save it so", path.string());
+  return text.substr(text.starts_with(byte_order_mark) ? byte_order_mark.size() : 0);
 }
 
-ChatRenderer::ChatRenderer(const Tokenizer& tokenizer) {
-  const TokenizerSettings& settings = tokenizer.settings();
-  if (!settings.chat_template) {
-    refuse(
-        "the model has no chat template. Use its instruct version, put a chat_template.jinja into its folder, or "
-        "give records of text");
-  }
-  static const std::string python = find_python_with_jinja();
-  helper_ = std::make_unique<Subprocess>(python_command(python, chat_helper_source));
-  const Json setup{{"template", *settings.chat_template},
-                   {"variables", settings.special_tokens},
-                   {"added_tokens", tokenizer.added_tokens()}};
-  answer_of(*helper_, setup.dump());
+ChatRenderer::ChatRenderer(const Tokenizer& tokenizer, const ChatTemplates& templates, const std::string& date)
+    : helper_(python_for(templates), chat_helper_source, "runs the chat template") {
+  const Json setup{{"template", *templates.usual},
+                   {"tool_template", templates.with_tools ? Json(*templates.with_tools) : Json()},
+                   {"variables", tokenizer.settings().special_tokens},
+                   {"added_tokens", tokenizer.added_tokens()},
+                   {"date", date}};
+  const Json fault = Json::parse(helper_.ask(setup.dump()));
+  if (!fault.is_null()) refuse("{}", fault.get<std::string>());
 }
 
-ChatRenderer::~ChatRenderer() = default;
-
-RenderedChat ChatRenderer::render(std::string_view record) {
-  const Json answer = answer_of(*helper_, record);
-  RenderedChat chat;
-  bool trained = false;
-  for (const Json& part : answer.at("parts")) {
-    const size_t begin = chat.text.size();
-    chat.text += part.get_ref<const std::string&>();
-    if (trained) chat.trained.push_back({begin, chat.text.size()});
-    trained = !trained;
+std::vector<RenderedChat> ChatRenderer::render(std::span<const std::string> chats) {
+  std::vector<RenderedChat> rendered;
+  for (const Json& reply : Json::parse(helper_.ask(fmt::format("[{}]", fmt::join(chats, ","))))) {
+    rendered.push_back(rendered_from(reply));
   }
-  return chat;
+  return rendered;
 }
 
 }  // namespace pptrain

@@ -1,18 +1,16 @@
 """Renders chats as transformers does, and finds the assistant's text in the result. It is compiled into pptrain.
 
-The first line of input holds the template. Each further line is a record, and is answered with the rendered text
-in parts that are untrained and trained in turn.
+The first line of input holds the template. Each further line is a list of chats. The answer has, for each, either a
+message or the rendered text in parts, of which every second one is an assistant turn.
 """
 
 from __future__ import annotations
 
 import json
 import re
-import signal
 import sys
 from datetime import datetime
-from os.path import commonprefix
-from typing import Any, Callable, NoReturn
+from typing import Any, Dict, List, NoReturn, Optional, Tuple
 
 import jinja2
 import jinja2.ext
@@ -20,13 +18,33 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
-# Takes the place of an answer, to show where the template puts it. It is a noncharacter, which text does not use.
+Message = Dict[str, Any]
+Tools = Optional[List[Any]]
+Span = Tuple[int, int]
+
+# Takes the place of a turn's text, to show where the template puts it. It is a noncharacter, which text does not use.
 PLACEHOLDER = "\ufdd0"
+NUMBERED = re.compile(f"{PLACEHOLDER}([0-9]+){PLACEHOLDER}")
 STAND_IN = {"role": "assistant", "content": PLACEHOLDER}
+STAND_IN_TOOL = {"name": PLACEHOLDER, "description": "", "parameters": {"type": "object", "properties": {}}}
+DICT_ATTRIBUTES = frozenset(dir(dict))
+MOST_OUTLINES = 1000
+
+OTHER_TEMPLATE = "name another template with data.chat_template"
+MERGE_SYSTEM = f'Put it into the first user turn with data.system_turn = "merge", or {OTHER_TEMPLATE}'
+NO_TERMINATOR = (
+    "the chat template puts no special token after the answer, so the model could not learn to stop. "
+    f"Add eos_token there, or {OTHER_TEMPLATE}"
+)
 
 
 class ChatError(Exception):
     """A message for the user."""
+
+
+def refuse_dropped(what: str) -> NoReturn:
+    remedy = MERGE_SYSTEM if what == "system prompt" else f"Take them out of the data, or {OTHER_TEMPLATE}"
+    raise ChatError(f"the chat template silently drops the {what}. {remedy}")
 
 
 class GenerationTag(jinja2.ext.Extension):
@@ -47,93 +65,217 @@ def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-class Chat:
-    def __init__(self, template: str, variables: dict[str, str], added_tokens: list[str]) -> None:
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, jinja2.ext.loopcontrols]
-        )
-        environment.filters["tojson"] = to_json
-        environment.globals.update(raise_exception=raise_exception, strftime_now=datetime.now().strftime)
-        self.template = environment.from_string(template)
-        self.variables = {**variables, "tools": None, "documents": None}
-        tokens = sorted((token for token in added_tokens if token.strip()), key=len, reverse=True)
-        self.terminator = re.compile(r"\s*(?:{})".format("|".join(map(re.escape, tokens)) or "(?!)"))
+class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """The environment of transformers. Its verdicts are the same, but take a fraction of the time."""
 
-    def render(self, messages: list[dict[str, Any]], prompt: bool = False) -> str:
-        return self.template.render(messages=messages, add_generation_prompt=prompt, **self.variables)
+    def __init__(self, date: str) -> None:
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, jinja2.ext.loopcontrols])
+        self.filters["tojson"] = to_json
+        self.globals.update(raise_exception=raise_exception, strftime_now=datetime.fromisoformat(date).strftime)
+        self.verdicts: dict[tuple[type, str], bool] = {}
 
-    def verbatim_spans(
-        self, text: str, messages: list[dict[str, Any]], turns: list[int]
-    ) -> list[tuple[int, int]] | None:
-        """Finds all answers with one more rendering, unless the template does more than trim them."""
-        frames = self.render([STAND_IN if m["role"] == "assistant" else m for m in messages]).split(PLACEHOLDER)
-        if len(frames) != len(turns) + 1 or not text.startswith(frames[0]):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        key = (type(obj), attr)
+        if key not in self.verdicts:
+            self.verdicts[key] = super().is_safe_attribute(obj, attr, value)
+        return self.verdicts[key]
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is not dict or attribute in DICT_ATTRIBUTES:
+            return super().getattr(obj, attribute)
+        return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+
+    def load(self, source: str) -> jinja2.Template:
+        template = self.from_string(source)
+        template.globals = dict(template.globals)  # each rendering copies them, which is slow for a chain of maps
+        return template
+
+
+def shared_start(one: str, other: str) -> int:
+    low, high = 0, min(len(one), len(other))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if one.startswith(other[low:middle], low) else (low, middle - 1)
+    return low
+
+
+def with_turn(messages: list[Message], turn: int, message: Message) -> list[Message]:
+    return [*messages[:turn], message, *messages[turn + 1 :]]
+
+
+def with_text(message: Message, text: str) -> Message:
+    """An assistant turn also loses its other fields, such as its reasoning: they are part of the answer."""
+    if message["role"] != "assistant":
+        return {**message, "content": text}
+    calls = {"tool_calls": message["tool_calls"]} if "tool_calls" in message else {}
+    return {"role": "assistant", "content": text, **calls}
+
+
+def is_shown(message: Message) -> bool:
+    """Templates pass over some empty contents, and a placeholder would stop them."""
+    return bool(message["content"]) or (message["role"] == "assistant" and "tool_calls" not in message)
+
+
+def verbatim_spans(text: str, messages: list[Message], outline: list[str]) -> dict[int, Span] | None:
+    """Where each turn's content stands in the text, unless the template does more than trim or quote it."""
+    if not outline or not text.startswith(outline[0]):
+        return None
+    spans, at = {}, len(outline[0])
+    for turn, frame in zip(map(int, outline[1::2]), outline[2::2]):
+        content = messages[turn]["content"]
+        if not text.startswith(content + frame, at):
+            forms = (content.strip(), content.lstrip("\n"), content.rstrip(), to_json(content)[1:-1])
+            content = next((form for form in forms if text.startswith(form + frame, at)), None)
+        if content is None or turn in spans:
             return None
-        spans, at = [], len(frames[0])
-        for turn, frame in zip(turns, frames[1:]):
-            content = messages[turn]["content"]
-            answer = next((form for form in (content, content.strip()) if text.startswith(form + frame, at)), None)
-            if answer is None:
-                return None
-            spans.append((at, at + len(answer)))
-            at += len(answer) + len(frame)
-        return spans if at == len(text) else None
+        spans[turn] = (at, at + len(content))
+        at += len(content) + len(frame)
+    return spans if at == len(text) else None
 
-    def rewritten_span(self, text: str, messages: list[dict[str, Any]], turn: int) -> tuple[int, int]:
+
+class Renderer:
+    def __init__(
+        self, template: str, tool_template: str | None, variables: dict[str, str], added_tokens: list[str], date: str
+    ) -> None:
+        sandbox = Sandbox(date)
+        self.template = sandbox.load(template)
+        self.tool_template = sandbox.load(tool_template) if tool_template else self.template
+        self.variables = {**variables, "documents": None}
+        tokens = sorted((token for token in added_tokens if token.strip()), key=len, reverse=True)
+        self.terminator = re.compile(r"\s*({})".format("|".join(map(re.escape, tokens)) or "(?!)"))
+        self.outlines: dict[tuple[Any, ...], list[str]] = {}
+        self.roles_that_show_tools: set[tuple[str, ...]] = set()
+
+    def render(self, messages: list[Message], tools: Tools, prompt: bool = False) -> str:
+        template = self.tool_template if tools else self.template
+        return template.render(self.variables, messages=messages, tools=tools, add_generation_prompt=prompt)
+
+    def try_render(self, messages: list[Message], tools: Tools) -> str | None:
+        """For chats of our own making, which the template may refuse though it takes the user's."""
+        try:
+            return self.render(messages, tools)
+        except Exception:
+            return None
+
+    def outline(self, messages: list[Message], tools: Tools) -> list[str]:
+        """The text around the contents, with the number of a turn between each two pieces. Plain chats share it."""
+        plain = not tools and all(len(message) == 2 for message in messages)
+        shape = tuple((message["role"], is_shown(message)) for message in messages)
+        if plain and shape in self.outlines:
+            return self.outlines[shape]
+        numbered = [
+            with_text(message, f"{PLACEHOLDER}{turn}{PLACEHOLDER}" if is_shown(message) else "")
+            for turn, message in enumerate(messages)
+        ]
+        text = self.try_render(numbered, tools)
+        outline = [] if text is None else NUMBERED.split(text)
+        if plain and len(self.outlines) < MOST_OUTLINES:
+            self.outlines[shape] = outline
+        return outline
+
+    def check_nothing_dropped(self, text: str, messages: list[Message], tools: Tools, shown: list[str]) -> None:
+        for turn, message in enumerate(messages):
+            what = {"system": "system prompt", "tool": "tool results"}.get(message["role"])
+            suspect = what and str(turn) not in shown and message["content"].strip()
+            if suspect and self.try_render(with_turn(messages, turn, with_text(message, PLACEHOLDER)), tools) == text:
+                refuse_dropped(str(what))
+        if tools and (roles := tuple(message["role"] for message in messages)) not in self.roles_that_show_tools:
+            if self.try_render(messages, [{"type": "function", "function": STAND_IN_TOOL}]) == text:
+                refuse_dropped("tools")
+            if len(self.roles_that_show_tools) < MOST_OUTLINES:
+                self.roles_that_show_tools.add(roles)
+
+    def rewritten_span(self, text: str, messages: list[Message], tools: Tools, turn: int) -> Span:
         """What survives of one answer is what changes when it is replaced."""
-        without = self.render([*messages[:turn], STAND_IN, *messages[turn + 1 :]])
-        begin = len(commonprefix([text, without]))
-        end = len(text) - len(commonprefix([text[begin:][::-1], without[begin:][::-1]]))
+        without = self.render(with_turn(messages, turn, with_text(messages[turn], PLACEHOLDER)), tools)
+        begin = shared_start(text, without)
+        end = len(text) - shared_start(text[begin:][::-1], without[begin:][::-1])
         if begin < end and not without.startswith(PLACEHOLDER, begin):
             # The template gave the stand-in an empty reasoning block, which opens as the answer's own does.
-            prompt = self.render(messages[:turn], prompt=True)
+            prompt = self.render(messages[:turn], tools, prompt=True)
             if text.startswith(prompt):
                 begin = min(begin, len(prompt))
         return begin, end
 
-    def parts(self, record: dict[str, Any]) -> list[str]:
-        messages = record["messages"]
-        text = self.render(messages)
-        turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-        spans = self.verbatim_spans(text, messages, turns) or [self.rewritten_span(text, messages, t) for t in turns]
+    def calls_text(self, messages: list[Message], tools: Tools, turn: int) -> str:
+        """How the template writes a turn's tool calls and ends them: what it puts in the place of a plain answer."""
+        history = messages[:turn]
+        while history and history[-1]["role"] == "assistant":
+            history.pop()
+        plain = self.render([*history, STAND_IN], tools)
+        calling = self.render([*history, with_text(messages[turn], "")], tools)
+        calls = calling[shared_start(plain, calling) :]
+        if messages[turn]["tool_calls"][0]["function"]["name"] not in calls:
+            refuse_dropped("tool calls")
+        usual = self.terminator.match(plain.rpartition(PLACEHOLDER)[2])
+        tokens = list(self.terminator.finditer(calls))
+        ends = [token.end() for token in tokens if usual and token[1] == usual[1]] or [token.end() for token in tokens]
+        if not ends:
+            raise ChatError(NO_TERMINATOR)
+        return calls[: ends[-1]]
+
+    def calling_span(self, text: str, calls: str, content: Span, start: int) -> Span:
+        begin = text.find(calls, start)
+        if begin < 0:
+            raise ChatError(
+                f"the chat template drops or rewrites earlier tool calls. End the chat there, or {OTHER_TEMPLATE}"
+            )
+        return min(begin, content[0]) if content[0] < content[1] else begin, begin + len(calls)
+
+    def plain_span(self, text: str, content: Span, is_last: bool) -> Span:
+        if content[0] == len(text):
+            return 0, 0  # the template drops this turn
+        terminator = self.terminator.match(text, content[1])
+        if not terminator and is_last:
+            raise ChatError(NO_TERMINATOR)
+        return content[0], terminator.end() if terminator else content[1]
+
+    def parts(self, messages: list[Message], tools: Tools = None) -> list[str]:
+        text = self.render(messages, tools)
+        outline = self.outline(messages, tools)
+        self.check_nothing_dropped(text, messages, tools, outline[1::2])
+        found = verbatim_spans(text, messages, outline)
         cuts = [0]
-        for turn, (begin, end) in zip(turns, spans):
-            if begin == len(text):
-                continue  # the template drops this turn
-            terminator = self.terminator.match(text, end)
-            if not terminator and turn == len(messages) - 1:
-                raise ChatError(
-                    "the chat template puts no special token after the answer, so the model could not learn to stop. "
-                    "Add eos_token there, in a chat_template.jinja in the model's folder"
-                )
-            cuts += [max(begin, cuts[-1]), max(terminator.end() if terminator else end, cuts[-1])]
+        for turn, message in enumerate(messages):
+            if message["role"] != "assistant":
+                continue
+            if found is None:
+                content = self.rewritten_span(text, messages, tools, turn)
+            else:
+                content = found.get(turn, (len(text), len(text)))
+            if "tool_calls" in message:
+                start = max(cuts[-1], (found or {}).get(turn - 1, (0, 0))[1])
+                begin, end = self.calling_span(text, self.calls_text(messages, tools, turn), content, start)
+            else:
+                begin, end = self.plain_span(text, content, turn == len(messages) - 1)
+            cuts += [max(begin, cuts[-1]), max(end, cuts[-1])]
         return [text[begin:end] for begin, end in zip(cuts, [*cuts[1:], len(text)])]
 
+    def reply_to(self, chat: dict[str, Any]) -> list[str] | str:
+        try:
+            return self.parts(**chat)
+        except ChatError as error:
+            return str(error)
+        except Exception as error:  # a template can fail in any way
+            about_system = str(error).lower().startswith("system")
+            remedy = MERGE_SYSTEM if about_system else f"Change the record to suit it, or {OTHER_TEMPLATE}"
+            return f"the model's chat template says: {str(error)[:500]}. {remedy}"
 
-def answer(work: Callable[[Any], Any], line: bytes) -> None:
-    try:
-        reply = json.dumps({"parts": work(json.loads(line))}, ensure_ascii=False).encode()
-    except ChatError as error:
-        reply = json.dumps({"error": str(error)}).encode()
-    except Exception as error:  # a template can fail in any way
-        reply = json.dumps({"error": f"the model's chat template says: {error}. Change the record to suit it"}).encode()
-    sys.stdout.buffer.write(reply + b"\n")
+
+def answer(reply: Any) -> None:
+    sys.stdout.buffer.write(to_json(reply).encode(errors="replace") + b"\n")
     sys.stdout.buffer.flush()
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
-    chats: list[Chat] = []
-
-    def set_up(setup: dict[str, Any]) -> None:
-        try:
-            chats.append(Chat(**setup))
-        except jinja2.TemplateSyntaxError as error:
-            raise ChatError(f"line {error.lineno} of the model's chat template: {error}. Repair it") from error
-
-    answer(set_up, sys.stdin.buffer.readline())
+    try:
+        renderer = Renderer(**json.loads(sys.stdin.buffer.readline()))
+    except jinja2.TemplateSyntaxError as error:
+        answer(f"line {error.lineno} of the model's chat template: {error}. Repair it")
+        return
+    answer(None)
     for line in sys.stdin.buffer:
-        answer(chats[0].parts, line)
+        answer([renderer.reply_to(chat) for chat in json.loads(line)])
 
 
 if __name__ == "__main__":

@@ -4,23 +4,24 @@
 #include <pcre2.h>
 
 #include <array>
+#include <map>
 
 #include "pptrain/core/error.hpp"
 
 namespace pptrain {
 namespace {
 
-/// PCRE2's \s also takes U+180E, which Unicode and Hugging Face's tokenizers do not.
-std::string with_unicode_spaces(std::string_view pattern) {
+/// Hugging Face's tokenizers use Oniguruma. Its \s does not take U+180E, and its words include combining marks.
+std::string with_oniguruma_classes(std::string_view pattern) {
+  static const std::map<std::string_view, std::string> meanings{
+      {R"(\s)", R"(\p{White_Space})"},
+      {R"(\S)", R"(\P{White_Space})"},
+      {R"(\b)", fmt::format("(?:(?<={0})(?!{0})|(?<!{0})(?={0}))", R"([\p{Alphabetic}\p{M}\p{Nd}\p{Pc}²³¹¼½¾])")}};
   std::string result;
   for (size_t i = 0; i < pattern.size(); ++i) {
     const std::string_view item = pattern.substr(i, pattern[i] == '\\' ? 2 : 1);
     i += item.size() - 1;
-    if (item == "\\s" || item == "\\S") {
-      result += item == "\\s" ? "\\p{White_Space}" : "\\P{White_Space}";
-    } else {
-      result += item;
-    }
+    result += meanings.contains(item) ? meanings.at(item) : item;
   }
   return result;
 }
@@ -34,7 +35,7 @@ std::string error_text(int code) {
 }  // namespace
 
 Regex::Regex(std::string_view pattern) {
-  const std::string rewritten = with_unicode_spaces(pattern);
+  const std::string rewritten = with_oniguruma_classes(pattern);
   int error = 0;
   PCRE2_SIZE offset = 0;
   code_.reset(pcre2_compile(reinterpret_cast<PCRE2_SPTR>(rewritten.data()), rewritten.size(),

@@ -1,7 +1,7 @@
 #include "steps.hpp"
 
+#include "nfc.hpp"
 #include "pptrain/formats/json.hpp"
-#include "regex.hpp"
 
 namespace pptrain {
 namespace {
@@ -20,24 +20,6 @@ void for_each_part(const Regex& pattern, const Piece& piece, const Visitor& visi
   visit(piece.part(done, piece.text.size()), false);
 }
 
-/// New text, in which inserted bytes take the mark of what they stand for.
-class Rewritten {
- public:
-  void copy(const Piece& piece) {
-    text_ += piece.text;
-    marks_ += piece.marks;
-  }
-  void insert(std::string_view text, const Piece& place) {
-    text_ += text;
-    marks_.append(text.size(), place.marks.front());
-  }
-  Piece in_place_of(const Piece& piece) const { return {text_, marks_, piece.starts_text, {}}; }
-
- private:
-  std::string text_;
-  std::string marks_;
-};
-
 TextStep split(const Regex& pattern, bool keep_matches = true, bool keep_others = true) {
   return [=](const Piece& piece, const PieceSink& next) {
     for_each_part(pattern, piece, [&](const Piece& part, bool is_match) {
@@ -46,13 +28,13 @@ TextStep split(const Regex& pattern, bool keep_matches = true, bool keep_others 
   };
 }
 
-TextStep replace(const Regex& pattern, const std::string& content) {
+/// Each match ends the part before it, unless that part is a match itself.
+TextStep split_after(const Regex& pattern) {
   return [=](const Piece& piece, const PieceSink& next) {
-    Rewritten result;
-    for_each_part(pattern, piece, [&](const Piece& part, bool is_match) {
-      is_match ? result.insert(content, part) : result.copy(part);
-    });
-    next(result.in_place_of(piece));
+    size_t done = 0;
+    while (const auto match = pattern.find(piece.text, done))
+      next(piece.part(std::exchange(done, match->end), match->end));
+    next(piece.part(done, piece.text.size()));
   };
 }
 
@@ -60,10 +42,11 @@ enum class Prepend : uint8_t { always, if_missing, if_missing_at_start };
 
 TextStep prepend(const std::string& prefix, Prepend when) {
   return [=](const Piece& piece, const PieceSink& next) {
+    if (piece.origin == Origin::passage_start) return next(piece);
     if (when != Prepend::always && piece.text.starts_with(prefix)) return next(piece);
-    if (when == Prepend::if_missing_at_start && !piece.starts_text) return next(piece);
+    if (when == Prepend::if_missing_at_start && piece.origin != Origin::text_start) return next(piece);
     Rewritten result;
-    result.insert(prefix, piece);
+    result.insert(prefix, piece.starts_marked());
     result.copy(piece);
     next(result.in_place_of(piece));
   };
@@ -75,10 +58,18 @@ Regex pattern_of(const Json& part) {
                                     : Regex(pattern.at("Regex").get<std::string>());
 }
 
+TextStep read_split(const Json& part) {
+  const Json& behavior = field(part, "behavior");
+  const bool inverted = field_or(part, "invert", false);
+  if (behavior == "Isolated") return split(pattern_of(part));
+  if (behavior == "Removed") return split(pattern_of(part), inverted, !inverted);
+  if (behavior != "MergedWithPrevious" || inverted) refuse_part("pre-tokenizer", part);
+  return split_after(pattern_of(part));
+}
+
 void add_metaspace(const Json& part, std::vector<TextStep>& steps) {
   const std::string space = part.at("replacement");
-  const auto scheme =
-      field_or<std::string>(part, "prepend_scheme", field_or(part, "add_prefix_space", true) ? "always" : "never");
+  const std::string scheme = prepend_scheme_of(part);
   steps.push_back(replace(Regex(" "), space));
   if (scheme != "never") {
     steps.push_back(prepend(space, scheme == "first" ? Prepend::if_missing_at_start : Prepend::if_missing));
@@ -87,6 +78,21 @@ void add_metaspace(const Json& part, std::vector<TextStep>& steps) {
 }
 
 }  // namespace
+
+TextStep replace(const Regex& pattern, const std::string& content) {
+  return [=](const Piece& piece, const PieceSink& next) {
+    Rewritten result;
+    for_each_part(pattern, piece, [&](const Piece& part, bool is_match) {
+      is_match ? result.insert(content, part.starts_marked()) : result.copy(part);
+    });
+    next(result.in_place_of(piece));
+  };
+}
+
+std::string prepend_scheme_of(const Json& metaspace) {
+  return field_or<std::string>(metaspace, "prepend_scheme",
+                               field_or(metaspace, "add_prefix_space", true) ? "always" : "never");
+}
 
 void refuse_part(std::string_view kind, const Json& part) {
   refuse(
@@ -109,6 +115,8 @@ std::vector<TextStep> read_normalizer(const Json& normalizer) {
       steps.push_back(prepend(part->at("prepend"), Prepend::always));
     } else if (part->at("type") == "Replace") {
       steps.push_back(replace(pattern_of(*part), part->at("content")));
+    } else if (part->at("type") == "NFC") {
+      steps.emplace_back(compose_characters);
     } else {
       refuse_part("normalizer", *part);
     }
@@ -120,7 +128,6 @@ PreTokenizer read_pre_tokenizer(const Json& pre_tokenizer) {
   PreTokenizer result;
   for (const Json* part : parts_of(pre_tokenizer, "pretokenizers")) {
     const Json& type = part->at("type");
-    const Json& behavior = field(*part, "behavior");
     if (result.byte_level) refuse_part("pre-tokenizer after ByteLevel", *part);
     if (type == "ByteLevel") {
       result.byte_level = true;
@@ -130,11 +137,8 @@ PreTokenizer read_pre_tokenizer(const Json& pre_tokenizer) {
       result.steps.push_back(split(Regex(field_or(*part, "individual_digits", false) ? R"(\p{N})" : R"(\p{N}+)")));
     } else if (type == "Metaspace") {
       add_metaspace(*part, result.steps);
-    } else if (type == "Split" && behavior == "Isolated") {
-      result.steps.push_back(split(pattern_of(*part)));
-    } else if (type == "Split" && behavior == "Removed") {
-      const bool inverted = field_or(*part, "invert", false);
-      result.steps.push_back(split(pattern_of(*part), inverted, !inverted));
+    } else if (type == "Split") {
+      result.steps.push_back(read_split(*part));
     } else {
       refuse_part("pre-tokenizer", *part);
     }
@@ -147,6 +151,13 @@ void run_steps(std::span<const TextStep> steps, const Piece& piece, const PieceS
   if (steps.empty() || piece.token) return sink(piece);
   const auto remaining = [&](const Piece& part) { run_steps(steps.subspan(1), part, sink); };
   steps.front()(piece, std::cref(remaining));
+}
+
+std::string rewrite(std::span<const TextStep> normalizer, std::string_view text) {
+  std::string result;
+  const std::string marks(text.size(), '\0');
+  run_steps(normalizer, {text, marks, Origin::text_start, {}}, [&](const Piece& piece) { result = piece.text; });
+  return result;
 }
 
 }  // namespace pptrain

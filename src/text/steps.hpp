@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "piece.hpp"
+#include "regex.hpp"
 
 namespace pptrain {
 
@@ -19,9 +20,12 @@ struct PreTokenizer {
 std::vector<const nlohmann::json*> parts_of(const nlohmann::json& part, const char* list_name);
 std::vector<TextStep> read_normalizer(const nlohmann::json& normalizer);
 PreTokenizer read_pre_tokenizer(const nlohmann::json& pre_tokenizer);
+std::string prepend_scheme_of(const nlohmann::json& metaspace);
+TextStep replace(const Regex& pattern, const std::string& content);
 [[noreturn]] void refuse_part(std::string_view kind, const nlohmann::json& part);
 
 /// Pieces that have become tokens skip the remaining steps, and empty ones vanish.
 void run_steps(std::span<const TextStep> steps, const Piece& piece, const PieceSink& sink);
+std::string rewrite(std::span<const TextStep> normalizer, std::string_view text);
 
 }  // namespace pptrain

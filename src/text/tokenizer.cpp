@@ -2,8 +2,10 @@
 
 #include "added_tokens.hpp"
 #include "bpe.hpp"
+#include "decoder.hpp"
 #include "pptrain/formats/json.hpp"
 #include "steps.hpp"
+#include "tokenizer_class.hpp"
 
 namespace pptrain {
 
@@ -12,16 +14,24 @@ struct Tokenizer::Parts {
   Bpe bpe;
   std::vector<std::string> added;
   std::vector<int32_t> document_start;
+  std::unordered_map<int32_t, std::string> spellings;
+  Json decoder;
+
+  Encoding encode(std::string_view text, std::span<const ByteRange> marked, Origin origin) const {
+    std::string marks(text.size(), '\0');
+    for (const auto [begin, end] : marked) marks.replace(begin, end - begin, end - begin, '\1');
+    Encoding encoding;
+    encoding.ids.reserve(text.size() / 3);
+    run_steps(steps, {text, marks, origin, {}}, [&](const Piece& piece) {
+      if (!piece.token) return bpe.encode(piece, encoding);
+      encoding.ids.push_back(*piece.token);
+      encoding.marked.push_back(piece.marked());
+    });
+    return encoding;
+  }
 };
 
 namespace {
-
-std::string normalized(const std::vector<TextStep>& normalizer, const std::string& text) {
-  std::string result;
-  const std::string marks(text.size(), '\0');
-  run_steps(normalizer, {text, marks, true, {}}, [&](const Piece& piece) { result = piece.text; });
-  return result;
-}
 
 /// Added tokens are cut out before the text is normalized, or after it if they say so.
 std::vector<TextStep> text_steps(const Json& added, const std::vector<TextStep>& normalizer,
@@ -30,9 +40,10 @@ std::vector<TextStep> text_steps(const Json& added, const std::vector<TextStep>&
   AddedTokens after;
   for (const Json& entry : added) {
     if (field_or(entry, "single_word", false)) refuse_part("added token", entry);
-    const AddedTokens::Token token{entry.at("id"), field_or(entry, "lstrip", false), field_or(entry, "rstrip", false)};
+    const AddedTokens::Token token{token_id_of(entry.at("id")), field_or(entry, "lstrip", false),
+                                   field_or(entry, "rstrip", false)};
     if (field_or(entry, "normalized", false)) {
-      after.add(normalized(normalizer, entry.at("content")), token);
+      after.add(rewrite(normalizer, entry.at("content").get<std::string>()), token);
     } else {
       before.add(entry.at("content"), token);
     }
@@ -52,31 +63,46 @@ std::vector<int32_t> read_document_start(const Json& post_processor) {
     for (const Json& item : part->at("single")) {
       if (item.contains("Sequence")) break;
       const std::string name = item.at("SpecialToken").at("id");
-      for (const Json& id : part->at("special_tokens").at(name).at("ids")) ids.push_back(id);
+      for (const Json& id : part->at("special_tokens").at(name).at("ids")) ids.push_back(token_id_of(id));
     }
   }
   return ids;
 }
 
+std::unordered_map<int32_t, std::string> read_spellings(const Json& file, const std::vector<TextStep>& normalizer) {
+  std::unordered_map<int32_t, std::string> spellings;
+  for (const auto& [token, id] : file.at("model").at("vocab").items()) spellings[id] = token;
+  for (const Json& entry : file.at("added_tokens")) {
+    const std::string content = entry.at("content");
+    spellings[entry.at("id")] = field_or(entry, "normalized", false) ? rewrite(normalizer, content) : content;
+  }
+  return spellings;
+}
+
+fs::path find_tokenizer_json(ModelFiles& files) {
+  if (const auto path = files.find("tokenizer.json")) return *path;
+  const bool has_sentencepiece = files.find("tokenizer.model").has_value();
+  refuse(
+      "the model {} has no tokenizer.json{}. Make one with transformers, by "
+      "`AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)`, or give records of input_ids and labels",
+      files.name(), has_sentencepiece ? ", and pptrain does not read its tokenizer.model" : "");
+}
+
 }  // namespace
 
 Tokenizer::Tokenizer(ModelFiles& files) : settings_(read_tokenizer_settings(files)) {
-  const fs::path path = files.require(
-      "tokenizer.json", "Save its tokenizer again with transformers, or give records of input_ids and labels");
-  parts_ = read_json_file(path, [&](const Json& file) {
-    const Json& model = file.at("model");
-    const bool as_llama = settings_.llama_prepend_scheme && field_or(model, "byte_fallback", false);
-    const Json llama_spaces{{"type", "Metaspace"},
-                            {"replacement", "\u2581"},
-                            {"prepend_scheme", settings_.llama_prepend_scheme.value_or("")},
-                            {"split", false}};
-    const auto normalizer = read_normalizer(as_llama ? Json() : field(file, "normalizer"));
-    const auto pre_tokenizer = read_pre_tokenizer(as_llama ? llama_spaces : field(file, "pre_tokenizer"));
+  parts_ = read_json_file(find_tokenizer_json(files), [&](Json file) {
+    load_as_transformers(settings_, file);
+    const auto normalizer = read_normalizer(field(file, "normalizer"));
+    const auto pre_tokenizer = read_pre_tokenizer(field(file, "pre_tokenizer"));
+    Bpe bpe(file.at("model"), pre_tokenizer.byte_level);
+    auto steps = text_steps(file.at("added_tokens"), normalizer, pre_tokenizer);
     std::vector<std::string> added;
-    for (const Json& entry : field(file, "added_tokens")) added.push_back(entry.at("content"));
-    return std::make_unique<const Parts>(Parts{text_steps(field(file, "added_tokens"), normalizer, pre_tokenizer),
-                                               Bpe(model, pre_tokenizer.byte_level), std::move(added),
-                                               read_document_start(field(file, "post_processor"))});
+    for (const Json& entry : file.at("added_tokens")) added.push_back(entry.at("content"));
+    auto start = read_document_start(field(file, "post_processor"));
+    auto spellings = read_spellings(file, normalizer);
+    return std::make_unique<const Parts>(Parts{std::move(steps), std::move(bpe), std::move(added), std::move(start),
+                                               std::move(spellings), field(file, "decoder")});
   });
 }
 
@@ -84,29 +110,39 @@ Tokenizer::~Tokenizer() = default;
 
 std::vector<std::string> Tokenizer::added_tokens() const { return parts_->added; }
 
+std::span<const int32_t> Tokenizer::document_start() const { return parts_->document_start; }
+
 Encoding Tokenizer::encode(std::string_view text, std::span<const ByteRange> marked) const {
-  std::string marks(text.size(), '\0');
-  for (const auto [begin, end] : marked) marks.replace(begin, end - begin, end - begin, '\1');
-  Encoding encoding;
-  run_steps(parts_->steps, {text, marks, true, {}}, [&](const Piece& piece) {
-    if (!piece.token) return parts_->bpe.encode(piece, encoding);
-    encoding.ids.push_back(*piece.token);
-    encoding.marked.push_back(piece.marked());
-  });
-  return encoding;
+  return parts_->encode(text, marked, Origin::text_start);
 }
 
-std::vector<int32_t> Tokenizer::encode_document(std::string_view text) const {
+Encoding Tokenizer::encode_document(std::string_view text, std::span<const ByteRange> marked, Passage passage) const {
   const auto end_token = settings_.special_tokens.find("eos_token");
   const auto end = end_token == settings_.special_tokens.end() ? Encoding{} : encode(end_token->second);
   if (end.ids.size() != 1) refuse("the model names no end token. Set eos_token in its tokenizer_config.json");
 
-  std::vector<int32_t> ids = encode(text).ids;
-  if (ids.empty()) return ids;
+  Encoding encoding = parts_->encode(text, marked, passage.starts ? Origin::text_start : Origin::passage_start);
+  auto& [ids, marks] = encoding;
+  if (ids.empty() && passage.starts) return encoding;
   const std::vector<int32_t>& start = parts_->document_start;
-  if (std::ranges::mismatch(start, ids).in1 != start.end()) ids.insert(ids.begin(), start.begin(), start.end());
-  if (ids.back() != end.ids[0]) ids.push_back(end.ids[0]);
-  return ids;
+  if (passage.starts && std::ranges::mismatch(start, ids).in1 != start.end()) {
+    ids.insert(ids.begin(), start.begin(), start.end());
+    marks.insert(marks.begin(), start.size(), false);
+  }
+  if (passage.ends && (ids.empty() || ids.back() != end.ids[0])) {
+    ids.push_back(end.ids[0]);
+    marks.push_back(true);
+  }
+  return encoding;
+}
+
+std::string Tokenizer::decode(std::span<const int32_t> ids) const {
+  std::vector<std::string> tokens;
+  for (const int32_t id : ids) {
+    const auto found = parts_->spellings.find(id);
+    if (found != parts_->spellings.end()) tokens.push_back(found->second);
+  }
+  return run_decoder(parts_->decoder, std::move(tokens));
 }
 
 }  // namespace pptrain

@@ -1,3 +1,5 @@
+#include <charconv>
+
 #include "pptrain/formats/json.hpp"
 #include "pptrain/text/tokenizer.hpp"
 
@@ -11,18 +13,38 @@ void add_special_tokens(const Json& config, TokenizerSettings& settings) {
   }
 }
 
-std::optional<std::string> default_template(const Json& templates) {
-  if (templates.is_string()) return templates.get<std::string>();
-  for (const Json& named : templates) {
-    if (field(named, "name") == "default") return named.at("template").get<std::string>();
+ChatTemplates templates_in(const Json& given) {
+  if (given.is_string()) return {given.get<std::string>(), {}};
+  ChatTemplates templates;
+  for (const Json& named : given) {
+    if (field(named, "name") == "default") templates.usual = named.at("template").get<std::string>();
+    if (field(named, "name") == "tool_use") templates.with_tools = named.at("template").get<std::string>();
   }
-  return std::nullopt;
+  return templates;
 }
 
-std::optional<std::string> llama_prepend_scheme(const Json& config) {
-  if (!field_or<std::string>(config, "tokenizer_class", "").starts_with("LlamaTokenizer")) return std::nullopt;
-  if (!field_or(config, "add_prefix_space", true)) return "never";
-  return field_or(config, "legacy", false) ? "always" : "first";
+/// In the form that tokenizer.json has them.
+Json added_tokens_in(const Json& config) {
+  Json added = Json::array();
+  for (const auto& [key, entry] : field(config, "added_tokens_decoder").items()) {
+    int32_t id = 0;
+    if (std::from_chars(key.data(), key.data() + key.size(), id).ec != std::errc()) {
+      refuse("added_tokens_decoder has a key that is no id. Repair the file, or download it again");
+    }
+    added.emplace_back(entry)["id"] = id;
+  }
+  return added;
+}
+
+/// AutoTokenizer's choice. For some model types it does not trust the class that the files name.
+std::string chosen_class(const std::string& model_type, std::string named) {
+  if (named.ends_with("Fast")) named.resize(named.size() - 4);
+  if (model_type == "mistral" || model_type == "phi3") return {};
+  if (model_type == "qwen2") return "Qwen2Tokenizer";
+  if (!named.empty()) return named;
+  if (model_type == "qwen3") return "Qwen2Tokenizer";
+  if (model_type.starts_with("gemma")) return "GemmaTokenizer";
+  return model_type.starts_with("cohere") ? "CohereTokenizer" : "";
 }
 
 }  // namespace
@@ -32,14 +54,23 @@ TokenizerSettings read_tokenizer_settings(ModelFiles& files) {
   if (const auto path = files.find("tokenizer_config.json")) {
     read_json_file(*path, [&](const Json& config) {
       add_special_tokens(config, settings);
-      settings.chat_template = default_template(field(config, "chat_template"));
-      settings.llama_prepend_scheme = llama_prepend_scheme(config);
+      settings.templates = templates_in(field(config, "chat_template"));
+      settings.class_name = field_or<std::string>(config, "tokenizer_class", "");
+      settings.added_tokens_json = added_tokens_in(config).dump();
+      settings.legacy = field_or(config, "legacy", false);
+      if (const Json& prefix = field(config, "add_prefix_space"); !prefix.is_null()) {
+        settings.add_prefix_space = prefix.get<bool>();
+      }
     });
   }
+  settings.class_name = read_json_file(config_json_of(files), [&](const Json& config) {
+    return chosen_class(field_or<std::string>(config, "model_type", ""), settings.class_name);
+  });
   if (const auto path = files.find("special_tokens_map.json")) {
     read_json_file(*path, [&](const Json& tokens) { add_special_tokens(tokens, settings); });
   }
-  if (const auto path = files.find("chat_template.jinja")) settings.chat_template = read_file(*path);
+  if (const auto path = files.find("chat_template.jinja")) settings.templates = {read_chat_template(*path), {}};
+  if (const auto path = files.find_local(tool_template_file)) settings.templates.with_tools = read_chat_template(*path);
   return settings;
 }
 

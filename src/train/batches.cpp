@@ -1,10 +1,10 @@
 #include "batches.hpp"
 
 #include <algorithm>
-#include <numeric>
 
 #include "pptrain/core/activity.hpp"
 #include "pptrain/core/log.hpp"
+#include "pptrain/data/report.hpp"
 
 namespace pptrain {
 namespace {
@@ -12,14 +12,14 @@ namespace {
 // Large enough to fill any pipeline, and small enough to send.
 constexpr int64_t eval_batch_tokens = 1 << 20;
 
-Course plan_course(const Dataset& data, const StepPlan& steps, const TrainSettings& settings) {
-  const int64_t eval_tokens = std::ssize(data.eval.tokens);
+Course plan_course(const Dataset& data, const StepPlan& steps, const TrainSettings& settings, int64_t eval_batches) {
+  const int64_t eval_tokens = data.eval.token_count();
   const int64_t affordable = std::max(divide_up(steps.steps(), 10), divide_up(5 * eval_tokens, steps.most_tokens()));
   return {steps.steps(),
           settings.eval_every.value_or(affordable),
-          divide_up(eval_tokens, eval_batch_tokens),
-          {std::max(data.train.longest(), data.eval.longest()),
-           divide_up(std::ssize(data.train.tokens), data.train.size()), steps.most_tokens()}};
+          eval_batches,
+          {std::max(data.train.longest(), data.eval.longest()), divide_up(data.train.token_count(), data.train.size()),
+           steps.most_tokens()}};
 }
 
 }  // namespace
@@ -28,8 +28,11 @@ Batches::Batches(const World& world, const Config& config, ModelFiles& files, in
   note_progress("waiting for the data");
   if (world.is_root()) {
     dataset_ = load_dataset(config, files, vocabulary);
-    course_ = plan_course(dataset_, steps_.emplace(dataset_.train, config.train), config.train);
-    log("{}\nSteps: {}, of up to {} tokens", dataset_.summary(), course_.steps, course_.workload.step_tokens);
+    keep_template_date(config, dataset_);
+    plan_evaluation();
+    course_ = plan_course(dataset_, steps_.emplace(dataset_.train, config.train, dataset_.mixture()), config.train,
+                          std::ssize(eval_batches_));
+    log("{}\nSteps: {}, of up to {} tokens", summarize(dataset_), course_.steps, course_.workload.step_tokens);
   }
   world.broadcast(course_);
 }
@@ -37,10 +40,30 @@ Batches::Batches(const World& world, const Config& config, ModelFiles& files, in
 Examples Batches::for_step(int64_t step) { return shared(steps_ ? steps_->batch(step) : Examples{}); }
 
 Examples Batches::for_evaluation(int64_t index) const {
-  const auto start_of = [&](int64_t batch) { return dataset_.eval.size() * batch / course_.eval_batches; };
-  std::vector<int64_t> chosen(start_of(index + 1) - start_of(index));
-  std::iota(chosen.begin(), chosen.end(), start_of(index));
-  return shared(dataset_.eval.select(chosen));
+  if (!world_.is_root()) return shared({});
+  return shared(dataset_.eval.range(eval_batches_[index].begin, eval_batches_[index].end));
+}
+
+void Batches::plan_evaluation() {
+  for (const NamedSet& set : dataset_.sets) {
+    const int64_t size = set.eval.end - set.eval.begin;
+    const int64_t count =
+        std::min(size, divide_up(dataset_.eval.tokens_in(set.eval.begin, set.eval.end), eval_batch_tokens));
+    const auto start_of = [&](int64_t batch) { return set.eval.begin + size * batch / count; };
+    for (int64_t batch = 0; batch < count; ++batch)
+      eval_batches_.push_back({&set, start_of(batch), start_of(batch + 1)});
+  }
+}
+
+SetLosses Batches::losses_by_set(std::span<const double> batch_losses) const {
+  SetLosses losses;
+  for (size_t index = 0; index < eval_batches_.size();) {
+    const NamedSet& set = *eval_batches_[index].set;
+    double sum = 0;
+    while (index < eval_batches_.size() && eval_batches_[index].set == &set) sum += batch_losses[index++];
+    losses.emplace_back(set.name, sum / static_cast<double>(dataset_.eval.targets_in(set.eval.begin, set.eval.end)));
+  }
+  return losses;
 }
 
 Examples Batches::shared(Examples batch) const {

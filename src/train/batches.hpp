@@ -15,6 +15,9 @@ struct Course {
   Workload workload;
 };
 
+/// The mean loss of each set that is evaluated, by its name.
+using SetLosses = std::vector<std::pair<std::string, double>>;
+
 /// The data of a job. Only rank 0 reads it, and it sends each batch to the others.
 class Batches {
  public:
@@ -23,15 +26,28 @@ class Batches {
   const Course& course() const { return course_; }
   /// On rank 0.
   const auto& identity() const { return dataset_.identity; }
+  /// On rank 0.
+  const Dataset& dataset() const { return dataset_; }
   Examples for_step(int64_t step);
   Examples for_evaluation(int64_t index) const;
+  /// On rank 0, from the summed loss of each evaluation batch.
+  SetLosses losses_by_set(std::span<const double> batch_losses) const;
 
  private:
+  /// No batch mixes sets.
+  struct EvalBatch {
+    const NamedSet* set;
+    int64_t begin;
+    int64_t end;
+  };
+
+  void plan_evaluation();
   Examples shared(Examples batch) const;
 
   const World& world_;
   Dataset dataset_;
   std::optional<StepPlan> steps_;
+  std::vector<EvalBatch> eval_batches_;
   Course course_;
 };
 

@@ -1,5 +1,9 @@
 #include "metrics.hpp"
 
+#include <fmt/ranges.h>
+
+#include "pptrain/formats/json.hpp"
+
 namespace pptrain {
 namespace {
 
@@ -28,9 +32,16 @@ void Metrics::record(const StepResult& result) {
                                         static_cast<double>(result.tokens) / result.seconds));
 }
 
-void Metrics::record_evaluation(int64_t step, double loss) {
-  append(fmt::format(R"({{"step": {}, "eval_loss": {}}})", step, loss));
-  log("Evaluation loss at step {}: {:.4f}", step, loss);
+void Metrics::record_evaluation(int64_t step, double loss, const std::vector<std::pair<std::string, double>>& sets) {
+  std::vector<std::string> fields;
+  std::string shown;
+  for (const auto& [name, own] : std::span(sets).first(sets.size() > 1 ? sets.size() : 0)) {
+    fields.push_back(fmt::format("{}: {}", Json(name).dump(), own));
+    shown += fmt::format("; {} {:.4f}", name, own);
+  }
+  const std::string apart = fields.empty() ? "" : fmt::format(R"(, "eval_losses": {{{}}})", fmt::join(fields, ", "));
+  append(fmt::format(R"({{"step": {}, "eval_loss": {}{}}})", step, loss, apart));
+  log("Evaluation loss at step {}: {:.4f}{}", step, loss, shown);
 }
 
 void Metrics::finish() {

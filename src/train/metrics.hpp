@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "pptrain/core/files.hpp"
 #include "pptrain/core/log.hpp"
@@ -28,7 +29,8 @@ class Metrics {
     if (!bar_) bar_.emplace("Training", steps_, steps_done);
   }
   void record(const StepResult& result);
-  void record_evaluation(int64_t step, double loss);
+  /// The sets are named only if there are several.
+  void record_evaluation(int64_t step, double loss, const std::vector<std::pair<std::string, double>>& sets);
   void finish();
 
  private:

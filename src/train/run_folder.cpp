@@ -53,11 +53,12 @@ void RunFolder::add_identity(const Identity& more) {
   if (resumed_) require_same_run(resumed_->record().identity, identity_, config_);
 }
 
-void RunFolder::open(ModelFiles& files, const ModelSetup& model, int64_t steps) {
+void RunFolder::open(ModelFiles& files, std::optional<std::string> chat_template, const ModelSetup& model,
+                     int64_t steps) {
   claim_.confirm();
   checkpoints_.set_damaged_aside();
   metrics_.emplace(config_.output_dir / "metrics.jsonl", resumed_ ? resumed_->record().metrics : "", steps);
-  saver_.emplace(config_.output_dir, checkpoints_, files, model, std::move(resumed_));
+  saver_.emplace(config_.output_dir, checkpoints_, files, std::move(chat_template), model, std::move(resumed_));
   since_saving_ = {};
 }
 

@@ -17,7 +17,7 @@ class RunFolder {
   const CheckpointReader* resumed() const { return resumed_.get(); }
   void add_identity(const Identity& more);
   /// Up to here nothing of the run was changed. This sets the folder back to its checkpoint.
-  void open(ModelFiles& files, const ModelSetup& model, int64_t steps);
+  void open(ModelFiles& files, std::optional<std::string> chat_template, const ModelSetup& model, int64_t steps);
 
   Metrics& metrics() { return *metrics_; }
   Saver& saver() { return *saver_; }

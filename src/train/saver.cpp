@@ -8,9 +8,15 @@
 
 namespace pptrain {
 
-Saver::Saver(const fs::path& output_dir, const CheckpointFolder& folder, ModelFiles& files, const ModelSetup& model,
+Saver::Saver(const fs::path& output_dir, const CheckpointFolder& folder, ModelFiles& files,
+             std::optional<std::string> chat_template, const ModelSetup& model,
              std::unique_ptr<CheckpointReader> latest)
-    : output_dir_(output_dir), folder_(folder), files_(files), model_(model), latest_(std::move(latest)) {
+    : output_dir_(output_dir),
+      folder_(folder),
+      files_(files),
+      chat_template_(std::move(chat_template)),
+      model_(model),
+      latest_(std::move(latest)) {
   if (!latest_) return;
   job_ = std::async(std::launch::async, [this] {
     folder_.remove_old();
@@ -88,10 +94,11 @@ void Saver::write(const RunRecord& record) {
 }
 
 void Saver::export_adapter(const char* name, StatePart part, int64_t step) {
-  write_adapter(output_dir_ / name, files_, model_.spec, model_.adapter, step, [&](const AdapterTensor& tensor) {
-    ++work_done_;
-    return latest_->read(part, tensor.shape);
-  });
+  write_adapter(output_dir_ / name, files_, chat_template_, model_.spec, model_.adapter, step,
+                [&](const AdapterTensor& tensor) {
+                  ++work_done_;
+                  return latest_->read(part, tensor.shape);
+                });
 }
 
 void Saver::export_adapters() {

@@ -14,8 +14,8 @@ namespace pptrain {
 class Saver {
  public:
   /// `latest` is the checkpoint that the run continues, if any. What it holds is restored where it is missing.
-  Saver(const fs::path& output_dir, const CheckpointFolder& folder, ModelFiles& files, const ModelSetup& model,
-        std::unique_ptr<CheckpointReader> latest);
+  Saver(const fs::path& output_dir, const CheckpointFolder& folder, ModelFiles& files,
+        std::optional<std::string> chat_template, const ModelSetup& model, std::unique_ptr<CheckpointReader> latest);
 
   bool is_busy();
   /// After it, `add` takes the values: part by part, and in each tensor by tensor.
@@ -37,6 +37,7 @@ class Saver {
   fs::path output_dir_;
   const CheckpointFolder& folder_;
   ModelFiles& files_;
+  std::optional<std::string> chat_template_;
   const ModelSetup& model_;
   std::unique_ptr<CheckpointReader> latest_;
   bool copied_ = false;

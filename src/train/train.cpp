@@ -1,5 +1,7 @@
 #include "pptrain/train/train.hpp"
 
+#include <numeric>
+
 #include "adapter_exchange.hpp"
 #include "batches.hpp"
 #include "identity.hpp"
@@ -9,6 +11,7 @@
 #include "pptrain/diagnose/device.hpp"
 #include "pptrain/train/optimizer.hpp"
 #include "run_folder.hpp"
+#include "untrained_tokens.hpp"
 
 namespace pptrain {
 namespace {
@@ -82,7 +85,7 @@ class Trainer {
     } else if (progress_.step > 0) {
       log("Resuming after step {}, from {}", progress_.step, folder_->resumed()->path().string());
     }
-    folder_->open(*files_, model_, course().steps);
+    folder_->open(*files_, batches_.dataset().own_template(), model_, course().steps);
   }
 
   void load() {
@@ -95,6 +98,7 @@ class Trainer {
     layout_ = settle_plan(world_, request(), device_).layout;
     DigestedWeights digested(weights);
     stage_.emplace(model_, layout_, world_.rank(), *device_.backend, *device_.transport).load(digested);
+    if (world_.is_root()) warn_of_untrained_tokens(batches_.dataset(), weights, model_.spec);
     note_progress("waiting for the other ranks to load");
     const Identity tensors = digested.gather(world_);
     if (folder_) folder_->add_identity(tensors);
@@ -146,18 +150,18 @@ class Trainer {
   /// True if this is the best adapter so far.
   bool evaluate() {
     const int64_t step = progress_.step;
-    double loss = 0;
+    std::vector<double> batch_losses;
     int64_t targets = 0;
     for (int64_t index = 0; index < course().eval_batches; ++index) {
       const Examples batch = batches_.for_evaluation(index);
       const StageTotals totals = agree_on(stage_->evaluate(share_of(batch, step)));
       if (totals.abandoned) return false;
-      loss += totals.loss;
+      batch_losses.push_back(totals.loss);
       targets += batch.targets();
     }
-    loss /= static_cast<double>(targets);
+    const double loss = std::accumulate(batch_losses.begin(), batch_losses.end(), 0.0) / static_cast<double>(targets);
     check_finite("evaluation loss", loss, step);
-    if (folder_) folder_->metrics().record_evaluation(step, loss);
+    if (folder_) folder_->metrics().record_evaluation(step, loss, batches_.losses_by_set(batch_losses));
     progress_.evaluated_step = step;
     unsaved_ = step > 0;
     if (step == 0 || (progress_.best_step > 0 && loss >= progress_.best_loss)) return false;

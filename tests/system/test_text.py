@@ -1,43 +1,16 @@
-"""Token ids equal those of transformers, and the targets are what the assistant says."""
+"""Text gets the ids that transformers gives it, and ids the text that tokenizers does."""
 
-import itertools
+import functools
 import json
 import random
-import shutil
+import unicodedata
 
 import pytest
 from transformers import AutoTokenizer
 
 import tokenizer_samples
 from harness import SHARED, needs_shared
-from reference import tiny
-from reference.files import IGNORED, write_jsonl
-
-# Its terminator is the pad token and not EOS, and it writes BOS itself.
-TURNS = (
-    "{{ bos_token }}{% for m in messages %}<|open|>{{ m.role }}\n{{ m.content | trim }}<|close|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|open|>assistant\n{% endif %}"
-)
-BRACKETS = (
-    "{% for m in messages %}{% if m.role == 'user' %}{{ bos_token }}[Q] {{ m.content }} [/Q]"
-    "{% else %}{% generation %} {{ m.content }} {{ eos_token }}{% endgeneration %}{% endif %}{% endfor %}"
-)
-# It keeps the reasoning of the last turn only, and there always writes the block.
-REASONING = """{% for m in messages %}{% set parts = m.content.split('</think>') %}<|open|>{{ m.role }}
-{% if loop.last and m.role == 'assistant' %}<think>
-{{ parts[0].replace('<think>', '').strip() if parts | length > 1 else '' }}
-</think>
-{% endif %}{{ parts[-1].strip() }}<|close|>
-{% endfor %}{% if add_generation_prompt %}<|open|>assistant
-{% endif %}"""
-
-
-def chat(*texts):
-    return {
-        "messages": [
-            {"role": role, "content": text} for role, text in zip(itertools.cycle(["user", "assistant"]), texts)
-        ]
-    }
+from reference.files import write_jsonl
 
 
 def random_texts(count):
@@ -49,9 +22,16 @@ def random_texts(count):
     return ["".join(chance.choices(pieces, k=chance.randint(3, 40))) for _ in range(count)]
 
 
-def targets_of(tokenizer, example):
-    runs = itertools.groupby(example["labels"], lambda label: label != IGNORED)
-    return [tokenizer.decode(list(labels)) for trained, labels in runs if trained]
+@functools.lru_cache
+def random_unicode(count):
+    """Any characters, and many of those that normalization changes."""
+    chance = random.Random(1)
+    characters = [chr(code) for code in range(0x20000) if unicodedata.category(chr(code)) != "Cs"]
+    composed = [character for character in characters if not unicodedata.is_normalized("NFD", character)]
+    decomposed = [unicodedata.normalize("NFD", character) for character in composed if character < "\uac80"]
+    marks = [character for character in characters if unicodedata.combining(character)]
+    kinds = [characters, composed, decomposed, marks, marks, "ae o1\n", [chr(code) for code in range(0x1100, 0x1200)]]
+    return ["".join(map(chance.choice, chance.choices(kinds, k=chance.randint(2, 30)))) for _ in range(count)]
 
 
 def check_documents(job, model, texts):
@@ -65,130 +45,63 @@ def check_documents(job, model, texts):
         )
 
 
-def chat_targets(job, model, chats, **options):
-    """Also checks the ids."""
-    tokenizer = AutoTokenizer.from_pretrained(model)
-    dumped = job.dump(model__path=model, data__path=write_jsonl(job.folder / "chats.jsonl", chats), **options)
-    assert len(dumped) == len(chats)
-    for record, example in zip(chats, dumped):
-        ids = tokenizer.apply_chat_template(record["messages"], return_dict=True)["input_ids"]
-        assert example["input_ids"] == ids[: options.get("train__max_length")]
-    return [targets_of(tokenizer, example) for example in dumped]
-
-
-@pytest.fixture
-def chat_model(tmp_path):
-    return lambda template, kind="split": tokenizer_samples.write_model(tmp_path / "chat", kind, template)
+def check_decoding(job, model, vocabulary):
+    chance, tokenizer = random.Random(2), AutoTokenizer.from_pretrained(model).backend_tokenizer
+    last = range(tokenizer.get_vocab_size() - 260, tokenizer.get_vocab_size())  # byte tokens and added ones
+    pools = [range(vocabulary), range(300), last]
+    lists = [chance.choices(chance.choice(pools), k=chance.randint(2, 12)) for _ in range(1000)]
+    lists += [tokenizer.encode(text).ids * 2 for text in random_texts(200)]
+    data = write_jsonl(job.folder / "ids.jsonl", [{"input_ids": ids} for ids in lists])
+    lines = job.run("data", "--text", model__path=model, data__path=data).stdout.splitlines()
+    assert [json.loads(line)["text"] for line in lines] == tokenizer.decode_batch(lists, skip_special_tokens=False)
 
 
 @pytest.mark.parametrize("kind", tokenizer_samples.KINDS)
-def test_random_text_gets_the_ids_of_transformers(job, tmp_path, kind):
-    check_documents(job, tokenizer_samples.write_model(tmp_path / "m", kind, odd_tokens=True), random_texts(1500))
+def test_random_text_and_ids_are_treated_as_by_transformers(job, tmp_path, kind):
+    model = tokenizer_samples.write_model(tmp_path / "m", kind, odd_tokens=True)
+    check_documents(job, model, random_texts(1500) + random_unicode(1000))
+    check_decoding(job, model, 1000)
 
 
-def test_text_that_has_its_start_and_end_token_gets_no_second_one(job, chat_model):
+def test_text_that_has_its_start_and_end_token_gets_no_second_one(job, tmp_path):
     data = write_jsonl(job.folder / "texts.jsonl", [{"text": "Monday"}, {"text": "<s>Monday</s>"}])
-    plain, wrapped = job.dump(model__path=chat_model(None), data__path=data)
+    plain, wrapped = job.dump(model__path=tokenizer_samples.write_model(tmp_path / "m"), data__path=data)
     assert plain == wrapped
 
 
-def test_each_answer_and_its_terminator_are_trained_and_nothing_else(job, chat_model):
-    chats = [chat("yes", " yes\n", "assistant", "assistant"), chat("Hi", "", "é中", "a<|close|>b", "Unanswered")]
-    assert chat_targets(job, chat_model(TURNS), chats) == [
-        ["yes<|close|>", "assistant<|close|>"],
-        ["<|close|>", "a<|close|>b<|close|>"],
+def test_added_tokens_of_the_config_overrule_those_of_the_file(job, tmp_path):
+    model = tokenizer_samples.write_model(tmp_path / "m")
+    size = AutoTokenizer.from_pretrained(model).backend_tokenizer.get_vocab_size()
+    added = {3: {"content": "<|open|>", "rstrip": True, "special": True}, size: {"content": "<l>", "special": True}}
+    settings = model / "tokenizer_config.json"
+    settings.write_text(json.dumps({**json.loads(settings.read_text()), "added_tokens_decoder": added}))
+    check_documents(job, model, ["a<|open|>  b<l>c"])
+
+
+def test_a_model_with_only_a_sentencepiece_file_is_told_what_to_use(job, weightless):
+    (weightless / "tokenizer.model").touch()
+    data = write_jsonl(job.folder / "texts.jsonl", [{"text": "Monday"}])
+    error = job.refusal("data", model__path=weightless, data__path=data, data__bad_records="skip")
+    assert "does not read its tokenizer.model" in error and "save_pretrained" in error
+
+
+@pytest.mark.parametrize("kind", ["split", "prefix space", "sentencepiece", "llama class"])
+def test_a_long_text_file_gets_the_ids_that_it_has_as_a_whole(job, tmp_path, kind):
+    model = tokenizer_samples.write_model(tmp_path / "m", kind)
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    text = " ".join(random_texts(5000)).replace("\r", "").replace("\0", "") + "中文。\n" * 30_000
+    (tmp_path / "book.txt").write_bytes(("\ufeff" + text.replace("\n", "\r\n")).encode())
+    examples = job.dump(model__path=model, data__path=tmp_path / "book.txt", train__max_length=1000)
+    start, *ids = [*tokenizer.encode(text), tokenizer.eos_token_id]
+    assert [example["labels"] for example in examples] == [
+        [start, *ids[at : at + 999]] for at in range(0, len(ids), 999)
     ]
-
-
-@pytest.mark.parametrize("kind", ["sentencepiece", "llama class"])
-def test_a_terminator_after_a_space_is_trained(job, chat_model, kind):
-    [targets] = chat_targets(job, chat_model(BRACKETS, kind), [chat("One", "Monday", "Two", "Friday")])
-    assert [target.strip() for target in targets] == ["Monday </s>", "Friday </s>"]
-
-
-def test_only_what_survives_a_rewriting_template_is_trained(job, chat_model):
-    chats = [chat("a", "<think>lost</think> first", "b", "<think>kept</think>second"), chat("a", "plain")]
-    assert chat_targets(job, chat_model(REASONING), chats) == [
-        ["first<|close|>", "<think>\nkept\n</think>\nsecond<|close|>"],
-        ["plain<|close|>"],
-    ]
-
-
-def test_a_cut_answer_gets_no_terminator(job, chat_model):
-    options = {"train__max_length": 40, "train__long_examples": "cut"}
-    [[target]] = chat_targets(job, chat_model(TURNS), [chat("Go", "Monday " * 99)], **options)
-    assert target.startswith("Monday") and "<|close|>" not in target
-
-
-@pytest.mark.parametrize(
-    ("template", "message"),
-    [
-        (None, "no chat template"),
-        ("{% for m in messages %}{{ m.content }}\n{% endfor %}", "could not learn to stop"),
-        (
-            "{{ raise_exception('Roles must alternate') }}",
-            "record 1: the model's chat template says: Roles must alternate",
-        ),
-        ("{% for %}", "line 1 of the model's chat template"),
-        ("{{ messages.__class__.__mro__[1] }}", "unsafe"),
-    ],
-)
-def test_a_template_that_cannot_serve_is_refused(job, chat_model, template, message):
-    data = write_jsonl(job.folder / "chats.jsonl", [chat("a", "b")])
-    assert message in job.refusal("data", model__path=chat_model(template), data__path=data)
-
-
-def test_chats_without_python_are_refused_with_the_remedy(job, chat_model):
-    data = write_jsonl(job.folder / "chats.jsonl", [chat("a", "b")])
-    assert "pip install jinja2" in job.refusal(
-        model__path=chat_model(TURNS), data__path=data, env={"PPTRAIN_PYTHON": "false"}
-    )
-
-
-def test_the_adapter_comes_with_its_tokenizer_and_template(job, chat_model):
-    output = job.train(
-        model__path=chat_model(TURNS), data__path=write_jsonl(job.folder / "chats.jsonl", [chat("a", "b")])
-    )
-    assert AutoTokenizer.from_pretrained(output / "adapter").chat_template == TURNS
-
-
-def real_tokenizer(folder, name):
-    tiny.write_model(folder, vocab_size=52_000, num_hidden_layers=1)
-    for file in (SHARED / "data/tokenizers" / name).glob("tokenizer*.json"):
-        shutil.copyfile(file, folder / file.name)
-    return folder
 
 
 @needs_shared
 @pytest.mark.parametrize("name", ["llama-2", "phi-2"])
 def test_real_tokenizers_on_real_and_random_text(job, tmp_path, name):
     articles = [line for line in (SHARED / "data/datasets/wiki_demo.txt").read_text().splitlines() if line]
-    check_documents(job, real_tokenizer(tmp_path / "m", name), articles[:60] + random_texts(500))
-
-
-@needs_shared
-@pytest.mark.parametrize(
-    ("name", "terminator"),
-    [
-        ("Llama-2", "</s>"),
-        ("Llama-3.1", "<|eot_id|>"),
-        ("Mistral-v0.3", "</s>"),
-        ("Phi-3.5", "<|end|>"),
-        ("Gemma-3", "<end_of_turn>"),
-        ("Qwen2.5", "<|im_end|>"),
-        ("Qwen3", "<|im_end|>"),
-    ],
-)
-def test_real_templates(job, tmp_path, name, terminator):
-    model = real_tokenizer(tmp_path / "m", "llama-2")
-    tokenizer = AutoTokenizer.from_pretrained(model)
-    tokenizer.add_tokens([terminator], special_tokens=True)
-    tokenizer.chat_template = (SHARED / f"data/chat_templates/{name}.jinja").read_text()
-    tokenizer.save_pretrained(model)
-    lines = (SHARED / "data/datasets/openai_chat_gsm8k.jsonl").read_text().splitlines()[:40]
-    turns = [json.loads(line)["messages"][1:] for line in lines]
-    chats = [{"messages": one + other} for one, other in zip(turns[::2], turns[1::2])]
-    for record, targets in zip(chats, chat_targets(job, model, chats)):
-        assert all(target.endswith(terminator) for target in targets)
-        answers = [message["content"].strip() for message in record["messages"][1::2]]
-        assert [target[: -len(terminator)].strip() for target in targets] == answers
+    model = tokenizer_samples.write_shared(tmp_path / "m", name)
+    check_documents(job, model, articles[:60] + random_texts(500) + random_unicode(500))
+    check_decoding(job, model, 52_000)

@@ -87,6 +87,28 @@ TEST_CASE("a step stays within tokens_per_step, unless one example is longer") {
   CHECK(seen == examples.size());
 }
 
+TEST_CASE("weights repeat and thin out sets, and over the epochs favour no example") {
+  std::mt19937 chance(5);
+  const Examples examples = numbered_examples(chance, 30, 50);
+  for (const char* shuffle : {"train.shuffle=true", "train.shuffle=false"}) {
+    const auto settings = config_from_overrides({"train.epochs=4", "train.examples_per_step=100", shuffle}).train;
+    const std::vector<WeightedRange> sets{{0, 10, 2.5}, {10, 30, 0.25}};
+    StepPlan plan(examples, settings, sets);
+    REQUIRE(plan.steps() == 4);
+    CHECK(std::ssize(plan.batch(1).tokens) <= plan.most_tokens());
+    const std::vector<int64_t> ids = ids_of_steps(plan, 1, 4);
+    for (int64_t id = 0; id < 30; ++id) CHECK(std::ranges::count(ids, id) == (id < 10 ? 10 : 1));
+    CHECK(StepPlan(examples, settings, sets).batch(4).ids == plan.batch(4).ids);
+  }
+}
+
+TEST_CASE("sets of weight 1 are shuffled as one") {
+  std::mt19937 chance(6);
+  const Examples examples = numbered_examples(chance, 30, 50);
+  StepPlan plan(examples, config_from_overrides({"train.examples_per_step=30"}).train, {{0, 10}, {10, 30}});
+  CHECK(plan.batch(1).ids == shuffled_order(30, random_key(0, "order").with(0)));
+}
+
 TEST_CASE("the automatic batch gives both 150 and 150,000 chats a sensible number of steps") {
   std::mt19937 chance(4);
   const TrainSettings defaults = config_from_overrides({}).train;

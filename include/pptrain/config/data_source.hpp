@@ -1,13 +1,36 @@
 #pragma once
 
+#include <map>
+#include <optional>
+
 #include "pptrain/core/files.hpp"
 
 namespace pptrain {
 
-/// One [[data]] or [[eval_data]] table. The defaults are in src/config/source_keys.cpp.
+enum class FileType : uint8_t { json, csv, parquet, text };
+enum class RecordForm : uint8_t { tokens, messages, text, sharegpt, alpaca, completion };
+enum class TrainOn : uint8_t { assistant, last, all };
+enum class LongExamples : uint8_t { cut, drop, split, refuse };
+
+/// One [[data]] or [[eval_data]] table. The defaults are in src/config/source_keys.cpp; an empty optional is "auto".
 struct DataSource {
   fs::path path;
+  std::string name;
   double eval_fraction{};
+  double weight{};
+
+  std::optional<FileType> file_type;
+  std::optional<RecordForm> format;
+  std::map<std::string, std::string> columns;  ///< by pptrain's name for a field, the user's
+  std::map<std::string, std::string> formats;  ///< by pptrain's name for a field, the format string that makes it
+
+  std::optional<bool> as_chat;
+  std::optional<fs::path> chat_template;
+  bool merge_system{};
+  TrainOn train_on{};
+  std::optional<LongExamples> long_examples;
+  bool skip_bad_records{};
+  std::optional<fs::path> cache_dir;
 };
 
 }  // namespace pptrain

@@ -1,32 +1,71 @@
 #pragma once
 
+#include <future>
+
 #include "pptrain/config/config.hpp"
-#include "pptrain/data/examples.hpp"
-#include "pptrain/formats/model_files.hpp"
+#include "pptrain/data/steps.hpp"
+#include "pptrain/data/stored_examples.hpp"
+#include "pptrain/text/tokenizer.hpp"
 
 namespace pptrain {
 
-struct FileReport {
-  fs::path path;
+/// Read by the first thread that needs it, since records of ids need none.
+using LazyTokenizer = std::shared_future<std::unique_ptr<const Tokenizer>>;
+
+/// What became of the records of one set.
+struct SetReport {
+  using Counts = std::map<std::string, int64_t, std::less<>>;
+
+  Counts file_types;
+  Counts forms;
   int64_t records = 0;
-  int64_t cut = 0;              ///< at train.max_length
+  int64_t chats = 0;
+  int64_t cut = 0;  ///< these three at train.max_length
+  int64_t dropped = 0;
+  int64_t split = 0;
   int64_t without_targets = 0;  ///< and so left out
-  int64_t targets = 0;          ///< before cutting
+  int64_t skipped = 0;          ///< for being bad
+  int64_t longest = 0;          ///< these two before cutting
+  int64_t targets = 0;
   int64_t lost_targets = 0;
+  size_t first_skipped_file = 0;
+  std::string first_skipped;  ///< its place in that file, and its fault
+};
+
+/// One [[data]] or [[eval_data]] table.
+struct NamedSet {
+  std::string table;  ///< "data.0"
+  std::string name;   ///< no other set has it
+  DataSource source;
+  std::vector<fs::path> files;
+  SetReport report;
+  bool from_cache = false;
+  std::optional<std::string> own_template;
+  WeightedRange train;  ///< its examples in Dataset::train
+  WeightedRange eval;   ///< and in Dataset::eval
 };
 
 /// Every example of a job, in file order. Each has at least one target.
 struct Dataset {
-  Examples train;
-  Examples eval;
-  std::vector<FileReport> files;
+  StoredExamples train;
+  StoredExamples eval;
+  std::vector<NamedSet> sets;
   /// By table, as in "data.0": what a resumed run must find unchanged. Checkpoints store it, so the same examples must
   /// give the same text in every later version.
   std::map<std::string, std::string> identity;
+  std::vector<bool> used_tokens;  ///< by id, in the sets that are trained on
+  /// What a chat template was told is today's date, if it asks.
+  std::optional<std::string> template_date;
+  LazyTokenizer tokenizer;
 
-  std::string summary() const;
+  std::vector<WeightedRange> mixture() const;
+  /// The template that the first trained chats went through, unless that is the model's own.
+  std::optional<std::string> own_template() const;
 };
 
+/// `model` must outlive the result.
 Dataset load_dataset(const Config& config, ModelFiles& model, int vocabulary);
+/// Makes later starts of this run give templates the same date, so that it can be resumed on another day.
+void keep_template_date(const Config& config, const Dataset& dataset);
 
 }  // namespace pptrain

@@ -17,20 +17,38 @@ struct ExampleView {
   int64_t targets() const;
 };
 
+struct Examples;
+
+/// Examples that steps can be made of, wherever they are kept.
+class ExampleSource {
+ public:
+  virtual int64_t size() const = 0;
+  virtual int64_t length_of(int64_t index) const = 0;
+  virtual Examples select(std::span<const int64_t> indices) const = 0;
+
+  int64_t longest() const;
+  /// Of the examples from `begin` to before `end`.
+  int64_t tokens_in(int64_t begin, int64_t end) const;
+  int64_t token_count() const { return tokens_in(0, size()); }
+
+ protected:
+  ~ExampleSource() = default;
+};
+
 /// Examples one after another in flat lists, which is also how they travel between ranks.
-struct Examples {
+struct Examples final : ExampleSource {
   std::vector<int32_t> tokens;
   std::vector<int32_t> labels;
   std::vector<int64_t> ends;
   std::vector<int64_t> ids;
 
-  int64_t size() const { return std::ssize(ends); }
+  int64_t size() const override { return std::ssize(ends); }
+  int64_t length_of(int64_t index) const override { return (*this)[index].length(); }
   ExampleView operator[](int64_t index) const;
   void add(const ExampleView& example);
-  Examples select(std::span<const int64_t> indices) const;
+  Examples select(std::span<const int64_t> indices) const override;
 
   int64_t targets() const;
-  int64_t longest() const;
 };
 
 }  // namespace pptrain

@@ -10,11 +10,18 @@ inline constexpr int64_t largest_automatic_step = 131072;
 
 std::vector<int64_t> shuffled_order(int64_t count, RandomKey key);
 
+/// The examples from `begin` to before `end`, and how often an epoch goes through them.
+struct WeightedRange {
+  int64_t begin = 0;
+  int64_t end = 0;
+  double weight = 1;
+};
+
 /// Which examples each step trains on. It follows from the job alone. An epoch's last step may be short.
 class StepPlan {
  public:
-  /// `examples` must outlive it.
-  StepPlan(const Examples& examples, const TrainSettings& settings);
+  /// `examples` must outlive it. Without `sets`, an epoch takes each example once.
+  StepPlan(const ExampleSource& examples, const TrainSettings& settings, std::vector<WeightedRange> sets = {});
 
   int64_t steps() const { return steps_; }
   /// No step has more.
@@ -29,10 +36,12 @@ class StepPlan {
     std::vector<int64_t> order;
     std::vector<int64_t> step_ends;  ///< places in `order`
   };
+  std::vector<int64_t> members_of(int64_t epoch) const;
   Epoch plan_epoch(int64_t index, int64_t steps_before) const;
 
-  const Examples& examples_;
+  const ExampleSource& examples_;
   TrainSettings settings_;
+  std::vector<WeightedRange> sets_;
   int64_t tokens_per_step_;
   int64_t steps_ = 0;
   Epoch current_;

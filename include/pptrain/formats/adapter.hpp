@@ -49,6 +49,8 @@ class AdapterReader {
 
 /// Writes the adapter one tensor at a time, with the model's tokenizer. `folder` appears whole or not at all. If it
 /// holds this run's adapter of another step, that is replaced at one stroke; one of this step is left alone.
-void write_adapter(const fs::path& folder, ModelFiles& base, const ModelSpec& model, const AdapterSpec& adapter,
-                   int64_t step, const std::function<std::vector<float>(const AdapterTensor&)>& values_of);
+/// `chat_template` replaces the model's.
+void write_adapter(const fs::path& folder, ModelFiles& base, const std::optional<std::string>& chat_template,
+                   const ModelSpec& model, const AdapterSpec& adapter, int64_t step,
+                   const std::function<std::vector<float>(const AdapterTensor&)>& values_of);
 }  // namespace pptrain

@@ -11,6 +11,8 @@ using Json = nlohmann::json;
 
 /// Refuses nesting past 64 levels, which would overflow the stack of whoever copies or prints the value.
 Json parse_json(std::string_view text);
+/// The same limit, and one on an object's fields, for whoever parses the text in another way.
+void check_json_limits(std::string_view text, int most_fields);
 /// The library's message without its code.
 std::string reason_of(const Json::exception& error);
 

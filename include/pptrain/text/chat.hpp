@@ -1,32 +1,31 @@
 #pragma once
 
-#include <memory>
-
+#include "pptrain/text/python.hpp"
 #include "pptrain/text/tokenizer.hpp"
 
 namespace pptrain {
 
 struct RenderedChat {
   std::string text;
-  std::vector<ByteRange> trained;  ///< each assistant turn's text and its terminator
+  /// For each assistant turn, its text, tool calls and terminator. Empty for a turn that the template leaves out.
+  std::vector<ByteRange> answers;
+  std::string fault;  ///< why there is no text
 };
 
-class Subprocess;
-
-/// Runs the model's chat template in the real jinja2, in a Python process of its own. One thread may use it.
+/// Runs a chat template in the real jinja2, in a Python process of its own. One thread may use it.
 class ChatRenderer {
  public:
-  explicit ChatRenderer(const Tokenizer& tokenizer);
-  ~ChatRenderer();
+  /// `date`, as in 2027-01-31, is what the template gets when it asks for today's.
+  ChatRenderer(const Tokenizer& tokenizer, const ChatTemplates& templates, const std::string& date);
 
-  /// `record` is the JSON of an object with `messages`, whose roles and contents are text.
-  RenderedChat render(std::string_view record);
+  /// Each chat is the JSON of an object with `messages` and perhaps `tools`, as apply_chat_template takes them.
+  /// Every message has text as its content.
+  std::vector<RenderedChat> render(std::span<const std::string> chats);
 
  private:
-  std::unique_ptr<Subprocess> helper_;
+  PythonHelper helper_;
 };
 
-/// A Python that has jinja2: PPTRAIN_PYTHON, or else the one on the PATH or the one that the build found.
 std::string find_python_with_jinja();
 
 }  // namespace pptrain

@@ -1,0 +1,58 @@
+#include "sample.hpp"
+
+#include <fmt/ranges.h>
+
+#include "pptrain/core/error.hpp"
+#include "pptrain/core/numbers.hpp"
+#include "pptrain/text/unicode.hpp"
+
+namespace pptrain {
+namespace {
+
+constexpr size_t shown_at_each_end = 100;  // of a long stretch, in tokens
+
+using Spelling = std::function<std::string(size_t begin, size_t end)>;
+
+/// Decoders treat the start of a text apart, so the token before goes first and is taken off again.
+std::string decoded_within(const Tokenizer& tokenizer, std::span<const int32_t> tokens, size_t begin, size_t end) {
+  if (begin > 0) {
+    const std::string before = tokenizer.decode(tokens.subspan(begin - 1, 1));
+    const std::string both = tokenizer.decode(tokens.subspan(begin - 1, end - begin + 1));
+    if (both.starts_with(before)) return both.substr(before.size());
+  }
+  return tokenizer.decode(tokens.subspan(begin, end - begin));
+}
+
+std::string with_brackets(const ExampleView& example, const Spelling& spell, bool in_colour) {
+  const auto is_target = [&](size_t at) { return at > 0 && example.labels[at] != ignored_label; };
+  std::string text;
+  for (size_t begin = 0, end = 0; begin < example.tokens.size(); begin = end) {
+    while (end < example.tokens.size() && is_target(end) == is_target(begin)) ++end;
+    const std::string stretch =
+        end - begin <= 3 * shown_at_each_end
+            ? spell(begin, end)
+            : fmt::format("{} … {} tokens … {}", spell(begin, begin + shown_at_each_end),
+                          end - begin - 2 * shown_at_each_end, spell(end - shown_at_each_end, end));
+    const std::string safe = printable(stretch, "\n\t");
+    text += !is_target(begin) ? safe : in_colour ? "\033[32m⟦" + safe + "⟧\033[0m" : "⟦" + safe + "⟧";
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string highlighted(const ExampleView& example, const LazyTokenizer& tokenizer, const SampleStyle& style) {
+  const auto as_text = [&](size_t begin, size_t end) {
+    return decoded_within(*tokenizer.get(), example.tokens, begin, end);
+  };
+  const auto as_ids = [&](size_t begin, size_t end) {
+    return fmt::format(" {} ", fmt::join(example.tokens.subspan(begin, end - begin), " "));
+  };
+  try {
+    if (style.as_text) return with_brackets(example, as_text, style.in_colour);
+  } catch (const Refusal&) {  // records of ids are good even if the tokenizer is of a kind that we cannot read
+  }
+  return with_brackets(example, as_ids, style.in_colour);
+}
+
+}  // namespace pptrain

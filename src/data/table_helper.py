@@ -1,0 +1,144 @@
+"""Reads a CSV or Parquet file as records of JSON. It is compiled into pptrain, and takes the type and the path.
+
+Each line of input is answered with one line, whose items have tabs between them: the share of the file that is read,
+and then some rows, or none at the end. A row is its line number, a space, and its JSON or else ! and what is wrong with
+it. An answer that starts with ! says why the file cannot be read.
+"""
+
+from __future__ import annotations
+
+import csv
+import json
+import math
+import os
+import re
+import sys
+from typing import Any, Iterator, TextIO, Tuple
+
+Row = Tuple[int, str, float]  # line, JSON or fault, share read
+
+LARGEST_RECORD = 64 << 20
+BYTES_AT_A_TIME = 1 << 18
+UNDECODED = re.compile("[\udc80-\udcff]")
+NOT_UTF8 = 'is not UTF-8. Save the file so; in a spreadsheet, as "CSV UTF-8"'
+
+encode = json.JSONEncoder(ensure_ascii=False, default=str).encode
+
+
+class TableError(Exception):
+    """A message for the user."""
+
+
+def lines_of(file: TextIO) -> Iterator[str]:
+    while line := file.readline(LARGEST_RECORD):
+        if len(line) == LARGEST_RECORD:
+            raise csv.Error("it is longer than 64 MiB")
+        yield line
+
+
+def dialect_of(file: TextIO) -> dict[str, Any]:
+    """From the header, which has only names in it and so cannot mislead as the cells of text below it do."""
+    header = next((line for line in lines_of(file) if line.strip()), "")
+    file.seek(0)
+    bare = re.sub('"[^"]*"', "x", header)
+    delimiter = max(",;\t|", key=bare.count)
+    return {"delimiter": delimiter, "skipinitialspace": delimiter + " " in bare, "strict": True}
+
+
+def names_in(header: list[str]) -> list[str]:
+    names = [cell.strip().lower() for cell in header]
+    if any(UNDECODED.search(name) for name in names):
+        raise TableError(f"its header {NOT_UTF8}")
+    seen = set()
+    for name in filter(None, names):
+        if name in seen:
+            raise TableError(f'two columns have the name "{name[:40]}". Put a row of distinct names first')
+        seen.add(name)
+    return names
+
+
+def record_of(names: list[str], cells: list[str]) -> str:
+    if any(cell.strip() for cell in cells[len(names) :]):
+        return (
+            f"!it has {len(cells)} cells, and the header has {len(names)}. Put the names of the columns in the first "
+            "row, and quotes around cells that hold the separator"
+        )
+    if len(cells) < len(names) - names.count(""):
+        return f"!it has {len(cells)} of the {len(names)} cells. Put quotes around cells that hold a line end"
+    for name, cell in zip(names, cells):
+        if not cell.isascii() and UNDECODED.search(cell):
+            return f"!{name} {NOT_UTF8}"
+    return encode({name: cell or None for name, cell in zip(names, cells) if name})
+
+
+def csv_rows(path: str) -> Iterator[Row]:
+    csv.field_size_limit(LARGEST_RECORD)
+    size = os.path.getsize(path)
+    with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+        line, header, names = 1, None, []
+        try:
+            reader = csv.reader(lines_of(file), **dialect_of(file))
+            for cells in reader:
+                # Spreadsheets leave empty rows and a hint at the separator, and joined files repeat their header.
+                if any(cell.strip() for cell in cells) and cells != header:
+                    if header is not None:
+                        yield line, record_of(names, cells), os.lseek(file.fileno(), 0, os.SEEK_CUR) / size
+                    elif not cells[0].startswith("sep="):
+                        header, names = cells, names_in(cells)
+                line = reader.line_num + 1
+        except csv.Error as error:
+            raise TableError(
+                f"the row from line {line} is not CSV ({error}). Close each quote, and double those inside a cell"
+            ) from error
+
+
+def without_nulls(value: Any) -> Any:
+    """Parquet gives each object the fields of all others as nulls, so that a tool call would gain arguments."""
+    if isinstance(value, dict):
+        return {name: without_nulls(item) for name, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [without_nulls(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def parquet_rows(path: str) -> Iterator[Row]:
+    import pyarrow.parquet
+
+    try:
+        with open(path, "rb") as source:
+            file = pyarrow.parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
+            number, total = 0, file.metadata.num_rows
+            for batch in file.iter_batches(batch_size=64, use_threads=False):
+                for row in batch.to_pylist():
+                    number += 1
+                    yield number, encode({name: without_nulls(cell) for name, cell in row.items()}), number / total
+    except (pyarrow.ArrowException, UnicodeError) as error:
+        raise TableError(f"it is not a whole Parquet file ({error}). Copy or download it again") from error
+
+
+def next_answer(rows: Iterator[Row]) -> str:
+    items, size, share = [], 0, 1.0
+    try:
+        for line, record, share in rows:  # noqa: B007
+            items.append(f"{line} {' '.join(record.split()) if record.startswith('!') else record}")
+            size += len(record)
+            if size >= BYTES_AT_A_TIME:
+                break
+    except (TableError, OSError) as error:
+        return "!" + " ".join(str(error).split())
+    return "\t".join([f"{share:.6f}", *items])
+
+
+def main() -> None:
+    kind, path = sys.argv[1:]
+    rows = csv_rows(path) if kind == "csv" else parquet_rows(path)
+    while True:
+        answer = next_answer(rows)  # before the question, so that reading goes on while pptrain tokenizes
+        if not sys.stdin.buffer.readline():
+            return
+        sys.stdout.buffer.write(answer.encode(errors="replace") + b"\n")
+        sys.stdout.buffer.flush()
+
+
+if __name__ == "__main__":
+    main()
