@@ -2,7 +2,7 @@ find_package(doctest REQUIRED)
 add_library(test_main OBJECT main.cpp)
 target_link_libraries(test_main PUBLIC doctest::doctest)
 
-file(GLOB unit_tests CONFIGURE_DEPENDS unit/*.cpp)
+file(GLOB unit_tests CONFIGURE_DEPENDS unit/*.cpp fuzz/*.cpp)
 add_executable(pptrain-tests ${unit_tests})
 target_link_libraries(pptrain-tests PRIVATE test_main ${pptrain_libraries} ${device_libraries})
 

@@ -1,0 +1,93 @@
+#include "../../src/data/record_forms.hpp"
+#include "../../src/data/record_reader.hpp"
+#include "memory_file.hpp"
+#include "pptrain/text/unicode.hpp"
+#include "targets.hpp"
+
+namespace pptrain::fuzzing {
+namespace {
+
+constexpr int record_vocabulary = 100;
+
+void check_chat(const ChatContent& chat) {
+  const Fields parsed = Fields::parse(chat.json);
+  size_t answers = 0;
+  for (const Fields& message : parsed.at("messages")) {
+    expect(message.at("content").is_string(), "each turn to have text");
+    answers += message.at("role") == "assistant" ? 1 : 0;
+    if (!message.contains("tool_calls")) continue;
+    expect(message.at("tool_calls").at(0).at("function").at("name").is_string(), "each call to have a name");
+  }
+  expect(answers == chat.answers.size(), "a choice for each assistant turn");
+}
+
+void check_content(const Content& content) {
+  if (const auto* example = std::get_if<Example>(&content.body)) {
+    expect(example->tokens.size() == example->labels.size(), "a label for each token");
+    for (const int32_t id : example->tokens) expect(id >= 0 && id < record_vocabulary, "ids that the model has");
+  } else if (const auto* plain = std::get_if<PlainContent>(&content.body)) {
+    expect(plain->prompt_bytes <= plain->text.size(), "the prompt to lie within the text");
+    expect(valid_utf8_length(plain->text) == plain->text.size(), "text to be UTF-8");
+  } else {
+    check_chat(std::get<ChatContent>(content.body));
+  }
+}
+
+/// The input's first line has a letter for each option, and then perhaps = and a format string.
+DataSource source_from(std::string_view options) {
+  const size_t equals = options.find('=');
+  const auto has = [&](char letter) { return options.find(letter) < equals; };
+  DataSource source;
+  source.file_type = has('t') ? FileType::text : FileType::json;
+  source.merge_system = has('m');
+  source.train_on = has('l') ? TrainOn::last : TrainOn::assistant;
+  source.as_chat = has('c');
+  if (equals != std::string_view::npos) source.formats["text"] = as_valid_utf8(options.substr(equals + 1));
+  return source;
+}
+
+bool check_records(std::string_view input) {
+  const size_t start = input.find('\n') + 1;
+  const DataSource source = source_from(input.substr(0, start));
+  const MemoryFile file(input.substr(start));
+  bool all_good = true;
+  return is_accepted([&] {
+           const auto reader = open_records(file.path(), source.file_type);
+           for (size_t count = 1; const auto record = reader->next(); ++count) {
+             expect(count <= input.size(), "each record to use up input");
+             if (record->kind == Record::Kind::text) check_content({"", PlainContent{record->body}});
+             if (record->kind != Record::Kind::json) continue;
+             all_good &= is_accepted([&] {
+               check_content(read_content(record->body, {source, record_vocabulary, {}}));
+             });
+           }
+         }) &&
+         all_good;
+}
+
+std::vector<std::string> record_seeds() {
+  const std::string openai =
+      R"({"messages":[{"role":"system","content":[{"type":"text","text":"s"}]},{"role":"user","text":"é"},)"
+      R"({"role":"assistant","weight":0,"tool_calls":[{"id":"1","function":{"name":"f","arguments":"{\"x\":1}"}}]},)"
+      R"({"role":"tool","content":[{"a":1}]}],"tools":[{"type":"function","function":{"name":"f"}}],"only_last":true})";
+  const std::string sharegpt =
+      R"({"conversations":[{"from":"human","value":"a"},{"from":"function_call","value":"{\"name\":\"f\"}"},)"
+      R"({"from":"observation","value":"r"}],"system":"s","tools":"[{\"name\":\"f\"}]"})";
+  return {"m\n" + openai + "\r\n\n" + sharegpt,
+          "l\n\xef\xbb\xbf[\n" + sharegpt + ",\n" + openai + "\n]\n",
+          "c\n"
+          R"({"instruction":"i","input":"","output":1,"history":[["a","b"]]},{"prompt":"p","completion":"c"})",
+          "\n"
+          R"({"prompt":[{"role":"user","content":"a"}],"completion":[{"role":"assistant","content":"b"}]})",
+          "\n{\n"
+          R"("input_ids":[1,2],"labels":"[-100,2]","attention_mask":[1,0]}{"instruction":"i","output":"o"})",
+          "={{{a}}} {b.0}\n"
+          R"({"a":"\ud83d\ude00","b":[null]})",
+          "t\nplain\r\ntext é"};
+}
+
+}  // namespace
+
+Target records_target() { return {"records", check_records, record_seeds}; }
+
+}  // namespace pptrain::fuzzing
