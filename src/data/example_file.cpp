@@ -92,8 +92,12 @@ void ExampleWriter::finish(std::string_view report) {
 void ExampleWriter::write_block(std::span<const std::byte> bytes) {
   BlockHeader header{std::ssize(bytes)};
   digest_.add(bytes).hex().copy(header.digest.data(), header.digest.size());
-  file_.write(std::as_bytes(std::span(&header, 1)));
-  file_.write(bytes);
+  try {
+    file_.write(std::as_bytes(std::span(&header, 1)));
+    file_.write(bytes);
+  } catch (const std::runtime_error& error) {
+    fail("{}. Tokens take 4 bytes each in data.cache_dir or, for a pipe or a small set, in TMPDIR", error.what());
+  }
 }
 
 std::optional<std::string> scan_examples(const File& file,

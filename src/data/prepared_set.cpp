@@ -31,15 +31,17 @@ void add_content(const fs::path& path, Digest& digest) {
   }
 }
 
-void add_tokenizer(ModelFiles& model, Digest& digest) {
-  const fs::path config_json = config_json_of(model);
-  if (!model.revision().empty()) return add_text(model.revision(), digest);
-  add_content(config_json, digest);
+/// It downloads nothing, since records of ids need no tokenizer.
+std::string digest_of_tokenizer(ModelFiles& model) {
+  Digest digest;
+  add_content(config_json_of(model), digest);
+  add_text(model.revision(), digest);
   std::vector<const char*> names{tool_template_file};
   names.insert(names.end(), tokenizer_file_names.begin(), tokenizer_file_names.end());
   for (const char* name : names) {
     if (const auto path = model.find_local(name)) add_content(*path, digest.add(name));
   }
+  return digest.hex();
 }
 
 /// Every key of the table counts but those that cannot change an example, so that a new key is safe by default.
@@ -54,10 +56,9 @@ void add_options(const Config& config, const std::string& table, Digest& digest)
   digest.add_number(config.train.max_length);
 }
 
-std::string cache_key(const NamedSet& set, const Config& config, ModelFiles& model, const EncoderSetup& setup) {
+std::string digest_of_set(const NamedSet& set, const Config& config, const EncoderSetup& setup) {
   Digest digest;
   add_content("/proc/self/exe", digest);  // no version number to forget
-  add_tokenizer(model, digest);
   add_options(config, set.table, digest);
   add_text(setup.own_template.value_or(""), digest.add_number(setup.vocabulary));
   for (const fs::path& file : set.files) {
@@ -106,7 +107,9 @@ PreparedSet prepare_set(const NamedSet& set, const Config& config, ModelFiles& m
   const bool worth_keeping = total_size(set.files).value_or(0) >= smallest_cached_set;
   TokenCache cache = worth_keeping ? TokenCache(set.source.cache_dir) : TokenCache::scratch();
   const auto times = times_of(set.files);
-  const std::string key = cache.keeps() ? cache_key(set, config, model, setup) : "";
+  const std::string content = cache.keeps() ? digest_of_set(set, config, setup) : "";
+  const auto current_key = [&] { return cache.keeps() ? content + digest_of_tokenizer(model) : ""; };
+  const std::string key = current_key();
   if (const auto file = cache.keeps() ? cache.find(key) : nullptr) {
     if (auto found = read_set(file, setup)) {
       found->from_cache = true;
@@ -116,13 +119,16 @@ PreparedSet prepare_set(const NamedSet& set, const Config& config, ModelFiles& m
 
   const fs::path& draft = cache.start_draft();
   ExampleWriter writer(draft);
+  const auto written = std::make_shared<const File>(draft, File::Mode::read);
+  if (!cache.keeps()) fs::remove(draft);  // at once, so that a job that is killed leaves nothing
   const SetReport report = tokenize_set(set.files, setup, config.train.max_length, writer);
   const bool used_date = report.chats > 0 && asks_for_date(setup.templates());
   writer.finish(Json{{"report", report}, {"date", used_date ? Json(setup.date) : Json()}}.dump());
-  auto made = read_set(std::make_shared<const File>(draft, File::Mode::read), setup);
+  auto made = read_set(written, setup);
   if (!made) fail("{} does not hold what was just written to it. Check the disk", draft.string());
   // A file that was edited meanwhile no longer has the content that the key stands for.
-  if (cache.keeps() && times == times_of(set.files)) cache.publish_draft(key);
+  if (!cache.keeps() || times != times_of(set.files)) return std::move(*made);
+  cache.publish_draft(model.revision().empty() ? key : current_key());  // the Hub's tokenizer may have come meanwhile
   return std::move(*made);
 }
 

@@ -77,6 +77,9 @@ Content read_alpaca(const Fields& record, const FormContext& context) {
 
 Content read_completion(const Fields& record, const FormContext& context) {
   require_fields(record, {"prompt", "completion"});
+  if (value_of(record, "label") == false) {
+    refuse("its label is false, which marks a completion that was rejected. Take such records out");
+  }
   const bool has_turns = value_of(record, "prompt").is_array();
   if (!has_turns && !context.source.as_chat.value_or(false)) {
     return {"prompt and completion, as plain text",

@@ -13,7 +13,7 @@ namespace pptrain {
 namespace {
 
 /// What a thread takes at a time.
-using Group = std::vector<Record>;
+using RecordGroup = std::vector<Record>;
 constexpr size_t group_bytes = 64 * kibibyte;
 constexpr size_t group_records = 256;
 constexpr size_t round_bytes_a_thread = 2 * mebibyte;
@@ -31,9 +31,9 @@ class RecordStream {
       : files_(files), type_(type), report_(report) {}
 
   /// None at the end. What stops the reading is thrown by the call after, since an earlier record may be its cause.
-  std::vector<Group> next_groups(size_t bytes) {
+  std::vector<RecordGroup> next_groups(size_t bytes) {
     if (stopped_) std::rethrow_exception(stopped_);
-    std::vector<Group> groups;
+    std::vector<RecordGroup> groups;
     try {
       for (size_t taken = 0, in_group = 0; taken < bytes;) {
         auto record = next();
@@ -80,8 +80,8 @@ class RecordStream {
   std::exception_ptr stopped_;
 };
 
-std::vector<std::vector<Encoded>> encode_groups(const std::vector<Group>& groups, std::vector<RecordEncoder>& encoders,
-                                                bool skips) {
+std::vector<std::vector<Encoded>> encode_groups(const std::vector<RecordGroup>& groups,
+                                                std::vector<RecordEncoder>& encoders, bool skips) {
   std::vector<std::vector<Encoded>> results(groups.size());
   std::atomic<size_t> first_bad = groups.size();  // nothing after it will be looked at
   std::exception_ptr failure;
@@ -176,7 +176,7 @@ SetReport tokenize_set(const std::vector<fs::path>& files, const EncoderSetup& s
   const std::optional<int64_t> size = total_size(files);
   ProgressBar bar("Tokenizing", size.value_or(0));
   while (true) {
-    const std::vector<Group> groups = stream.next_groups(round_bytes_a_thread * encoders.size());
+    const std::vector<RecordGroup> groups = stream.next_groups(round_bytes_a_thread * encoders.size());
     if (groups.empty()) return report;
     const auto results = encode_groups(groups, encoders, setup.source.skip_bad_records);
     for (size_t group = 0; group < groups.size(); ++group) {

@@ -26,7 +26,9 @@ Span = Tuple[int, int]
 PLACEHOLDER = "\ufdd0"
 NUMBERED = re.compile(f"{PLACEHOLDER}([0-9]+){PLACEHOLDER}")
 STAND_IN = {"role": "assistant", "content": PLACEHOLDER}
-STAND_IN_TOOL = {"name": PLACEHOLDER, "description": "", "parameters": {"type": "object", "properties": {}}}
+STAND_IN_TOOLS = [
+    {"type": "function", "function": {"name": PLACEHOLDER, "description": "", "parameters": {"properties": {}}}}
+]
 DICT_ATTRIBUTES = frozenset(dir(dict))
 MOST_OUTLINES = 1000
 
@@ -180,7 +182,7 @@ class Renderer:
             if suspect and self.try_render(with_turn(messages, turn, with_text(message, PLACEHOLDER)), tools) == text:
                 refuse_dropped(str(what))
         if tools and (roles := tuple(message["role"] for message in messages)) not in self.roles_that_show_tools:
-            if self.try_render(messages, [{"type": "function", "function": STAND_IN_TOOL}]) == text:
+            if self.try_render(messages, STAND_IN_TOOLS) == text:
                 refuse_dropped("tools")
             if len(self.roles_that_show_tools) < MOST_OUTLINES:
                 self.roles_that_show_tools.add(roles)
@@ -197,15 +199,12 @@ class Renderer:
                 begin = min(begin, len(prompt))
         return begin, end
 
-    def calls_text(self, messages: list[Message], tools: Tools, turn: int) -> str:
+    def calls_text(self, history: list[Message], tools: Tools, message: Message) -> str:
         """How the template writes a turn's tool calls and ends them: what it puts in the place of a plain answer."""
-        history = messages[:turn]
-        while history and history[-1]["role"] == "assistant":
-            history.pop()
         plain = self.render([*history, STAND_IN], tools)
-        calling = self.render([*history, with_text(messages[turn], "")], tools)
+        calling = self.render([*history, with_text(message, "")], tools)
         calls = calling[shared_start(plain, calling) :]
-        if messages[turn]["tool_calls"][0]["function"]["name"] not in calls:
+        if message["tool_calls"][0]["function"]["name"] not in calls:
             refuse_dropped("tool calls")
         usual = self.terminator.match(plain.rpartition(PLACEHOLDER)[2])
         tokens = list(self.terminator.finditer(calls))
@@ -214,13 +213,20 @@ class Renderer:
             raise ChatError(NO_TERMINATOR)
         return calls[: ends[-1]]
 
-    def calling_span(self, text: str, calls: str, content: Span, start: int) -> Span:
+    def calls_span(self, text: str, start: int, messages: list[Message], tools: Tools, turn: int) -> Span:
+        """A chat of one question is quick to render, and enough unless the template numbers its calls."""
+        try:
+            calls = self.calls_text([{"role": "user", "content": "?"}], tools and STAND_IN_TOOLS, messages[turn])
+        except jinja2.TemplateError:
+            calls = PLACEHOLDER
+        if text.find(calls, start) < 0:
+            calls = self.calls_text(messages[:turn], tools, messages[turn])
         begin = text.find(calls, start)
         if begin < 0:
             raise ChatError(
-                f"the chat template drops or rewrites earlier tool calls. End the chat there, or {OTHER_TEMPLATE}"
+                f"the chat template drops or rewrites earlier tool calls. Split the chat, or {OTHER_TEMPLATE}"
             )
-        return min(begin, content[0]) if content[0] < content[1] else begin, begin + len(calls)
+        return begin, begin + len(calls)
 
     def plain_span(self, text: str, content: Span, is_last: bool) -> Span:
         if content[0] == len(text):
@@ -245,7 +251,8 @@ class Renderer:
                 content = found.get(turn, (len(text), len(text)))
             if "tool_calls" in message:
                 start = max(cuts[-1], (found or {}).get(turn - 1, (0, 0))[1])
-                begin, end = self.calling_span(text, self.calls_text(messages, tools, turn), content, start)
+                begin, end = self.calls_span(text, start, messages, tools, turn)
+                begin = min(begin, content[0]) if content[0] < content[1] else begin
             else:
                 begin, end = self.plain_span(text, content, turn == len(messages) - 1)
             cuts += [max(begin, cuts[-1]), max(end, cuts[-1])]

@@ -73,16 +73,17 @@ std::vector<std::string> record_seeds() {
   const std::string sharegpt =
       R"({"conversations":[{"from":"human","value":"a"},{"from":"function_call","value":"{\"name\":\"f\"}"},)"
       R"({"from":"observation","value":"r"}],"system":"s","tools":"[{\"name\":\"f\"}]"})";
+  const std::string pairs =
+      R"({"instruction":"i","input":"","output":1,"history":[["a","b"]]},{"prompt":"p","completion":"c"})";
+  const std::string turns =
+      R"({"prompt":[{"role":"user","content":"a"}],"completion":[{"role":"assistant","content":"b"}]})";
+  const std::string ids = R"("input_ids":[1,2],"labels":"[-100,2]","attention_mask":[1,0])";
   return {"m\n" + openai + "\r\n\n" + sharegpt,
           "l\n\xef\xbb\xbf[\n" + sharegpt + ",\n" + openai + "\n]\n",
-          "c\n"
-          R"({"instruction":"i","input":"","output":1,"history":[["a","b"]]},{"prompt":"p","completion":"c"})",
-          "\n"
-          R"({"prompt":[{"role":"user","content":"a"}],"completion":[{"role":"assistant","content":"b"}]})",
-          "\n{\n"
-          R"("input_ids":[1,2],"labels":"[-100,2]","attention_mask":[1,0]}{"instruction":"i","output":"o"})",
-          "={{{a}}} {b.0}\n"
-          R"({"a":"\ud83d\ude00","b":[null]})",
+          "c\n" + pairs,
+          "\n" + turns,
+          "\n{\n" + ids + R"(}{"instruction":"i","output":"o"})",
+          std::string("={{{a}}} {b.0}\n") + R"({"a":"\ud83d\ude00","b":[null]})",
           "t\nplain\r\ntext é"};
 }
 

@@ -38,6 +38,7 @@ GOOD = '{"input_ids": [1, 2, 3]}\n'
         ('{"system": "a", "messages": [{"role": "system", "content": "b"}]}', "system prompt both"),
         ('{"conversations": [{"from": "human"}]}', "conversations[0].value must be a string"),
         ('{"conversations": [], "chosen": "a", "rejected": "b"}', "preference pair"),
+        ('{"prompt": "a", "completion": "b", "label": false}', "its label is false"),
         ('{"instruction": "a", "response": "b"}', 'output is missing. It has "instruction", "response"'),
         ('{"role": "user", "content": "a"}', "no field that pptrain knows"),
         ('{"\\u001b[2J": 1}', 'It has "\\u001b[2J"'),

@@ -130,6 +130,12 @@ def test_text_and_several_calls_in_one_turn_are_one_answer(job, chat_model):
     assert chat_targets(job, chat_model(TOOLS), [record]) == [[f"First:{written}</s>"]]
 
 
+def test_calls_that_the_template_numbers_are_found(job, chat_model):
+    model = chat_model(TOOLS.replace("{{ m.content }}", "{{ m.content }}{{ loop.index if m.tool_calls }}"))
+    [[call, _]] = chat_targets(job, model, [TOOL_CHAT])
+    assert call.startswith("3call {")
+
+
 def test_chats_with_tools_take_the_template_for_tools(job, chat_model):
     model = chat_model([{"name": "default", "template": TURNS}, {"name": "tool_use", "template": TOOLS}])
     plain, calling = chat_targets(job, model, [chat("a", "b"), TOOL_CHAT])
