@@ -80,7 +80,8 @@ struct Bpe::Symbol {
 Bpe::Bpe(const Json& model, bool byte_level)
     : byte_level_(byte_level),
       whole_words_first_(field_or(model, "ignore_merges", false)),
-      fuse_unknown_(field_or(model, "fuse_unk", false)) {
+      fuse_unknown_(field_or(model, "fuse_unk", false)),
+      merges_(model.at("merges").size()) {
   static std::atomic<uint32_t> instances = 0;
   serial_ = ++instances;
   check_supported(model);
@@ -97,7 +98,7 @@ Bpe::Bpe(const Json& model, bool byte_level)
   int32_t rank = 0;
   for (const Json& merge : model.at("merges")) {
     const auto [left, right] = sides_of(merge);
-    merges_[pair_key(id_of(left), id_of(right))] = {rank++, id_of(left + right)};
+    merges_.add({pair_key(id_of(left), id_of(right)), rank++, id_of(left + right)});
     if (right.starts_with(sentencepiece_space)) note_merge_before_space(left, field(model, "unk_token") == left);
   }
   if (byte_level || whole_words_first_ || !vocabulary_.contains(sentencepiece_space)) merges_before_space_.set();
@@ -158,9 +159,9 @@ void Bpe::merge(std::vector<Symbol>& symbols) const {
   thread_local std::vector<Candidate> heap;
   const auto consider = [&](int32_t left) {
     if (left == Symbol::none || symbols[left].next == Symbol::none) return;
-    const auto found = merges_.find(pair_at(left));
-    if (found == merges_.end()) return;
-    heap.push_back({found->second.rank, left, found->second.result, found->first});
+    const MergeTable::Merge* found = merges_.find(pair_at(left));
+    if (!found) return;
+    heap.push_back({found->rank, left, found->result, found->pair});
     std::push_heap(heap.begin(), heap.end(), later);
   };
 

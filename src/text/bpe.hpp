@@ -4,6 +4,7 @@
 #include <bitset>
 #include <nlohmann/json_fwd.hpp>
 
+#include "merge_table.hpp"
 #include "piece.hpp"
 #include "pptrain/text/tokenizer.hpp"
 
@@ -19,10 +20,6 @@ class Bpe {
   void encode(const Piece& piece, Encoding& output) const;
 
  private:
-  struct Merge {
-    int32_t rank;
-    int32_t result;
-  };
   struct Symbol;
 
   void note_merge_before_space(std::string_view left, bool is_unknown);
@@ -37,7 +34,7 @@ class Bpe {
   std::optional<int32_t> unknown_;
   TextMap<int32_t> vocabulary_;  ///< by the bytes that a token stands for
   std::array<std::optional<int32_t>, 256> byte_tokens_;
-  std::unordered_map<uint64_t, Merge> merges_;
+  MergeTable merges_;
   std::bitset<256> merges_before_space_;  ///< the bytes that may share a token with a ▁ after them
 };
 

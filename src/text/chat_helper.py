@@ -16,7 +16,9 @@ import jinja2
 import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
+import jinja2.runtime
 import jinja2.sandbox
+import jinja2.utils
 
 Message = Dict[str, Any]
 Tools = Optional[List[Any]]
@@ -30,6 +32,8 @@ STAND_IN_TOOLS = [
     {"type": "function", "function": {"name": PLACEHOLDER, "description": "", "parameters": {"properties": {}}}}
 ]
 DICT_ATTRIBUTES = frozenset(dir(dict))
+PLAIN_TYPES = (str, jinja2.runtime.LoopContext, jinja2.utils.Namespace)
+MUST_BE_SHOWN = {"system": "system prompt", "tool": "tool results"}
 MOST_OUTLINES = 1000
 
 OTHER_TEMPLATE = "name another template with data.chat_template"
@@ -74,18 +78,18 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, jinja2.ext.loopcontrols])
         self.filters["tojson"] = to_json
         self.globals.update(raise_exception=raise_exception, strftime_now=datetime.fromisoformat(date).strftime)
-        self.verdicts: dict[tuple[type, str], bool] = {}
-
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        key = (type(obj), attr)
-        if key not in self.verdicts:
-            self.verdicts[key] = super().is_safe_attribute(obj, attr, value)
-        return self.verdicts[key]
+        self.plain_attributes: set[tuple[type, str]] = set()
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        if type(obj) is not dict or attribute in DICT_ATTRIBUTES:
-            return super().getattr(obj, attribute)
-        return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        kind = type(obj)
+        if kind is dict and attribute not in DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if (kind, attribute) in self.plain_attributes and hasattr(obj, attribute):
+            return getattr(obj, attribute)
+        # For these types, safety goes by the name alone. The sandbox has a str.format of its own.
+        if kind in PLAIN_TYPES and "format" not in attribute and self.is_safe_attribute(obj, attribute, None):
+            self.plain_attributes.add((kind, attribute))
+        return super().getattr(obj, attribute)
 
     def load(self, source: str) -> jinja2.Template:
         template = self.from_string(source)
@@ -94,6 +98,7 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
 
 
 def shared_start(one: str, other: str) -> int:
+    """By halving, since a loop over the characters is slow."""
     low, high = 0, min(len(one), len(other))
     while low < high:
         middle = (low + high + 1) // 2
@@ -161,8 +166,8 @@ class Renderer:
 
     def outline(self, messages: list[Message], tools: Tools) -> list[str]:
         """The text around the contents, with the number of a turn between each two pieces. Plain chats share it."""
-        plain = not tools and all(len(message) == 2 for message in messages)
-        shape = tuple((message["role"], is_shown(message)) for message in messages)
+        plain = not tools and max(map(len, messages), default=2) == 2
+        shape = tuple([(message["role"], not message["content"]) for message in messages])
         if plain and shape in self.outlines:
             return self.outlines[shape]
         numbered = [
@@ -177,7 +182,7 @@ class Renderer:
 
     def check_nothing_dropped(self, text: str, messages: list[Message], tools: Tools, shown: list[str]) -> None:
         for turn, message in enumerate(messages):
-            what = {"system": "system prompt", "tool": "tool results"}.get(message["role"])
+            what = MUST_BE_SHOWN.get(message["role"])
             suspect = what and str(turn) not in shown and message["content"].strip()
             if suspect and self.try_render(with_turn(messages, turn, with_text(message, PLACEHOLDER)), tools) == text:
                 refuse_dropped(str(what))

@@ -75,6 +75,9 @@ def test_a_cut_answer_gets_no_terminator(job, chat_model):
         ),
         ("{% for %}", "line 1 of the model's chat template"),
         ("{{ messages.__class__.__mro__[1] }}", "unsafe"),
+        ("{% for m in messages %}{% if m.role.__class__ %}{% endif %}{% endfor %}{{ ''.__class__.__mro__ }}", "unsafe"),
+        ("{% if ''.format('') %}{% endif %}{{ '{0.__class__.__mro__}'.format(messages) }}", "unsafe"),
+        ("{{ messages[0].pop('role') }}", "unsafe"),
     ],
 )
 def test_a_template_that_cannot_serve_is_refused(job, chat_model, template, message):
