@@ -296,6 +296,10 @@ def test_sets_are_mixed_by_weight_and_evaluated_apart(job):
     assert alone == {"step": 0, "eval_loss": pytest.approx(apart['"far"'], rel=1e-5)}
 
 
+def test_a_run_is_not_continued_with_another_weight(job):
+    assert "data.0.weight was added" in job.refusal(output_dir=job.train(), data__weight=2)
+
+
 def test_tokens_whose_embeddings_were_never_trained_are_named(job, tmp_path):
     model = tokenizer_samples.write_model(tmp_path / "base", template=TURNS)
     options = {"model__path": model, "data__path": write_jsonl(tmp_path / "chats.jsonl", [chat("a", "b")])}
