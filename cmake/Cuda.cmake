@@ -13,8 +13,8 @@ endif()
 
 find_package(CUDAToolkit 12.0 REQUIRED)
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
-  # sm_90's PTX lets the driver compile for cards that are not listed.
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 86-real 89-real 90)
+  # sm_89 runs sm_86's code, and sm_90's PTX lets the driver compile for cards that are not listed.
+  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 86-real 90)
   if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
     list(APPEND CMAKE_CUDA_ARCHITECTURES 120-real)
   endif()

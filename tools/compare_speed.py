@@ -33,9 +33,9 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def time_pptrain(pptrain: str, config: Path, quantization: str) -> float:
-    output = config.parent / quantization
-    settings = ["--set", f"model.quantization={quantization}", "--set", f"output_dir={output}"]
+def time_pptrain(pptrain: str, config: Path, matmul: str) -> float:
+    output = config.parent / matmul
+    settings = ["--set", f"model.matmul={matmul}", "--set", f"output_dir={output}"]
     subprocess.run([pptrain, config, *settings], check=True)
     steps = read_metrics(output)[1:]
     return sum(step["tokens"] for step in steps) / sum(step["seconds"] for step in steps)
@@ -45,7 +45,7 @@ def main() -> None:
     arguments = parse_arguments()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     size = arguments.examples_per_step
-    rows = []
+    peers = {}
     with tempfile.TemporaryDirectory() as scratch:
         settings = {
             "output_dir": scratch,
@@ -61,17 +61,19 @@ def main() -> None:
         dump = subprocess.run([arguments.pptrain, "data", config, "--dump"], check=True, stdout=subprocess.PIPE).stdout
         examples = [json.loads(line) for line in dump.splitlines()[: arguments.steps * size]]
         batches = [examples[first : first + size] for first in range(0, len(examples), size)]
-        for quantization in ("nf4", "none"):
-            own = time_pptrain(arguments.pptrain, config, quantization)
-            model = speed.with_adapter(speed.load(arguments.model, device, quantization == "nf4"), arguments.rank)
-            best, batch = max((speed.tokens_per_second(model, batches, n), n) for n in arguments.batch_sizes)
+        exact, int8 = (time_pptrain(arguments.pptrain, config, matmul) for matmul in ("exact", "int8"))
+        for name, nf4 in (("NF4", True), ("not quantized", False)):
+            model = speed.with_adapter(speed.load(arguments.model, device, nf4), arguments.rank)
+            peers[name] = max((speed.tokens_per_second(model, batches, n), n) for n in arguments.batch_sizes)
             del model
-            rows.append(f"| {quantization} | {own:.0f} | {best:.0f} (batch {batch}) | {own / best:.2f} |")
 
     hardware = torch.cuda.get_device_name() if device == "cuda" else f"{torch.get_num_threads()} CPU threads"
     length = sum(len(example["labels"]) for example in examples) / len(examples)
-    print(f"{arguments.model}, rank {arguments.rank}, {length:.0f} tokens an example, on {hardware}; tokens/s\n")
-    print("| Weights | pptrain | transformers + PEFT | Ratio |\n|---|---|---|---|", *rows, sep="\n")
+    print(f"{arguments.model}, rank {arguments.rank}, {length:.0f} tokens an example, on {hardware}; tokens/s")
+    for name, (rate, batch) in peers.items():
+        print(f"transformers + PEFT, {name}: {rate:.0f} at batch size {batch}")
+    print(f"pptrain, exact: {exact:.0f}, which is {exact / peers['NF4'][0]:.2f} times their NF4")
+    print(f"pptrain, int8: {int8:.0f}, which is {int8 / max(peers.values())[0]:.2f} times their best")
 
 
 if __name__ == "__main__":

@@ -57,41 +57,59 @@ Tensor matrix_in(AlignedBuffer& buffer, int64_t rows, int64_t columns) {
   return {reinterpret_cast<std::byte*>(buffer.data()), DType::f32, rows, columns, columns};
 }
 
-/// The scaled scores of the queries from `first` on against every key up to the block's end.
-Tensor score_block(Backend& backend, const Qkv& qkv, float scale, int64_t first) {
-  thread_local AlignedBuffer buffer;
-  const int64_t count = std::min(block_rows, qkv.queries.rows - first);
-  const Tensor scores = matrix_in(buffer, count, first + count);
-  backend.multiply(qkv.queries.row_range(first, count), transpose(qkv.keys.top(scores.columns)), scale, scores,
-                   Write::replace);
-  return scores;
-}
+/// The scores of the queries from `first` on, against all keys that any of them sees.
+struct ScoreBlock {
+  ScoreBlock(Backend& backend, const Attention& attention, const Qkv& qkv, int64_t first_query)
+      : first(first_query),
+        window(attention.window),
+        first_key(std::max<int64_t>(0, first + 1 - window)),
+        scores(scores_in(std::min(block_rows, qkv.queries.rows - first))) {
+    backend.multiply(for_queries(qkv.queries), transpose(for_keys(qkv.keys)), attention.scale, scores, Write::replace);
+    for (int64_t row = 0; attention.cap > 0 && row < scores.rows; ++row)
+      row_of(scores, row) = (row_of(scores, row) / attention.cap).tanh() * attention.cap;
+  }
 
-/// Clears the scores of later keys and returns the others.
-Row visible_scores(const Tensor& scores, int64_t row) {
-  const int64_t hidden = scores.rows - 1 - row;
-  row_of(scores, row).tail(hidden).setZero();
-  return {scores.row<float>(row), scores.columns - hidden};
-}
+  Tensor scores_in(int64_t count) const {
+    thread_local AlignedBuffer buffer;
+    return matrix_in(buffer, count, first + count - first_key);
+  }
+  Tensor for_queries(const Tensor& head) const { return head.row_range(first, scores.rows); }
+  Tensor for_keys(const Tensor& head) const { return head.row_range(first_key, scores.columns); }
+
+  /// Clears the scores of the keys that a query does not see, and returns the others.
+  Row visible(int64_t row) const {
+    const int64_t end = first + row + 1 - first_key;
+    const int64_t begin = std::max<int64_t>(0, end - window);
+    row_of(scores, row).head(begin).setZero();
+    row_of(scores, row).tail(scores.columns - end).setZero();
+    return {scores.row<float>(row) + begin, end - begin};
+  }
+
+  int64_t first;
+  int64_t window;
+  int64_t first_key;
+  Tensor scores;
+};
 
 }  // namespace
 
 void CpuBackend::attend(const Attention& attention) {
   for_each_head(attention, [&](Sequence sequence, int64_t head) {
     const Qkv qkv(attention.qkv, attention.heads, sequence, head);
-    const Tensor output = head_of(attention.output.values, attention.heads, sequence, head);
+    const Tensor output = head_of(attention.output, attention.heads, sequence, head);
     float* log_sums = attention.log_sums.row<float>(head) + sequence.first;
     for (int64_t first = 0; first < sequence.length; first += block_rows) {
-      const Tensor scores = score_block(*this, qkv, attention.scale, first);
+      const ScoreBlock block(*this, attention, qkv, first);
+      const Tensor& scores = block.scores;
       for (int64_t row = 0; row < scores.rows; ++row) {
-        Row visible = visible_scores(scores, row);
+        Row visible = block.visible(row);
         const float largest = visible.maxCoeff();
         visible = (visible - largest).exp();
         const float sum = visible.sum();
         visible *= 1.0F / sum;
         log_sums[first + row] = largest + std::log(sum);
       }
-      multiply(scores, qkv.values.top(scores.columns), 1, output.row_range(first, scores.rows), Write::replace);
+      multiply(scores, block.for_keys(qkv.values), 1, block.for_queries(output), Write::replace);
     }
   });
 }
@@ -103,8 +121,8 @@ void CpuBackend::attend_backward(const Attention& attention, const AttentionGrad
   for_each_head(attention, [&](Sequence sequence, int64_t head) {
     thread_local AlignedBuffer buffer;
     const Qkv qkv(attention.qkv, heads, sequence, head);
-    const Tensor output = head_of(attention.output.values, heads, sequence, head);
-    const Tensor output_gradient = head_of(gradients.output.sum, heads, sequence, head);
+    const Tensor output = head_of(attention.output, heads, sequence, head);
+    const Tensor output_gradient = head_of(gradients.output, heads, sequence, head);
     const Tensor query_gradient = head_of(gradients.qkv, heads, sequence, head);
     const Tensor key_gradient = head_of(by_head, heads, sequence, head);
     const Tensor value_gradient = head_of(by_head, heads, sequence, heads.query_heads + head);
@@ -114,21 +132,22 @@ void CpuBackend::attend_backward(const Attention& attention, const AttentionGrad
       row_of(value_gradient, row).setZero();
     }
     for (int64_t first = 0; first < sequence.length; first += block_rows) {
-      const Tensor weights = score_block(*this, qkv, attention.scale, first);
-      const int64_t seen = weights.columns;
-      const Tensor incoming = output_gradient.row_range(first, weights.rows);
-      const Tensor score_gradient = matrix_in(buffer, weights.rows, seen);
-      multiply(incoming, transpose(qkv.values.top(seen)), 1, score_gradient, Write::replace);
+      const ScoreBlock block(*this, attention, qkv, first);
+      const Tensor& weights = block.scores;
+      const Tensor incoming = block.for_queries(output_gradient);
+      const Tensor score_gradient = matrix_in(buffer, weights.rows, weights.columns);
+      multiply(incoming, transpose(block.for_keys(qkv.values)), 1, score_gradient, Write::replace);
       for (int64_t row = 0; row < weights.rows; ++row) {
-        Row visible = visible_scores(weights, row);
+        Row gradient = row_of(score_gradient, row);
+        gradient -= (row_of(incoming, row) * row_of(output, first + row)).sum();
+        if (attention.cap > 0) gradient *= 1 - (row_of(weights, row) / attention.cap).square();
+        Row visible = block.visible(row);
         visible = (visible - log_sums[first + row]).exp();
-        const float expected = (row_of(incoming, row) * row_of(output, first + row)).sum();
-        row_of(score_gradient, row) = row_of(weights, row) * (row_of(score_gradient, row) - expected) * attention.scale;
+        gradient *= row_of(weights, row) * attention.scale;
       }
-      multiply(transpose(weights), incoming, 1, value_gradient.top(seen), Write::add);
-      multiply(transpose(score_gradient), qkv.queries.row_range(first, weights.rows), 1, key_gradient.top(seen),
-               Write::add);
-      multiply(score_gradient, qkv.keys.top(seen), 1, query_gradient.row_range(first, weights.rows), Write::replace);
+      multiply(transpose(weights), incoming, 1, block.for_keys(value_gradient), Write::add);
+      multiply(transpose(score_gradient), block.for_queries(qkv.queries), 1, block.for_keys(key_gradient), Write::add);
+      multiply(score_gradient, block.for_keys(qkv.keys), 1, block.for_queries(query_gradient), Write::replace);
     }
   });
   for_each_row(by_head.rows, [&](int64_t row) {

@@ -85,10 +85,19 @@ void CpuBackend::zero(const Tensor& tensor) {
 
 void CpuBackend::multiply(const Factor& left, const Factor& right, float scale, const Tensor& result, Write write) {
   check_product(left, right, result);
+  const char left_form = left.transposed ? 'T' : 'N';
+  const char right_form = right.transposed ? 'T' : 'N';
+  const float kept = write == Write::add ? 1.0F : 0.0F;
+  const int32_t no_offset = 0;
   const dnnl_status_t status =
-      dnnl_sgemm(left.transposed ? 'T' : 'N', right.transposed ? 'T' : 'N', result.rows, result.columns, left.columns(),
-                 scale, left.matrix.row<float>(), left.matrix.stride, right.matrix.row<float>(), right.matrix.stride,
-                 write == Write::add ? 1.0F : 0.0F, result.row<float>(), result.stride);
+      result.type == DType::i32
+          ? dnnl_gemm_u8s8s32(left_form, right_form, 'F', result.rows, result.columns, left.columns(), scale,
+                              left.matrix.row<uint8_t>(), left.matrix.stride, operand_offset,
+                              right.matrix.row<int8_t>(), right.matrix.stride, 0, kept, result.row<int32_t>(),
+                              result.stride, &no_offset)
+          : dnnl_sgemm(left_form, right_form, result.rows, result.columns, left.columns(), scale,
+                       left.matrix.row<float>(), left.matrix.stride, right.matrix.row<float>(), right.matrix.stride,
+                       kept, result.row<float>(), result.stride);
   expect(status == dnnl_success, "oneDNN to accept a product");
   note_progress();  // a large model's layer can take minutes here
 }

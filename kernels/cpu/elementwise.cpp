@@ -1,3 +1,4 @@
+#include "blocks.hpp"
 #include "cpu_backend.hpp"
 #include "rows.hpp"
 
@@ -18,62 +19,61 @@ void for_each_pair(float* halves, int64_t half, const Body& body) {
 }
 
 template <class Values>
-auto sigmoid(const Values& values) {
-  return (1.0F + (-values).exp()).inverse();
+auto opening(const Values& gate, Activation activation) {
+  return (1.0F + (gate * (-activation.linear - activation.cubic * gate.square())).exp()).inverse();
+}
+
+template <int stride>
+void turn_pairs(float* __restrict low, float* __restrict high, const float* angles, int64_t pairs, float sign) {
+  for (int64_t pair = 0; pair < pairs; ++pair) {
+    const float x = low[pair * stride];
+    const float y = high[pair * stride];
+    low[pair * stride] = x * angles[pair] - y * sign * angles[pairs + pair];
+    high[pair * stride] = y * angles[pair] + x * sign * angles[pairs + pair];
+  }
 }
 
 }  // namespace
 
+void CpuBackend::add(const Tensor& residual, const Pending& branch, const Tensor& sum) {
+  for_each_resolved_row(branch,
+                        [&](int64_t row) { row_of(sum, row) = row_of(residual, row) + row_of(branch.values, row); });
+}
+
 void CpuBackend::rotate(const Pending& qkv, const Rotation& rotation, Direction direction) {
-  const int64_t half = rotation.heads.size / 2;
+  const int64_t pairs = rotation.table.columns / 2;
   const float sign = direction == Direction::forward ? 1.0F : -1.0F;
-  for_each_row(qkv.sum.rows, [&](int64_t row) {
-    const Row angles = row_of(rotation.table, rotation.positions.row<int32_t>()[row]);
+  for_each_resolved_row(qkv, [&](int64_t row) {
+    const float* angles = rotation.table.row<float>(rotation.table_rows.row<int32_t>()[row]);
     for (int64_t head = 0; head < rotation.heads.query_heads + rotation.heads.key_heads; ++head) {
-      for_each_pair(qkv.sum.row<float>(row) + head * 2 * half, half, [&](Row low, Row high, int64_t first) {
-        const auto cosines = angles.segment(first, low.size());
-        const auto sines = angles.segment(half + first, low.size()) * sign;
-        const Piece old_low = low;
-        low = low * cosines - high * sines;
-        high = high * cosines + old_low * sines;
-      });
+      float* values = qkv.values.row<float>(row) + head * rotation.heads.size;
+      rotation.interleaved ? turn_pairs<2>(values, values + 1, angles, pairs, sign)
+                           : turn_pairs<1>(values, values + pairs, angles, pairs, sign);
     }
   });
 }
 
-void CpuBackend::gate(const Pending& gate_up, const Operand& output) {
+void CpuBackend::gate(const Pending& gate_up, Activation activation, bool /*keep*/, const Operand& output) {
   const int64_t width = output.values.columns;
-  for_each_row(output.values.rows, [&](int64_t row) {
-    const Row both = row_of(gate_up.sum, row);
-    row_of(output.values, row) = both.head(width) * sigmoid(both.head(width)) * both.tail(width);
+  for_each_resolved_row(gate_up, [&](int64_t row) {
+    const Row gate(gate_up.values.row<float>(row), width);
+    row_of(output.values, row) = gate * opening(gate, activation) * row_of(gate_up.values, row).tail(width);
+    encode_row(output, row);
   });
 }
 
-void CpuBackend::gate_backward(const Pending& output_gradient, const Operand& gate_up) {
-  for_each_row(gate_up.values.rows, [&](int64_t row) {
-    const Row gradient = row_of(output_gradient.sum, row);
+void CpuBackend::gate_backward(const Pending& output_gradient, Activation activation, const Operand& gate_up) {
+  for_each_resolved_row(output_gradient, [&](int64_t row) {
+    const Row gradient = row_of(output_gradient.values, row);
     for_each_pair(gate_up.values.row<float>(row), gradient.size(), [&](Row gate, Row up, int64_t first) {
-      const Piece open = sigmoid(gate);
+      const Piece open = opening(gate, activation);
       const Piece passed = gradient.segment(first, gate.size()) * open;
-      const Piece gate_gradient = passed * up * (1.0F + gate * (1.0F - open));
+      const Piece gate_gradient =
+          passed * up * (1.0F + gate * (1.0F - open) * (activation.linear + 3 * activation.cubic * gate.square()));
       up = passed * gate;
       gate = gate_gradient;
     });
-  });
-}
-
-void CpuBackend::drop(const Tensor& input, const Dropout& dropout, const Tensor& output, Write write) {
-  const DropoutMask mask = dropout.mask;
-  for_each_row(input.rows, [&](int64_t row) {
-    const uint32_t token_key = dropout.token_keys.row<uint32_t>()[row];
-    const float* from = input.row<float>(row);
-    auto* to = output.row<float>(row);
-    for (int64_t group = 0; group < input.columns / DropoutMask::group; ++group) {
-      const uint64_t drawn = mask.draw(token_key, group);
-      for (int member = 0; member < DropoutMask::group; ++member, ++from, ++to) {
-        *to = (write == Write::add ? *to : 0.0F) + *from * mask.factor(drawn, member);
-      }
-    }
+    encode_row(gate_up, row);
   });
 }
 

@@ -1,3 +1,4 @@
+#include "blocks.hpp"
 #include "cpu_backend.hpp"
 #include "rows.hpp"
 
@@ -33,6 +34,12 @@ void CpuBackend::cross_entropy(const CrossEntropy& loss) {
     }
     padded.tail(padded.size() - loss.vocabulary).setZero();
     auto logits = padded.head(loss.vocabulary);
+    Row slopes(floats(logits.size()), logits.size());
+    if (loss.cap > 0) {
+      logits = (logits / loss.cap).tanh();
+      slopes = 1 - logits.square();
+      logits *= loss.cap;
+    }
     const float largest = logits.maxCoeff();
     const float chosen = logits[label] - largest;
     logits = (logits - largest).exp();
@@ -40,6 +47,7 @@ void CpuBackend::cross_entropy(const CrossEntropy& loss) {
     result = std::log(sum) - chosen;
     logits *= loss.gradient_scale / sum;
     logits[label] -= loss.gradient_scale;
+    if (loss.cap > 0) logits *= slopes;
   });
 }
 

@@ -1,41 +1,47 @@
+#include "blocks.hpp"
 #include "cpu_backend.hpp"
 #include "rows.hpp"
 
 namespace pptrain::cpu {
 namespace {
 
-float inverse_rms(const Row& input, float epsilon) { return 1.0F / std::sqrt(input.square().mean() + epsilon); }
+struct Moments {
+  Moments(const Row& input, const Norm& norm)
+      : mean(norm.centered ? input.mean() : 0),
+        inverse(1.0F / std::sqrt((input - mean).square().mean() + norm.epsilon)) {}
 
-void normalize_row(const Row& input, const RmsNorm& norm, Row output) {
-  output = input * inverse_rms(input, norm.epsilon) * row_of(norm.weight, 0);
-}
+  float mean;
+  float inverse;
+};
+
+bool passes_unchanged(const Norm& norm, int64_t row) { return row % norm.period >= norm.weight.rows; }
 
 }  // namespace
 
-void CpuBackend::add(const Tensor& residual, const Pending& branch, const Tensor& sum) {
-  for_each_row(sum.rows, [&](int64_t row) { row_of(sum, row) = row_of(residual, row) + row_of(branch.sum, row); });
-}
-
-void CpuBackend::normalize(const Tensor& input, const RmsNorm& norm, const Operand& output) {
-  for_each_row(input.rows, [&](int64_t row) { normalize_row(row_of(input, row), norm, row_of(output.values, row)); });
-}
-
-void CpuBackend::add_normalize(const Tensor& residual, const Pending& branch, const Tensor& sum, const RmsNorm& norm,
-                               const Operand& output) {
-  for_each_row(sum.rows, [&](int64_t row) {
-    row_of(sum, row) = row_of(residual, row) + row_of(branch.sum, row);
-    normalize_row(row_of(sum, row), norm, row_of(output.values, row));
+void CpuBackend::normalize(const Tensor& input, const Norm& norm, const Operand& output) {
+  for_each_row(input.rows, [&](int64_t row) {
+    const Row values = row_of(input, row);
+    if (passes_unchanged(norm, row)) return void(row_of(output.values, row) = values);
+    const Moments moments(values, norm);
+    row_of(output.values, row) = (values - moments.mean) * moments.inverse * row_of(norm.weight, row % norm.period);
+    encode_row(output, row);
   });
 }
 
-void CpuBackend::normalize_backward(const Tensor& input, const RmsNorm& norm, const Pending& output_gradient,
-                                    const Operand& input_gradient) {
+void CpuBackend::normalize_backward(const Tensor& input, const Norm& norm, const Tensor& output_gradient,
+                                    const Operand& input_gradient, Write write) {
   for_each_row(input.rows, [&](int64_t row) {
+    if (passes_unchanged(norm, row)) return;
     const Row values = row_of(input, row);
-    const auto weighted = row_of(output_gradient.sum, row) * row_of(norm.weight, 0);
-    const float inverse = inverse_rms(values, norm.epsilon);
-    const float along_input = (weighted * values).mean() * inverse * inverse;
-    row_of(input_gradient.values, row) += (weighted - values * along_input) * inverse;
+    const Moments moments(values, norm);
+    const auto normalized = (values - moments.mean) * moments.inverse;
+    const auto weighted = row_of(output_gradient, row) * row_of(norm.weight, row % norm.period);
+    const float along_input = (weighted * normalized).mean();
+    const float along_ones = norm.centered ? weighted.mean() : 0;
+    const auto gradient = (weighted - along_ones - normalized * along_input) * moments.inverse;
+    Row result = row_of(input_gradient.values, row);
+    write == Write::add ? result += gradient : result = gradient;
+    encode_row(input_gradient, row);
   });
 }
 

@@ -1,6 +1,11 @@
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 #include <array>
 #include <cstring>
 
+#include "blocks.hpp"
 #include "cpu_backend.hpp"
 #include "pptrain/core/int8.hpp"
 #include "pptrain/core/nf4.hpp"
@@ -11,19 +16,30 @@ namespace {
 
 using Block = Eigen::Array<float, block_size, 1>;
 
-/// Both levels of every byte, so that one look-up expands two weights.
-constexpr auto level_pairs = [] {
-  constexpr nf4::Levels levels;
-  std::array<std::array<float, 2>, 256> pairs{};
-  for (size_t byte = 0; byte < pairs.size(); ++byte) pairs[byte] = {levels.values[byte / 16], levels.values[byte % 16]};
-  return pairs;
-}();
+using Words = uint32_t __attribute__((vector_size(sizeof(Lanes))));
 
-/// A buffer of the calling thread.
-float* floats(int64_t count) {
-  thread_local std::vector<float> buffer;
-  buffer.resize(count);
-  return buffer.data();
+/// Of the low four bits of each word.
+Lanes nf4_levels(Words codes) {
+  static constexpr nf4::Levels levels;
+#ifdef __AVX2__
+  const auto from = [&](int first) {
+    return _mm256_permutevar8x32_ps(_mm256_loadu_ps(&levels.values[first]), reinterpret_cast<__m256i>(codes));
+  };
+  return _mm256_blendv_ps(from(0), from(lanes), reinterpret_cast<__m256>(codes << 28));
+#else
+  Lanes result{};
+  for (int i = 0; i < lanes; ++i) result[i] = levels.values[codes[i] % nf4::level_count];
+  return result;
+#endif
+}
+
+/// Where in a word of NF4 each of its columns lies.
+constexpr Words nf4_shifts{4, 0, 12, 8, 20, 16, 28, 24};
+
+uint32_t word_at(const uint8_t* packed, int64_t index) {
+  uint32_t word = 0;
+  std::memcpy(&word, packed + index * sizeof word, sizeof word);
+  return word;
 }
 
 uint8_t* codes_of(const FrozenMatrix& matrix, int64_t row, int64_t block) {
@@ -50,10 +66,8 @@ void expand_block(const uint8_t* __restrict packed, Quantization format, float s
     for (int64_t i = 0; i < block_size; ++i) weights[i] = int8::level_of(packed[i]) * scale;
     return;
   }
-  for (int64_t i = 0; i < block_size / 2; ++i) {
-    weights[2 * i] = level_pairs[packed[i]][0] * scale;
-    weights[2 * i + 1] = level_pairs[packed[i]][1] * scale;
-  }
+  for (int word = 0; word < block_size / lanes; ++word)
+    reinterpret_cast<Lanes*>(weights)[word] = nf4_levels((Words{} + word_at(packed, word)) >> nf4_shifts) * scale;
 }
 
 }  // namespace
@@ -71,16 +85,45 @@ void CpuBackend::quantize(const Tensor& weights, const FrozenMatrix& matrix) {
   });
 }
 
+void expand_row(const FrozenMatrix& matrix, int64_t row, float* weights) {
+  const int64_t scale_bytes = size_of(matrix.scales.type);
+  const std::byte* stored = matrix.scales.data + row * matrix.scales.stride * scale_bytes;
+  std::array<float, 64> scales;
+  for (int64_t first = 0; first < matrix.scales.columns; first += std::ssize(scales)) {
+    const int64_t count = std::min(std::ssize(scales), matrix.scales.columns - first);
+    convert(stored + first * scale_bytes, matrix.scales.type, scales.data(), DType::f32, count);
+    for (int64_t i = 0; i < count; ++i)
+      expand_block(codes_of(matrix, row, first + i), matrix.quantization, scales[i],
+                   weights + (first + i) * block_size);
+  }
+}
+
+void expand_columns(const FrozenMatrix& matrix, int64_t first_row, int64_t block, float* columns, int64_t stride) {
+  const int64_t scale_bytes = size_of(matrix.scales.type);
+  std::array<std::byte, sizeof(Lanes)> stored;
+  std::array<const uint8_t*, lanes> rows;
+  for (int i = 0; i < lanes; ++i) {
+    rows[i] = codes_of(matrix, first_row + i, block);
+    std::copy_n(matrix.scales.data + ((first_row + i) * matrix.scales.stride + block) * scale_bytes, scale_bytes,
+                &stored[i * scale_bytes]);
+  }
+  Lanes scales;
+  convert(stored.data(), matrix.scales.type, &scales, DType::f32, lanes);
+  if (matrix.quantization == Quantization::int8) {
+    for (int i = 0; i < lanes * block_size; ++i)
+      columns[i / lanes * stride + i % lanes] = int8::level_of(rows[i % lanes][i / lanes]) * scales[i % lanes];
+    return;
+  }
+  for (int word = 0; word < block_size / lanes; ++word) {
+    Words codes;
+    for (int i = 0; i < lanes; ++i) codes[i] = word_at(rows[i], word);
+    for (int i = 0; i < lanes; ++i)
+      *reinterpret_cast<Lanes*>(columns + (word * lanes + i) * stride) = nf4_levels(codes >> nf4_shifts[i]) * scales;
+  }
+}
+
 void CpuBackend::expand(const FrozenMatrix& matrix, const Tensor& weights) {
-  const int64_t blocks = matrix.scales.columns;
-  for_each_row(weights.rows, [&](int64_t row) {
-    float* scales = floats(blocks);
-    convert(matrix.scales.row_range(row, 1).data, matrix.scales.type, scales, DType::f32, blocks);
-    for (int64_t block = 0; block < blocks; ++block) {
-      expand_block(codes_of(matrix, row, block), matrix.quantization, scales[block],
-                   weights.row<float>(row) + block * block_size);
-    }
-  });
+  for_each_row(weights.rows, [&](int64_t row) { expand_row(matrix, row, weights.row<float>(row)); });
 }
 
 }  // namespace pptrain::cpu

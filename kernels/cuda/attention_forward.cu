@@ -4,29 +4,30 @@
 namespace pptrain::cuda {
 namespace {
 
-constexpr int key_rows = 64;
+/// fp16 must also fit the 64 KiB of sm_75.
+template <int size, bool is_f16>
+using ForwardStream = TileStream<size, 1, size == 256 ? 16 : (size == 128 && is_f16 ? 32 : 64)>;
 
-template <int size>
-using ForwardStream = TileStream<size, 1, key_rows>;
-
-template <int size>
-__global__ void __launch_bounds__(attention_threads, 1)
-    attend_kernel(AttentionInput input, Rows<Bf16> output, Rows<float> log_sums) {
+template <int size, bool is_f16>
+__global__ void __launch_bounds__(most_attention_threads, 1)
+    attend_kernel(AttentionInput input, Rows<Half> output, Rows<float> log_sums) {
+  using Stream = ForwardStream<size, is_f16>;
+  using Scores = Sums<Stream::rows, is_f16>;
   const QueryBlock block(input);
-  const Tile<size> queries = ForwardStream<size>::resident_tile(0);
-  queries.template start_loading<resident_rows>(input.qkv, block.first, block.head);
+  const Tile<size> queries = Stream::resident_tile(0);
+  queries.start_loading(input.qkv, block.first, resident_rows(), block.head, input.head_size);
 
   // Scores are kept as powers of 2. The largest starts finite, so that a row that has seen no key yet makes no NaN.
-  const float scale = input.scale * log2_e;
+
   float largest[2] = {-1e30F, -1e30F};
   float sums[2] = {0, 0};
-  Sums<size> result;
-  block.stream_keys<size, 1, key_rows>(input, [&](int first_key, const Tile<size>& keys, const Tile<size>& values) {
-    Sums<key_rows> scores;
+  Sums<size, is_f16> result;
+  block.stream_keys<Stream>(input, [&](int first_key, const Tile<size>& keys, const Tile<size>& values) {
+    Scores scores;
     scores.add_scores(queries.from(first_row_of_warp()), keys);
     float grown[2] = {largest[0], largest[1]};
     scores.for_each([&](float& score, int part, int i) {
-      score = block.sees(i / 2, first_key + Sums<key_rows>::column_of(part, i)) ? score * scale : -INFINITY;
+      score = block.sees(i / 2, first_key + Scores::column_of(part, i)) ? input.score(score) * log2_e : -INFINITY;
       grown[i / 2] = fmaxf(grown[i / 2], score);
     });
     float shrink[2];
@@ -53,20 +54,19 @@ __global__ void __launch_bounds__(attention_threads, 1)
     if (lane() % 4 == 0) log_sums[block.head][block.query(side)] = largest[side] / log2_e + logf(sum);
   }
   result.for_each([&](float& value, int /*part*/, int i) { value *= inverse[i / 2]; });
-  result.store_head(output, block.warp_first, block.head, 1);
-}
-
-template <int size>
-void launch_attend(const Attention& attention, cudaStream_t stream) {
-  const AttentionInput input(attention);
-  launch(attend_kernel<size>, input.shape("attending", stream, input.query_heads, ForwardStream<size>::bytes), input,
-         attention.output.values, attention.log_sums);
+  result.store_head(output, block.warp_first, block.head, input.head_size, 1);
 }
 
 }  // namespace
 
 void CudaBackend::attend(const Attention& attention) {
-  (attention.heads.size == 64 ? launch_attend<64> : launch_attend<128>)(attention, stream());
+  const AttentionInput input(attention);
+  visit_tile_types(attention, [&](auto size, auto is_f16) {
+    using Stream = ForwardStream<decltype(size)::value, decltype(is_f16)::value>;
+    launch(attend_kernel<decltype(size)::value, decltype(is_f16)::value>,
+           Stream::shape("attending", stream(), input.query_heads, input.tokens, most_shared_bytes()), input,
+           attention.output, attention.log_sums);
+  });
 }
 
 }  // namespace pptrain::cuda

@@ -1,49 +1,91 @@
 #pragma once
 
-// The parts that the attention kernels share. They follow FlashAttention-2: a block keeps 128 tokens of one head,
+// The parts that the attention kernels share. They follow FlashAttention-2: a block keeps up to 128 tokens of one head,
 // 16 for each warp, and streams the other side past them through shared memory.
 //
 // Tiles lie on the micro-batch's own grid, across the borders of sequences, and a mask keeps the sequences apart.
-// So short sequences fill tiles as well as long ones, and no access needs a bounds check.
+// So short sequences fill tiles as well as long ones, and no row needs a bounds check. Tiles are 64, 128 or 256 wide,
+// and narrower heads are filled up with zeros.
 
+#include "pptrain/core/operations.hpp"
 #include "reductions.cuh"
 
 namespace pptrain::cuda {
 
-constexpr int resident_rows = 128;
+constexpr int most_resident_rows = 128;
 constexpr int warp_rows = 16;
-constexpr int attention_threads = resident_rows / warp_rows * warp_size;
+constexpr int most_attention_threads = most_resident_rows / warp_rows * warp_size;
 
-PPTRAIN_DEVICE int lane() { return static_cast<int>(threadIdx.x % warp_size); }
-PPTRAIN_DEVICE int first_row_of_warp() { return static_cast<int>(threadIdx.x / warp_size) * warp_rows; }
-PPTRAIN_DEVICE int sequence_start(const int32_t* positions, int token) { return token - positions[token]; }
+PPTRAIN_DEVICE int resident_rows() { return static_cast<int>(blockDim.x) / warp_size * warp_rows; }
+PPTRAIN_DEVICE int first_row_of_warp() { return warp() * warp_rows; }
+
+/// What every attention kernel reads.
+struct AttentionInput {
+  explicit AttentionInput(const Attention& attention)
+      : qkv(attention.qkv),
+        positions(attention.positions),
+        tokens(static_cast<int>(attention.qkv.rows)),
+        query_heads(attention.heads.query_heads),
+        key_heads(attention.heads.key_heads),
+        head_size(attention.heads.size),
+        window(attention.window),
+        scale(attention.scale),
+        cap(attention.cap) {
+    expect(tokens % most_resident_rows == 0, "whole tiles of tokens");
+  }
+
+  PPTRAIN_DEVICE int group() const { return query_heads / key_heads; }
+  /// How many earlier keys a query sees.
+  PPTRAIN_DEVICE int reach(int query) const { return positions[0][query] < window ? positions[0][query] : window - 1; }
+  PPTRAIN_DEVICE int first_key(int query) const { return query - reach(query); }
+  PPTRAIN_DEVICE float score(float product) const { return capped(product * scale, cap); }
+  /// The gradient of a score before its cap, which follows from its weight and so needs no registers of its own.
+  PPTRAIN_DEVICE float uncapped(float gradient, float weight, float log_sum) const {
+    return cap == 0 || weight == 0 ? gradient : gradient * slope_of_cap(logf(weight) + log_sum, cap);
+  }
+
+  Rows<const Half> qkv;
+  Rows<const int32_t> positions;
+  int tokens;
+  int query_heads;
+  int key_heads;
+  int head_size;
+  int window;
+  float scale;
+  float cap;
+};
 
 /// Rows of one head in shared memory. Vectors trade places within a row, so that ldmatrix meets no bank conflict.
 template <int size>
 struct Tile {
-  Bf16* data;
+  Half* data;
 
-  PPTRAIN_DEVICE Bf16* vector(int row, int index) const {
+  PPTRAIN_DEVICE Half* vector(int row, int index) const {
     return data + (row * size + (index ^ row % 8) * vector_size);
   }
   /// `row` is a multiple of 8.
   PPTRAIN_DEVICE Tile from(int row) const { return {data + static_cast<int64_t>(row) * size}; }
 
-  template <int rows>
-  PPTRAIN_DEVICE void start_loading(const Rows<const Bf16>& source, int first_row, int head) const {
-    constexpr int per_row = size / vector_size;
-    static_assert(rows * per_row % attention_threads == 0);
-#pragma unroll
-    for (int turn = 0; turn < rows * per_row / attention_threads; ++turn) {
-      const int cell = turn * attention_threads + static_cast<int>(threadIdx.x);
-      ptx::copy_async(vector(cell / per_row, cell % per_row),
-                      source[first_row + cell / per_row] + (head * size + cell % per_row * vector_size));
+  PPTRAIN_DEVICE void start_loading(const Rows<const Half>& source, int first_row, int rows, int head,
+                                    int head_size) const {
+    constexpr unsigned per_row = size / vector_size;
+    const auto index = static_cast<int>(threadIdx.x % per_row);
+    for (auto row = static_cast<int>(threadIdx.x / per_row); row < rows;
+         row += static_cast<int>(blockDim.x / per_row)) {
+      const Half* from_global = &source[first_row + row][head * head_size + index * vector_size];
+      if (index * vector_size >= head_size) {
+        store_bits(vector(row, index), {});
+      } else if (ptx::is_turing()) {
+        store_bits(vector(row, index), load_bits(from_global));
+      } else {
+        ptx::copy_async(vector(row, index), from_global);
+      }
     }
   }
 };
 
 /// A warp's 16 rows of fp32 values, spread over its lanes as mma leaves them. Four neighbouring lanes share two rows.
-template <int columns>
+template <int columns, bool is_f16>
 struct Sums {
   float values[columns / 8][4] = {};
 
@@ -63,7 +105,7 @@ struct Sums {
   /// Adds left x right^T, for 16 rows of `left` and `columns` rows of `right`.
   template <int size>
   PPTRAIN_DEVICE void add_scores(const Tile<size>& left, const Tile<size>& right) {
-#pragma unroll
+#pragma unroll 8
     for (int step = 0; step < size / 16; ++step) {
       uint32_t a[4];
       ptx::load_matrices(a, left.vector(lane() % 16, 2 * step + lane() / 16));
@@ -71,60 +113,73 @@ struct Sums {
       for (int block = 0; block < columns / 8; block += 2) {
         uint32_t b[4];
         ptx::load_matrices(b, right.vector(8 * block + lane() % 8 + lane() / 16 * 8, 2 * step + lane() / 8 % 2));
-        ptx::multiply_add(values[block], a, b[0], b[1]);
-        ptx::multiply_add(values[block + 1], a, b[2], b[3]);
+        multiply_add<is_f16>(values[block], a, b[0], b[1]);
+        multiply_add<is_f16>(values[block + 1], a, b[2], b[3]);
       }
     }
   }
 
-  /// Adds weights x rows. Two neighbouring blocks of sums are laid out like mma's left factor, so they stay in
-  /// registers.
-  template <int count>
-  PPTRAIN_DEVICE void add_weighted(const Sums<count>& weights, const Tile<columns>& rows) {
+  /// Adds weights x rows, from the column `first_column` on. Two neighbouring blocks of sums are laid out like mma's
+  /// left factor, so they stay in registers.
+  template <int count, int size>
+  PPTRAIN_DEVICE void add_weighted(const Sums<count, is_f16>& weights, const Tile<size>& rows, int first_column = 0) {
 #pragma unroll
     for (int first = 0; first < count / 8; first += 2) {
       const float(&low)[4] = weights.values[first];
       const float(&high)[4] = weights.values[first + 1];
-      const uint32_t a[4] = {pack(low[0], low[1]), pack(low[2], low[3]), pack(high[0], high[1]),
-                             pack(high[2], high[3])};
+      const uint32_t a[4] = {pack(low[0], low[1], is_f16), pack(low[2], low[3], is_f16), pack(high[0], high[1], is_f16),
+                             pack(high[2], high[3], is_f16)};
 #pragma unroll
       for (int block = 0; block < columns / 8; block += 2) {
         uint32_t b[4];
-        ptx::load_matrices_transposed(b, rows.vector(8 * first + lane() % 16, block + lane() / 16));
-        ptx::multiply_add(values[block], a, b[0], b[1]);
-        ptx::multiply_add(values[block + 1], a, b[2], b[3]);
+        ptx::load_matrices_transposed(b, rows.vector(8 * first + lane() % 16, first_column / 8 + block + lane() / 16));
+        multiply_add<is_f16>(values[block], a, b[0], b[1]);
+        multiply_add<is_f16>(values[block + 1], a, b[2], b[3]);
       }
     }
   }
 
-  PPTRAIN_DEVICE void store_head(const Rows<Bf16>& output, int first_row, int head, float factor) const {
+  PPTRAIN_DEVICE void store_head(const Rows<Half>& output, int first_row, int head, int head_size, float factor,
+                                 int first_column = 0) const {
 #pragma unroll
     for (int block = 0; block < columns / 8; ++block) {
+      if (first_column + 8 * block >= head_size) break;
 #pragma unroll
       for (int i = 0; i < 4; i += 2) {
-        Bf16* pair = output[first_row + row_of(i / 2)] + (head * columns + column_of(block, i));
-        *reinterpret_cast<uint32_t*>(pair) = pack(values[block][i] * factor, values[block][i + 1] * factor);
+        Half& pair = output[first_row + row_of(i / 2)][head * head_size + first_column + column_of(block, i)];
+        reinterpret_cast<uint32_t&>(pair) = pack(values[block][i] * factor, values[block][i + 1] * factor, is_f16);
       }
     }
   }
 };
 
-/// Shared memory for `resident` tiles that stay, and two pairs of `rows` rows that are loaded and used in turn.
-template <int size, int resident, int rows>
+/// Shared memory for two pairs of `streamed` rows that are loaded and used in turn, and `resident` tiles that stay.
+template <int size, int resident, int streamed>
 struct TileStream {
-  static constexpr size_t bytes = sizeof(Bf16) * size * (resident * resident_rows + 4 * rows);
+  static constexpr int rows = streamed;
+
+  /// With as many resident rows as the card's shared memory holds.
+  static LaunchShape shape(const char* name, cudaStream_t stream, int blocks_across, int tokens, size_t most_shared) {
+    const auto bytes = [](int kept) { return sizeof(Half) * size * (resident * kept + 4 * rows); };
+    int kept = most_resident_rows;
+    while (bytes(kept) > most_shared && kept > rows) kept /= 2;
+    return {name, stream, dim3(blocks_across, tokens / kept), static_cast<unsigned>(kept / warp_rows * warp_size),
+            bytes(kept)};
+  }
 
   static PPTRAIN_DEVICE Tile<size> resident_tile(int index) {
-    return Tile<size>{shared_memory<Bf16>()}.from(index * resident_rows);
+    return Tile<size>{shared_memory<Half>()}.from(4 * rows + index * resident_rows());
   }
 
   /// Calls `load` and `use` with (turn, first tile, second tile). Each load runs under the use before it.
   template <class Load, class Use>
   static PPTRAIN_DEVICE void run(int turns, const Load& load, const Use& use) {
-    const auto tile = [](int turn, int which) { return resident_tile(resident).from((turn % 2 * 2 + which) * rows); };
+    const auto tile = [](int turn, int which) {
+      return Tile<size>{shared_memory<Half>()}.from((turn % 2 * 2 + which) * rows);
+    };
     load(0, tile(0, 0), tile(0, 1));
     for (int turn = 0; turn < turns; ++turn) {
-      ptx::wait_for_copies();
+      if (!ptx::is_turing()) ptx::wait_for_copies();
       __syncthreads();  // this pair has arrived, and nobody still uses the other
       if (turn + 1 < turns) load(turn + 1, tile(turn + 1, 0), tile(turn + 1, 1));
       use(turn, tile(turn, 0), tile(turn, 1));
@@ -132,59 +187,34 @@ struct TileStream {
   }
 };
 
-/// What every attention kernel reads.
-struct AttentionInput {
-  explicit AttentionInput(const Attention& attention)
-      : qkv(attention.qkv),
-        positions(attention.positions.row<int32_t>()),
-        tokens(static_cast<int>(attention.qkv.rows)),
-        query_heads(attention.heads.query_heads),
-        key_heads(attention.heads.key_heads),
-        scale(attention.scale) {
-    expect(tokens % resident_rows == 0, "whole tiles of tokens");
-    expect(attention.heads.size == 64 || attention.heads.size == 128, "a head size that has a kernel");
-  }
-
-  PPTRAIN_DEVICE int group() const { return query_heads / key_heads; }
-  LaunchShape shape(const char* name, cudaStream_t stream, int heads, size_t shared_bytes) const {
-    return {name, stream, dim3(heads, tokens / resident_rows), attention_threads, shared_bytes};
-  }
-
-  Rows<const Bf16> qkv;
-  const int32_t* positions;
-  int tokens;
-  int query_heads;
-  int key_heads;
-  float scale;
-};
-
 /// The queries of a block that keeps them. Late ones see the most keys, so their blocks start first.
 struct QueryBlock {
   PPTRAIN_DEVICE explicit QueryBlock(const AttentionInput& input)
       : head(static_cast<int>(blockIdx.x)),
-        first(static_cast<int>(gridDim.y - 1 - blockIdx.y) * resident_rows),
+        first(static_cast<int>(gridDim.y - 1 - blockIdx.y) * resident_rows()),
         warp_first(first + first_row_of_warp()),
-        starts{sequence_start(input.positions, query(0)), sequence_start(input.positions, query(1))} {}
+        starts{input.first_key(query(0)), input.first_key(query(1))} {}
 
-  PPTRAIN_DEVICE int query(int side) const { return warp_first + Sums<8>::row_of(side); }
+  PPTRAIN_DEVICE int query(int side) const { return warp_first + Sums<8, false>::row_of(side); }
   PPTRAIN_DEVICE bool sees(int side, int key) const { return key >= starts[side] && key <= query(side); }
 
   /// Calls `use(first key, keys, values)` for each tile in which the warp's queries see a key.
-  template <int size, int resident, int rows, class Use>
+  template <class Stream, class Use>
   PPTRAIN_DEVICE void stream_keys(const AttentionInput& input, const Use& use) const {
-    const int first_key = sequence_start(input.positions, first) / rows * rows;
-    const int warp_start = sequence_start(input.positions, warp_first);
+    constexpr int rows = Stream::rows;
+    const int first_key = input.first_key(first) / rows * rows;
+    const int warp_start = input.first_key(warp_first);
     const int key_head = input.query_heads + head / input.group();
-    TileStream<size, resident, rows>::run(
-        (first + resident_rows - first_key) / rows,
-        [&](int turn, const Tile<size>& keys, const Tile<size>& values) {
-          keys.template start_loading<rows>(input.qkv, first_key + turn * rows, key_head);
-          values.template start_loading<rows>(input.qkv, first_key + turn * rows, key_head + input.key_heads);
-        },
-        [&](int turn, const Tile<size>& keys, const Tile<size>& values) {
-          const int key = first_key + turn * rows;
-          if (key < warp_first + warp_rows && key + rows > warp_start) use(key, keys, values);
-        });
+    Stream::run((first + resident_rows() - first_key) / rows,
+                [&](int turn, const auto& keys, const auto& values) {
+                  keys.start_loading(input.qkv, first_key + turn * rows, rows, key_head, input.head_size);
+                  values.start_loading(input.qkv, first_key + turn * rows, rows, key_head + input.key_heads,
+                                       input.head_size);
+                },
+                [&](int turn, const auto& keys, const auto& values) {
+                  const int key = first_key + turn * rows;
+                  if (key < warp_first + warp_rows && key + rows > warp_start) use(key, keys, values);
+                });
   }
 
   int head;
@@ -192,5 +222,16 @@ struct QueryBlock {
   int warp_first;
   int starts[2];
 };
+
+/// Calls `visit` with the tile's width and whether the type is fp16, both as constants.
+template <class Visitor>
+void visit_tile_types(const Attention& attention, const Visitor& visit) {
+  const auto with_size = [&](auto is_f16) {
+    if (attention.heads.size <= 64) return visit(std::integral_constant<int, 64>(), is_f16);
+    if (attention.heads.size <= 128) return visit(std::integral_constant<int, 128>(), is_f16);
+    visit(std::integral_constant<int, 256>(), is_f16);
+  };
+  attention.qkv.type == DType::f16 ? with_size(std::true_type()) : with_size(std::false_type());
+}
 
 }  // namespace pptrain::cuda

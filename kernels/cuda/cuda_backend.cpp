@@ -8,9 +8,9 @@
 namespace pptrain {
 
 std::unique_ptr<Backend> make_cuda_backend(const Gpu& gpu) {
-  if (gpu.architecture < 80) {
+  if (gpu.architecture < 75) {
     refuse(
-        "hardware.device: GPU {} ({}) is sm_{}, and pptrain has no code for cards before sm_80 (RTX 30, A100). "
+        "hardware.device: GPU {} ({}) is sm_{}, and pptrain has no code for cards before sm_75 (T4, RTX 20). "
         "Leave it out with CUDA_VISIBLE_DEVICES",
         gpu.index, gpu.name, gpu.architecture);
   }

@@ -29,22 +29,24 @@ class CudaBackend final : public Backend {
 
   void quantize(const Tensor& weights, const FrozenMatrix& matrix) override;
   void expand(const FrozenMatrix& matrix, const Tensor& weights) override;
+  void measure_rotated(const FrozenMatrix& matrix, Direction direction) override;
+  void expand_rotated(const FrozenMatrix& matrix, Direction direction, const Tensor& codes) override;
   void multiply(const Factor& left, const Factor& right, float scale, const Tensor& result, Write write) override {
     products_.multiply(left, right, scale, result, write);
   }
 
+  void encode(const Operand& operand) override;
+  void resolve(const Pending& pending) override;
   void add(const Tensor& residual, const Pending& branch, const Tensor& sum) override;
-  void normalize(const Tensor& input, const RmsNorm& norm, const Operand& output) override;
-  void add_normalize(const Tensor& residual, const Pending& branch, const Tensor& sum, const RmsNorm& norm,
-                     const Operand& output) override;
-  void normalize_backward(const Tensor& input, const RmsNorm& norm, const Pending& output_gradient,
-                          const Operand& input_gradient) override;
+  void normalize(const Tensor& input, const Norm& norm, const Operand& output) override;
+  void normalize_backward(const Tensor& input, const Norm& norm, const Tensor& output_gradient,
+                          const Operand& input_gradient, Write write) override;
   void rotate(const Pending& qkv, const Rotation& rotation, Direction direction) override;
   void attend(const Attention& attention) override;
   void attend_backward(const Attention& attention, const AttentionGradients& gradients) override;
-  void gate(const Pending& gate_up, const Operand& output) override;
-  void gate_backward(const Pending& output_gradient, const Operand& gate_up) override;
-  void drop(const Tensor& input, const Dropout& dropout, const Tensor& output, Write write) override;
+  void gate(const Pending& gate_up, Activation activation, bool keep, const Operand& output) override;
+  void gate_backward(const Pending& output_gradient, Activation activation, const Operand& gate_up) override;
+  void drop(const Tensor& input, const Dropout& dropout, const Tensor& output) override;
 
   void gather_rows(const Tensor& all, const Tensor& indices, const Tensor& picked) override;
   void scatter_rows(const Tensor& picked, const Tensor& indices, const Tensor& all) override;
@@ -53,6 +55,8 @@ class CudaBackend final : public Backend {
   void update(const TrainedState& state, const AdamWStep& step) override;
 
  private:
+  size_t most_shared_bytes() const { return (gpu_.architecture < 80 ? 64 : 99) * kibibyte; }
+
   Gpu gpu_;
   Owned<cudaStream_t> stream_;
   Owned<cudaStream_t> shuttle_stream_ = make_stream(false);

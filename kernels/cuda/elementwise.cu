@@ -1,95 +1,150 @@
 #include "cuda_backend.hpp"
-#include "vectors.cuh"
+#include "pending.cuh"
 
 namespace pptrain::cuda {
 namespace {
 
-PPTRAIN_DEVICE Vector sigmoid(const Vector& values) {
-  return make_vector([&](int i) { return __fdividef(1.0F, 1.0F + exponential(-values[i])); });
-}
-
-__global__ void add_kernel(Cells cells, Rows<const Bf16> residual, Rows<const Bf16> branch, Rows<Bf16> sum) {
-  const auto [row, column, exists] = cells.mine();
-  if (exists) store(sum[row] + column, load(residual[row] + column) + load(branch[row] + column));
-}
-
-/// The cells cover the first half of each head.
-__global__ void rotate_kernel(Cells cells, Rows<Bf16> qkv, int pairs, const int32_t* positions, Rows<const float> table,
-                              float sign) {
-  const auto [row, column, exists] = cells.mine();
-  if (!exists) return;
-  const uint32_t pair = column % pairs;
-  Bf16* first = qkv[row] + (2 * column - pair);
-  const float* angles = table[positions[row]] + pair;
-  const Vector cosines = load(angles);
-  const Vector sines = load(angles + pairs) * sign;
-  const Vector low = load(first);
-  const Vector high = load(first + pairs);
-  store(first, low * cosines + high * sines * -1.0F);
-  store(first + pairs, high * cosines + low * sines);
-}
-
-__global__ void gate_kernel(Cells cells, Rows<const Bf16> gate_up, int width, Rows<Bf16> output) {
-  const auto [row, column, exists] = cells.mine();
-  if (!exists) return;
-  const Vector gate = load(gate_up[row] + column);
-  store(output[row] + column, gate * sigmoid(gate) * load(gate_up[row] + width + column));
-}
-
-__global__ void gate_backward_kernel(Cells cells, Rows<const Bf16> output_gradient, int width, Rows<Bf16> gate_up) {
-  const auto [row, column, exists] = cells.mine();
-  if (!exists) return;
-  const Vector gate = load(gate_up[row] + column);
-  const Vector up = load(gate_up[row] + width + column);
-  const Vector open = sigmoid(gate);
-  const Vector passed = load(output_gradient[row] + column) * open;
-  store(gate_up[row] + column, passed * up * make_vector([&](int i) { return 1.0F + gate[i] * (1.0F - open[i]); }));
-  store(gate_up[row] + width + column, passed * gate);
-}
-
-__global__ void drop_kernel(Cells cells, Rows<const Bf16> input, DropoutMask mask, const uint32_t* token_keys,
-                            Rows<Bf16> output, Write write) {
-  const Cells::Cell cell = cells.mine();
-  if (!cell.exists) return;
-  const uint32_t key = token_keys[cell.row];
-  const Vector factors = make_vector([&](int i) {
-    return mask.factor(mask.draw(key, cell.column / DropoutMask::group + i / DropoutMask::group),
-                       i % DropoutMask::group);
+PPTRAIN_DEVICE Vector opening(const Vector& gate, Activation activation) {
+  return make_vector([&](int i) {
+    const float argument = gate[i] * (activation.linear + activation.cubic * gate[i] * gate[i]);
+    return __fdividef(1.0F, 1.0F + exponential(-argument));
   });
-  Bf16* result = output[cell.row] + cell.column;
-  const Vector kept = load(input[cell.row] + cell.column) * factors;
-  store(result, write == Write::add ? load(result) + kept : kept);
+}
+
+/// Without a residual, it only resolves.
+__global__ void add_kernel(Patches patches, Rows<const Half> residual, PendingRows branch, Rows<Half> sum) {
+  const TwoVectors values = branch.read(patches);
+  const int column = Patches::column();
+  for_my_rows(patches, [&](int row, int side) {
+    store(sum[row] + column, residual.data ? load(residual[row] + column) + values.sides[side] : values.sides[side]);
+  });
+}
+
+/// The patches cover half of each head, and each of their columns stands for two.
+struct HeadColumns {
+  int half;
+  int pairs;         ///< that turn
+  int turned_width;  ///< the patches' columns from here on are value heads
+
+  PPTRAIN_DEVICE int place(int column, bool second) const {
+    const int within = column % half;
+    const int start = 2 * (column - within) + within;
+    return within < pairs ? start + (second ? pairs : 0) : start + (second ? half : pairs);
+  }
+};
+
+/// `angles` are those of the vector's four pairs.
+PPTRAIN_DEVICE Vector turn_neighbours(const Vector& values, Place<const float> angles, int pairs, float sign) {
+  return make_vector([&](int i) {
+    return values[i] * angles[i / 2] + values[i ^ 1] * angles[pairs + i / 2] * (i % 2 == 0 ? -sign : sign);
+  });
+}
+
+__global__ void rotate_kernel(Patches patches, PendingRows pending, HeadColumns heads, Rows<const int32_t> table_rows,
+                              Rows<const float> table, bool interleaved, float sign, Rows<Half> qkv) {
+  const TwoVectors lows = pending.read(patches, [&](int column) { return heads.place(column, false); });
+  const TwoVectors highs = pending.read(patches, [&](int column) { return heads.place(column, true); });
+  const int column = Patches::column();
+  const int pair = column % heads.half;
+  for_my_rows(patches, [&](int row, int side) {
+    Vector low = lows.sides[side];
+    Vector high = highs.sides[side];
+    const Place<const float> angles = table[table_rows[0][row]];
+    const bool turns = column < heads.turned_width && pair < heads.pairs;
+    if (turns && interleaved) {
+      low = turn_neighbours(low, angles + pair / 2, heads.pairs, sign);
+      high = turn_neighbours(high, angles + (heads.pairs + pair) / 2, heads.pairs, sign);
+    } else if (turns) {
+      const Vector cosines = load(angles + pair);
+      const Vector sines = load(angles + heads.pairs + pair) * sign;
+      low = low * cosines + high * sines * -1.0F;
+      high = high * cosines + lows.sides[side] * sines;
+    }
+    store(qkv[row] + heads.place(column, false), low);
+    store(qkv[row] + heads.place(column, true), high);
+  });
+}
+
+__global__ void gate_kernel(Patches patches, PendingRows gate_up, Activation activation, Rows<Half> kept,
+                            Rows<Half> output) {
+  const TwoVectors gates = gate_up.read(patches);
+  const TwoVectors ups = gate_up.read(patches, patches.columns());
+  const int column = Patches::column();
+  for_my_rows(patches, [&](int row, int side) {
+    store(output[row] + column, gates.sides[side] * opening(gates.sides[side], activation) * ups.sides[side]);
+    if (!kept.data) return;
+    store(kept[row] + column, gates.sides[side]);
+    store(kept[row] + patches.columns() + column, ups.sides[side]);
+  });
+}
+
+__global__ void gate_backward_kernel(Patches patches, PendingRows output_gradient, Activation activation,
+                                     Rows<const Half> gate_up, Rows<Half> gradient) {
+  const TwoVectors incoming = output_gradient.read(patches);
+  const int column = Patches::column();
+  for_my_rows(patches, [&](int row, int side) {
+    const Vector gate = load(gate_up[row] + column);
+    const Vector up = load(gate_up[row] + patches.columns() + column);
+    const Vector open = opening(gate, activation);
+    const Vector passed = incoming.sides[side] * open;
+    const Vector growth = make_vector([&](int i) {
+      return 1.0F + gate[i] * (1.0F - open[i]) * (activation.linear + 3 * activation.cubic * gate[i] * gate[i]);
+    });
+    store(gradient[row] + column, passed * up * growth);
+    store(gradient[row] + patches.columns() + column, passed * gate);
+  });
+}
+
+__global__ void drop_kernel(Cells cells, Rows<const Half> input, DropoutMask mask, Rows<const uint32_t> token_keys,
+                            Rows<Half> output) {
+  const auto [row, column, exists] = cells.mine();
+  if (exists) store(output[row] + column, load(input[row] + column) * mask_factors(mask, token_keys[0][row], column));
 }
 
 }  // namespace
 
 void CudaBackend::add(const Tensor& residual, const Pending& branch, const Tensor& sum) {
-  const Cells cells(sum);
-  launch(add_kernel, cells.shape("adding", stream()), cells, residual, branch.sum, sum);
+  const Patches patches(sum);
+  launch(add_kernel, patches.shape("adding", stream()), patches, residual, branch, sum);
+}
+
+void CudaBackend::resolve(const Pending& pending) {
+  if (pending.is_final()) return;
+  const Patches patches(pending.values);
+  launch(add_kernel, patches.shape("resolving", stream()), patches, {}, pending, pending.values);
 }
 
 void CudaBackend::rotate(const Pending& qkv, const Rotation& rotation, Direction direction) {
   const HeadShape& heads = rotation.heads;
-  const Cells cells(qkv.sum.rows, (heads.query_width() + heads.key_width()) / 2);
-  launch(rotate_kernel, cells.shape("rotating", stream()), cells, qkv.sum, heads.size / 2,
-         rotation.positions.row<int32_t>(), rotation.table, direction == Direction::forward ? 1.0F : -1.0F);
+  const int64_t turned = heads.query_width() + heads.key_width();
+  // Values that are final already need no visit.
+  Pending visited = qkv;
+  if (qkv.is_final()) visited.values = qkv.values.column_range(0, turned);
+  const Patches patches(visited.values.rows, visited.values.columns / 2);
+  const HeadColumns columns{heads.size / 2, static_cast<int>(rotation.table.columns / 2), static_cast<int>(turned / 2)};
+  launch(rotate_kernel, patches.shape("rotating", stream()), patches, visited, columns, rotation.table_rows,
+         rotation.table, rotation.interleaved, direction == Direction::forward ? 1.0F : -1.0F, visited.values);
 }
 
-void CudaBackend::gate(const Pending& gate_up, const Operand& output) {
-  const Cells cells(output.values);
-  launch(gate_kernel, cells.shape("gating", stream()), cells, gate_up.sum, output.values.columns, output.values);
+// A patch is no whole row, so the codes take a pass of their own in these two.
+
+void CudaBackend::gate(const Pending& gate_up, Activation activation, bool keep, const Operand& output) {
+  const Patches patches(output.values);
+  launch(gate_kernel, patches.shape("gating", stream()), patches, gate_up, activation,
+         keep && !gate_up.is_final() ? gate_up.values : Tensor{}, output.values);
+  encode(output);
 }
 
-void CudaBackend::gate_backward(const Pending& output_gradient, const Operand& gate_up) {
-  const Cells cells(output_gradient.sum);
-  launch(gate_backward_kernel, cells.shape("gating backward", stream()), cells, output_gradient.sum,
-         output_gradient.sum.columns, gate_up.values);
+void CudaBackend::gate_backward(const Pending& output_gradient, Activation activation, const Operand& gate_up) {
+  const Patches patches(output_gradient.values);
+  launch(gate_backward_kernel, patches.shape("gating backward", stream()), patches, output_gradient, activation,
+         gate_up.values, gate_up.values);
+  encode(gate_up);
 }
 
-void CudaBackend::drop(const Tensor& input, const Dropout& dropout, const Tensor& output, Write write) {
+void CudaBackend::drop(const Tensor& input, const Dropout& dropout, const Tensor& output) {
   const Cells cells(input);
-  launch(drop_kernel, cells.shape("dropping", stream()), cells, input, dropout.mask, dropout.token_keys.row<uint32_t>(),
-         output, write);
+  launch(drop_kernel, cells.shape("dropping", stream()), cells, input, dropout.mask, dropout.token_keys, output);
 }
 
 }  // namespace pptrain::cuda

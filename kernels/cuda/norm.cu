@@ -1,79 +1,91 @@
-// A block takes a row and reads it twice; the second time it comes from the cache.
+// A block takes a row and reads it several times; after the first it comes from the cache.
 
 #include "cuda_backend.hpp"
-#include "reductions.cuh"
+#include "rotation.cuh"
 
 namespace pptrain::cuda {
 namespace {
 
-PPTRAIN_DEVICE float inverse_rms(float own_squares, int columns, float epsilon) {
-  return rsqrtf(reduce_block(own_squares, Sum()) / static_cast<float>(columns) + epsilon);
+class RowNorm {
+ public:
+  RowNorm(const Norm& norm)
+      : weight_(norm.weight),
+        epsilon_(norm.epsilon),
+        centered_(norm.centered),
+        period_(norm.period),
+        weight_rows_(static_cast<unsigned>(norm.weight.rows)),
+        columns_(static_cast<int>(norm.weight.columns)) {}
+
+  PPTRAIN_DEVICE int columns() const { return columns_; }
+  PPTRAIN_DEVICE bool passes_unchanged() const { return blockIdx.x % period_ >= weight_rows_; }
+  PPTRAIN_DEVICE Vector weight(int column) const { return load(weight_[blockIdx.x % period_] + column); }
+
+  /// Of `terms(column)` over the block's row.
+  template <class Terms>
+  PPTRAIN_DEVICE float mean_of(const Terms& terms) const {
+    float sum = 0;
+    for_my_columns(columns_, [&](int column) { sum += sum_of(terms(column)); });
+    return reduce_block(sum, Sum()) / static_cast<float>(columns_);
+  }
+  template <class Terms>
+  PPTRAIN_DEVICE float centre_of(const Terms& terms) const {
+    return centered_ ? mean_of(terms) : 0;
+  }
+  template <class Terms>
+  PPTRAIN_DEVICE float inverse_rms(const Terms& terms) const {
+    return rsqrtf(mean_of([&](int column) { return terms(column) * terms(column); }) + epsilon_);
+  }
+
+ private:
+  Rows<const float> weight_;
+  float epsilon_;
+  bool centered_;
+  unsigned period_;
+  unsigned weight_rows_;
+  int columns_;
+};
+
+__global__ void normalize_kernel(Rows<const Half> input, RowNorm norm, Rows<Half> output, OperandRows operand) {
+  const auto values = [&](int column) { return load(input[blockIdx.x] + column); };
+  const Place<Half> result = output[blockIdx.x];
+  if (norm.passes_unchanged())
+    return for_my_columns(norm.columns(), [&](int column) { store(result + column, values(column)); });
+  const float centre = norm.centre_of(values);
+  const auto centred = [&](int column) { return values(column) - centre; };
+  const float inverse = norm.inverse_rms(centred);
+  for_my_columns(norm.columns(),
+                 [&](int column) { store(result + column, centred(column) * inverse * norm.weight(column)); });
+  operand.encode(result);
 }
 
-PPTRAIN_DEVICE void write_normalized(const Bf16* input, float own_squares, const float* weight, float epsilon,
-                                     int columns, Bf16* output) {
-  const float inverse = inverse_rms(own_squares, columns, epsilon);
-  for_my_columns(columns,
-                 [&](int column) { store(output + column, load(input + column) * inverse * load(weight + column)); });
-}
-
-__global__ void normalize_kernel(Rows<const Bf16> input, const float* weight, float epsilon, int columns,
-                                 Rows<Bf16> output) {
-  float squares = 0;
-  for_my_columns(columns, [&](int column) {
-    const Vector values = load(input[blockIdx.x] + column);
-    squares += dot(values, values);
+__global__ void normalize_backward_kernel(Rows<const Half> input, RowNorm norm, Rows<const Half> output_gradient,
+                                          Rows<const Half> addend, Rows<Half> input_gradient, OperandRows operand) {
+  if (norm.passes_unchanged()) return;
+  const auto values = [&](int column) { return load(input[blockIdx.x] + column); };
+  const auto weighted = [&](int column) { return load(output_gradient[blockIdx.x] + column) * norm.weight(column); };
+  const float centre = norm.centre_of(values);
+  const auto centred = [&](int column) { return values(column) - centre; };
+  const float inverse = norm.inverse_rms(centred);
+  const float along_ones = norm.centre_of(weighted);
+  const float along_input =
+      norm.mean_of([&](int column) { return centred(column) * weighted(column); }) * inverse * inverse;
+  for_my_columns(norm.columns(), [&](int column) {
+    const Vector gradient = (weighted(column) - along_ones + centred(column) * -along_input) * inverse;
+    store(input_gradient[blockIdx.x] + column, addend.data ? load(addend[blockIdx.x] + column) + gradient : gradient);
   });
-  write_normalized(input[blockIdx.x], squares, weight, epsilon, columns, output[blockIdx.x]);
-}
-
-__global__ void add_normalize_kernel(Rows<const Bf16> residual, Rows<const Bf16> branch, Rows<Bf16> sum,
-                                     const float* weight, float epsilon, int columns, Rows<Bf16> output) {
-  float squares = 0;
-  for_my_columns(columns, [&](int column) {
-    // The norm is of the rounded sum, which is all that the backward pass will see.
-    const uint4 rounded = pack(load(residual[blockIdx.x] + column) + load(branch[blockIdx.x] + column));
-    store_bits(sum[blockIdx.x] + column, rounded);
-    squares += dot(unpack(rounded), unpack(rounded));
-  });
-  write_normalized(sum[blockIdx.x], squares, weight, epsilon, columns, output[blockIdx.x]);
-}
-
-__global__ void normalize_backward_kernel(Rows<const Bf16> input, const float* weight, float epsilon, int columns,
-                                          Rows<const Bf16> output_gradient, Rows<Bf16> input_gradient) {
-  const auto weighted = [&](int column) { return load(output_gradient[blockIdx.x] + column) * load(weight + column); };
-  float squares = 0;
-  float overlap = 0;
-  for_my_columns(columns, [&](int column) {
-    const Vector values = load(input[blockIdx.x] + column);
-    squares += dot(values, values);
-    overlap += dot(values, weighted(column));
-  });
-  const float inverse = inverse_rms(squares, columns, epsilon);
-  const float along_input = reduce_block(overlap, Sum()) / static_cast<float>(columns) * inverse * inverse;
-  for_my_columns(columns, [&](int column) {
-    Bf16* gradient = input_gradient[blockIdx.x] + column;
-    store(gradient, load(gradient) + (weighted(column) + load(input[blockIdx.x] + column) * -along_input) * inverse);
-  });
+  operand.encode(input_gradient[blockIdx.x]);
 }
 
 }  // namespace
 
-void CudaBackend::normalize(const Tensor& input, const RmsNorm& norm, const Operand& output) {
-  launch(normalize_kernel, row_blocks("normalizing", stream(), input), input, norm.weight.row<float>(), norm.epsilon,
-         input.columns, output.values);
+void CudaBackend::normalize(const Tensor& input, const Norm& norm, const Operand& output) {
+  launch(normalize_kernel, row_blocks("normalizing", stream(), input), input, norm, output.values, output);
 }
 
-void CudaBackend::add_normalize(const Tensor& residual, const Pending& branch, const Tensor& sum, const RmsNorm& norm,
-                                const Operand& output) {
-  launch(add_normalize_kernel, row_blocks("adding and normalizing", stream(), sum), residual, branch.sum, sum,
-         norm.weight.row<float>(), norm.epsilon, sum.columns, output.values);
-}
-
-void CudaBackend::normalize_backward(const Tensor& input, const RmsNorm& norm, const Pending& output_gradient,
-                                     const Operand& input_gradient) {
-  launch(normalize_backward_kernel, row_blocks("normalizing backward", stream(), input), input,
-         norm.weight.row<float>(), norm.epsilon, input.columns, output_gradient.sum, input_gradient.values);
+void CudaBackend::normalize_backward(const Tensor& input, const Norm& norm, const Tensor& output_gradient,
+                                     const Operand& input_gradient, Write write) {
+  launch(normalize_backward_kernel, row_blocks("normalizing backward", stream(), input), input, norm, output_gradient,
+         write == Write::add ? input_gradient.values : Tensor{}, input_gradient.values, input_gradient);
 }
 
 }  // namespace pptrain::cuda

@@ -24,21 +24,21 @@ __global__ void total_kernel(const double* partial_sums, unsigned count, double*
   if (threadIdx.x == 0) *total += sum;
 }
 
-__global__ void update_kernel(int64_t count, float* master, float* gradient, float* mean, float* variance,
-                              Bf16* working, AdamWStep step) {
+__global__ void update_kernel(int64_t count, Rows<float> master, Rows<float> gradient, Rows<float> mean,
+                              Rows<float> variance, Rows<Half> working, AdamWStep step) {
   const int64_t first = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * vector_size;
   if (first >= count) return;
-  const Vector gradients = load(gradient + first);
-  Vector weights = load(master + first);
-  Vector means = load(mean + first);
-  Vector variances = load(variance + first);
+  const Vector gradients = load(gradient[0] + first);
+  Vector weights = load(master[0] + first);
+  Vector means = load(mean[0] + first);
+  Vector variances = load(variance[0] + first);
 #pragma unroll
   for (int i = 0; i < vector_size; ++i) step.apply(gradients[i], weights[i], means[i], variances[i]);
-  store(master + first, weights);
-  store(working + first, weights);
-  store(mean + first, means);
-  store(variance + first, variances);
-  store(gradient + first, Vector{});
+  store(master[0] + first, weights);
+  store(working[0] + first, weights);
+  store(mean[0] + first, means);
+  store(variance[0] + first, variances);
+  store(gradient[0] + first, Vector{});
 }
 
 }  // namespace
@@ -52,9 +52,8 @@ void CudaBackend::accumulate(const Tensor& values, Summand summand, const Tensor
 }
 
 void CudaBackend::update(const TrainedState& state, const AdamWStep& step) {
-  launch(update_kernel, Cells(state.master).shape("updating the adapter", stream()), state.master.columns,
-         state.master.row<float>(), state.gradient.row<float>(), state.mean.row<float>(), state.variance.row<float>(),
-         state.working.row<Bf16>(), step);
+  launch(update_kernel, Cells(state.master).shape("updating the adapter", stream()), state.master.columns, state.master,
+         state.gradient, state.mean, state.variance, state.working, step);
 }
 
 }  // namespace pptrain::cuda

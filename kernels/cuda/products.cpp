@@ -4,6 +4,8 @@
 
 #include <cublasLt.h>
 
+#include <bit>
+
 #include "pptrain/core/error.hpp"
 #include "pptrain/kernels/nvidia_library.hpp"
 
@@ -20,16 +22,27 @@ void check_lt(cublasStatus_t status) {
   fail("cuBLASLt failed: {}. Run `pptrain doctor` on this machine", LT(cublasLtGetStatusString)(status));
 }
 
+cudaDataType_t library_type(DType type) {
+  static const std::map<DType, cudaDataType_t> types{{DType::f32, CUDA_R_32F},
+                                                     {DType::bf16, CUDA_R_16BF},
+                                                     {DType::f16, CUDA_R_16F},
+                                                     {DType::i8, CUDA_R_8I},
+                                                     {DType::i32, CUDA_R_32I}};
+  return types.at(type);
+}
+
 Owned<cublasLtMatrixLayout_t> layout_of(const Tensor& matrix) {
   cublasLtMatrixLayout_t layout = nullptr;
-  check_lt(LT(cublasLtMatrixLayoutCreate)(&layout, matrix.type == DType::f32 ? CUDA_R_32F : CUDA_R_16BF, matrix.columns,
-                                          matrix.rows, matrix.stride));
+  check_lt(
+      LT(cublasLtMatrixLayoutCreate)(&layout, library_type(matrix.type), matrix.columns, matrix.rows, matrix.stride));
   return {layout, LT(cublasLtMatrixLayoutDestroy)};
 }
 
 Owned<cublasLtMatmulDesc_t> describe(const Factor& left, const Factor& right) {
   cublasLtMatmulDesc_t product = nullptr;
-  check_lt(LT(cublasLtMatmulDescCreate)(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F));
+  const bool whole = left.matrix.type == DType::i8;
+  check_lt(LT(cublasLtMatmulDescCreate)(&product, whole ? CUBLAS_COMPUTE_32I : CUBLAS_COMPUTE_32F,
+                                        whole ? CUDA_R_32I : CUDA_R_32F));
   const auto set = [&](cublasLtMatmulDescAttributes_t side, const Factor& factor) {
     const int32_t operation = factor.transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
     check_lt(LT(cublasLtMatmulDescSetAttribute)(product, side, &operation, sizeof operation));
@@ -46,7 +59,7 @@ Owned<cublasLtMatmulPreference_t> make_preference(uint64_t most_workspace) {
     check_lt(LT(cublasLtMatmulPreferenceSetAttribute)(preference, attribute, &value, sizeof value));
   };
   set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, most_workspace);
-  // The other ways to split a sum round its parts to bf16.
+  // The other ways to split a sum round its parts to 16 bits.
   set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
   for (const auto side : {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
                           CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
@@ -92,12 +105,25 @@ Products::~Products() = default;
 
 void Products::multiply(const Factor& left, const Factor& right, float scale, const Tensor& result, Write write) {
   check_product(left, right, result);
-  const Shape shape{result.rows,   result.columns,  left.columns(),   left.matrix.stride,           right.matrix.stride,
-                    result.stride, left.transposed, right.transposed, static_cast<int>(result.type)};
+  const Shape shape{result.rows,
+                    result.columns,
+                    left.columns(),
+                    left.matrix.stride,
+                    right.matrix.stride,
+                    result.stride,
+                    left.transposed,
+                    right.transposed,
+                    static_cast<int>(left.matrix.type),
+                    static_cast<int>(result.type)};
   std::unique_ptr<Recipe>& recipe = recipes_[shape];
   if (!recipe) recipe = std::make_unique<Recipe>(*library_, left, right, result);
-  const float kept = write == Write::add ? 1 : 0;
-  check_lt(LT(cublasLtMatmul)(library_->handle.get(), recipe->product.get(), &scale, right.matrix.data,
+  // The two factors have the type of the sums.
+  const auto bits_of = [&](float value) {
+    return result.type == DType::i32 ? static_cast<int32_t>(value) : std::bit_cast<int32_t>(value);
+  };
+  const int32_t factor = bits_of(scale);
+  const int32_t kept = bits_of(write == Write::add ? 1 : 0);
+  check_lt(LT(cublasLtMatmul)(library_->handle.get(), recipe->product.get(), &factor, right.matrix.data,
                               recipe->right.get(), left.matrix.data, recipe->left.get(), &kept, result.data,
                               recipe->result.get(), result.data, recipe->result.get(), &recipe->choice.algo,
                               workspace_.data(), workspace_.size(), stream_));

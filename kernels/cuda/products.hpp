@@ -17,7 +17,7 @@ class Products {
  private:
   struct Library;
   struct Recipe;
-  using Shape = std::array<int64_t, 9>;
+  using Shape = std::array<int64_t, 10>;
 
   cudaStream_t stream_;
   std::span<std::byte> workspace_;

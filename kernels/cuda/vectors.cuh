@@ -10,28 +10,47 @@
 #include <device/ptx.cuh>
 
 #include "pptrain/core/expect.hpp"
+#include "pptrain/core/random.hpp"
 
 #define PPTRAIN_DEVICE __device__ __forceinline__
 
 namespace pptrain::cuda {
-
-using Bf16 = __nv_bfloat16;
 
 constexpr int warp_size = 32;
 constexpr unsigned all_lanes = 0xffffffffU;
 constexpr int vector_size = 8;
 constexpr float log2_e = 1.4426950408889634F;
 
-/// A tensor as a kernel sees it.
+PPTRAIN_DEVICE int lane() { return static_cast<int>(threadIdx.x % warp_size); }
+PPTRAIN_DEVICE int warp() { return static_cast<int>(threadIdx.x / warp_size); }
+
+/// bf16 or fp16. Kernels that wait for memory choose at run time, which costs them nothing and halves their number.
+enum class Half : uint16_t {};
+
+/// An address, with what its type leaves open.
+template <class T>
+struct Place {
+  T* address;
+  bool is_f16;
+
+  PPTRAIN_DEVICE Place operator+(int64_t count) const { return {address + count, is_f16}; }
+  PPTRAIN_DEVICE T& operator[](int64_t index) const { return address[index]; }
+};
+
+/// A tensor as a kernel sees it. A kernel that updates one in place takes it twice, once as const.
 template <class T>
 struct Rows {
-  Rows(const Tensor& tensor) : data(tensor.row<T>()), stride(tensor.stride) {
-    expect(size_of(tensor.type) == sizeof(T), "a tensor of the kernel's type");
+  Rows(const Tensor& tensor = {})
+      : data(tensor.empty() ? nullptr : static_cast<T*>(kernel_address(tensor))),
+        stride(tensor.stride),
+        is_f16(tensor.type == DType::f16) {
+    expect(tensor.empty() || size_of(tensor.type) == sizeof(T), "a tensor of the kernel's type");
   }
-  PPTRAIN_DEVICE T* operator[](int64_t row) const { return data + row * stride; }
+  PPTRAIN_DEVICE Place<T> operator[](int64_t row) const { return {data + row * stride, is_f16}; }
 
-  T* data;
+  T* data;  ///< null for an empty tensor
   int64_t stride;
+  bool is_f16;
 };
 
 struct Vector {
@@ -49,46 +68,53 @@ PPTRAIN_DEVICE Vector make_vector(const Function& value_at) {
   return result;
 }
 
-PPTRAIN_DEVICE uint32_t pack(float first, float second) {
+PPTRAIN_DEVICE uint32_t pack(float first, float second, bool is_f16) {
+  if (is_f16) {
+    const __half2_raw pair = __floats2half2_rn(first, second);
+    return pair.x | uint32_t{pair.y} << 16U;
+  }
   const __nv_bfloat162_raw pair = __floats2bfloat162_rn(first, second);
   return pair.x | uint32_t{pair.y} << 16U;
 }
 
-PPTRAIN_DEVICE uint4 pack(const Vector& v) {
-  return {pack(v[0], v[1]), pack(v[2], v[3]), pack(v[4], v[5]), pack(v[6], v[7])};
-}
-
-PPTRAIN_DEVICE uint16_t half_word(const uint4& packed, int i) {
-  const uint32_t words[] = {packed.x, packed.y, packed.z, packed.w};
-  return words[i / 2] >> (16 * (i % 2));
-}
-
-PPTRAIN_DEVICE Vector unpack(const uint4& packed) {
-  return make_vector([&](int i) { return __uint_as_float(uint32_t{half_word(packed, i)} << 16U); });
+PPTRAIN_DEVICE float widen(uint16_t bits, bool is_f16) {
+  return is_f16 ? __half2float(__half_raw{bits}) : __uint_as_float(uint32_t{bits} << 16U);
 }
 
 PPTRAIN_DEVICE uint4 load_bits(const void* address) { return *static_cast<const uint4*>(address); }
 PPTRAIN_DEVICE void store_bits(void* address, const uint4& bits) { *static_cast<uint4*>(address) = bits; }
 
-PPTRAIN_DEVICE Vector load(const Bf16* address) { return unpack(load_bits(address)); }
-
-PPTRAIN_DEVICE Vector load(const __half* address) {
-  const uint4 packed = load_bits(address);
-  return make_vector([&](int i) { return __half2float(__half_raw{half_word(packed, i)}); });
+template <class T>
+PPTRAIN_DEVICE Vector load(Place<T> place) {
+  const uint4 low = load_bits(place.address);
+  if constexpr (sizeof(T) == sizeof(Half)) {
+    const uint32_t words[] = {low.x, low.y, low.z, low.w};
+    return make_vector([&](int i) { return widen(words[i / 2] >> (16 * (i % 2)), place.is_f16); });
+  } else {
+    const uint4 high = load_bits(place.address + vector_size / 2);
+    const uint32_t words[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+    return make_vector([&](int i) {
+      return std::is_integral_v<T> ? static_cast<float>(static_cast<int32_t>(words[i])) : __uint_as_float(words[i]);
+    });
+  }
 }
 
-PPTRAIN_DEVICE Vector load(const float* address) {
-  const float4 low = reinterpret_cast<const float4*>(address)[0];
-  const float4 high = reinterpret_cast<const float4*>(address)[1];
-  return {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+PPTRAIN_DEVICE void store(Place<Half> place, const Vector& v) {
+  const auto pair = [&](int i) { return pack(v[i], v[i + 1], place.is_f16); };
+  store_bits(place.address, {pair(0), pair(2), pair(4), pair(6)});
 }
 
-PPTRAIN_DEVICE void store(Bf16* address, const Vector& vector) { store_bits(address, pack(vector)); }
-
-PPTRAIN_DEVICE void store(float* address, const Vector& v) {
-  reinterpret_cast<float4*>(address)[0] = float4{v[0], v[1], v[2], v[3]};
-  reinterpret_cast<float4*>(address)[1] = float4{v[4], v[5], v[6], v[7]};
+PPTRAIN_DEVICE void store(Place<float> place, const Vector& v) {
+  reinterpret_cast<float4*>(place.address)[0] = float4{v[0], v[1], v[2], v[3]};
+  reinterpret_cast<float4*>(place.address)[1] = float4{v[4], v[5], v[6], v[7]};
 }
+
+PPTRAIN_DEVICE float load_one(Place<const Half> place) { return widen(static_cast<uint16_t>(place[0]), place.is_f16); }
+PPTRAIN_DEVICE float load_one(Place<const float> place) { return place[0]; }
+PPTRAIN_DEVICE void store_one(Place<Half> place, float value) {
+  place[0] = static_cast<Half>(pack(value, 0, place.is_f16));
+}
+PPTRAIN_DEVICE void store_one(Place<float> place, float value) { place[0] = value; }
 
 PPTRAIN_DEVICE Vector operator+(const Vector& a, const Vector& b) {
   return make_vector([&](int i) { return a[i] + b[i]; });
@@ -102,14 +128,41 @@ PPTRAIN_DEVICE Vector operator*(const Vector& a, float factor) {
   return make_vector([&](int i) { return a[i] * factor; });
 }
 
-PPTRAIN_DEVICE float dot(const Vector& a, const Vector& b) {
+PPTRAIN_DEVICE Vector operator-(const Vector& a, float amount) {
+  return make_vector([&](int i) { return a[i] - amount; });
+}
+
+PPTRAIN_DEVICE float sum_of(const Vector& vector) {
   float sum = 0;
 #pragma unroll
-  for (int i = 0; i < vector_size; ++i) sum += a[i] * b[i];
+  for (const float value : vector.values) sum += value;
   return sum;
 }
 
+/// Magnitudes order like their bits, with NaN on top: it must reach the loss, not vanish into a code.
+PPTRAIN_DEVICE uint32_t largest_bits(const Vector& vector, uint32_t so_far = 0) {
+#pragma unroll
+  for (const float value : vector.values) {
+    const uint32_t bits = __float_as_uint(value) & 0x7fffffffU;
+    so_far = bits > so_far ? bits : so_far;
+  }
+  return so_far;
+}
+
 PPTRAIN_DEVICE float exponential(float x) { return ptx::exp2(x * log2_e); }
+/// cap x tanh(x / cap), or x without a cap.
+PPTRAIN_DEVICE float capped(float x, float cap) {
+  return cap == 0 ? x : cap - __fdividef(2 * cap, 1 + exponential(fminf(__fdividef(2 * x, cap), 80)));
+}
+/// The slope of `capped`, from its result.
+PPTRAIN_DEVICE float slope_of_cap(float result, float cap) { return 1 - __fdividef(result * result, cap * cap); }
+
+PPTRAIN_DEVICE Vector mask_factors(const DropoutMask& mask, uint32_t token_key, uint32_t column) {
+  return make_vector([&](int i) {
+    return mask.factor(mask.draw(token_key, column / DropoutMask::group + i / DropoutMask::group),
+                       i % DropoutMask::group);
+  });
+}
 
 /// A matrix with a thread for each vector.
 class Cells {
@@ -142,5 +195,16 @@ class Cells {
   uint32_t per_row_;
   uint32_t count_;
 };
+
+/// sums (16 x 8, f32) += a (16 x 16) x b (16 x 8), on the tensor cores.
+template <bool is_f16>
+PPTRAIN_DEVICE void multiply_add(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  if (is_f16 && ptx::is_turing()) {
+    ptx::multiply_add_half_depth(sums, a[0], a[1], b0);
+    ptx::multiply_add_half_depth(sums, a[2], a[3], b1);
+  } else {
+    ptx::multiply_add<is_f16>(sums, a, b0, b1);
+  }
+}
 
 }  // namespace pptrain::cuda

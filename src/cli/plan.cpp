@@ -41,8 +41,12 @@ void run_plan_command(const Arguments& arguments) {
   if (config.lora.init_from) {
     adapter = inherited_adapter(AdapterReader(*config.lora.init_from, spec).spec(), adapter, config);
   }
-  const PlanRequest request{
-      {spec, adapter, config.model.quantization}, workload_for(config.train), config.hardware, machines};
+  const PlanRequest request{{spec, adapter, config.model.quantization},
+                            workload_for(config.train),
+                            config.hardware,
+                            machines,
+                            config.model.precision,
+                            config.model.eight_bit};
 
   const Plan plan = find_plan(request);
   const auto remedies = plan.fits ? std::vector<std::string>{} : remedies_for(request);

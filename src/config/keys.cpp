@@ -42,14 +42,18 @@ std::span<const Key<Config>> config_keys() {
          c.model.quantization = v.choice<Quantization>(
              {{"nf4", Quantization::nf4}, {"int8", Quantization::int8}, {"none", Quantization::none}});
        }},
-      {"model.precision", R"("auto")", "The type of the activations: `bf16` on a GPU, `fp32` on the CPU.",
+      {"model.precision", R"("auto")",
+       "The type of the activations: `bf16` or `fp16` on a GPU, `fp32` on the CPU. `auto` takes `fp16` only if a card "
+       "lacks `bf16`.",
        [](Config& c, const Value& v) {
-         c.model.precision = v.choice<Auto<DType>>({{"auto", {}}, {"bf16", DType::bf16}, {"fp32", DType::f32}});
+         c.model.precision =
+             v.choice<Auto<DType>>({{"auto", {}}, {"bf16", DType::bf16}, {"fp16", DType::f16}, {"fp32", DType::f32}});
        }},
       {"model.matmul", R"("auto")",
-       "The arithmetic of the frozen weights' products. `auto` is `exact`: they run in `model.precision`.",
-       [](Config&, const Value& v) {
-         v.choice<bool>({{"auto", true}, {"exact", true}});
+       "The arithmetic of the frozen weights' products: `exact` in `model.precision`, [`int8`](int8.md), or `auto` for "
+       "the faster.",
+       [](Config& c, const Value& v) {
+         c.model.eight_bit = v.choice<Auto<bool>>({{"auto", {}}, {"exact", false}, {"int8", true}});
        }},
 
       {"lora.rank", "16", "The adapter's rank.", [](Config& c, const Value& v) { c.lora.rank = v.integer(1, 1024); }},
@@ -130,6 +134,9 @@ std::span<const Key<Config>> config_keys() {
        }},
       {"hardware.stages", R"("auto")", "Pipeline stages. The ranks form ranks / stages data-parallel replicas.",
        [](Config& c, const Value& v) { c.hardware.stages = v.integer_or_auto(1); }},
+      {"hardware.chunks", R"("auto")",
+       "Ranges of layers on each stage. With more than 1, the schedule is interleaved 1F1B.",
+       [](Config& c, const Value& v) { c.hardware.chunks = v.integer_or_auto(1, 64); }},
       {"hardware.micro_batch_tokens", R"("auto")", "The most tokens in a micro-batch; at least the longest example.",
        [](Config& c, const Value& v) { c.hardware.micro_batch_tokens = v.integer_or_auto(2, most_tokens); }},
       {"hardware.recompute", R"("auto")",

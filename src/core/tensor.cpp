@@ -11,8 +11,8 @@ struct TypeFacts {
   std::string_view name;
   int64_t size;
 };
-constexpr std::array<TypeFacts, 6> type_facts{
-    {{"fp32", 4}, {"bf16", 2}, {"fp16", 2}, {"fp64", 8}, {"int32", 4}, {"uint8", 1}}};
+constexpr std::array<TypeFacts, 7> type_facts{
+    {{"fp32", 4}, {"bf16", 2}, {"fp16", 2}, {"fp64", 8}, {"int32", 4}, {"uint8", 1}, {"int8", 1}}};
 
 // Views built against a counting arena have no address.
 std::byte* advance(std::byte* data, int64_t bytes) { return data ? data + bytes : nullptr; }

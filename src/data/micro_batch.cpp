@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
-#include <queue>
+#include <set>
 
 #include "pptrain/core/error.hpp"
 
@@ -11,17 +11,19 @@ namespace {
 
 using Group = std::vector<int64_t>;
 
-/// The longest example first, each into the emptiest group. Empty if they do not fit.
-std::vector<Group> balance(const Examples& batch, const Group& longest_first, int64_t count, int64_t capacity) {
-  using Load = std::pair<int64_t, int64_t>;  // tokens, group
-  std::priority_queue<Load, std::vector<Load>, std::greater<>> emptiest;
-  for (int64_t group = 0; group < count; ++group) emptiest.emplace(0, group);
+/// The longest example first, each into the group with the least work that has room. Empty if they do not fit.
+std::vector<Group> balance(const Examples& batch, const Group& longest_first, int64_t count, const Layout& layout) {
+  using Load = std::tuple<int64_t, int64_t, int64_t>;  // work, tokens, group
+  std::set<Load> loads;
+  for (int64_t group = 0; group < count; ++group) loads.emplace(0, 0, group);
   std::vector<Group> groups(count);
   for (const int64_t example : longest_first) {
-    const auto [tokens, group] = emptiest.top();
-    if (tokens + batch[example].length() > capacity) return {};
-    emptiest.pop();
-    emptiest.emplace(tokens + batch[example].length(), group);
+    const int64_t length = batch[example].length();
+    const auto chosen = std::ranges::find_if(
+        loads, [&](const Load& load) { return std::get<1>(load) + length <= layout.token_capacity; });
+    if (chosen == loads.end()) return {};
+    const auto [work, tokens, group] = loads.extract(chosen).value();
+    loads.emplace(work + length + length * length / layout.attention_length, tokens + length, group);
     groups[group].push_back(example);
   }
   return groups;
@@ -35,7 +37,8 @@ std::vector<Group> group_examples(const Examples& batch, const Layout& layout) {
   std::ranges::stable_sort(order, std::greater(), [&](int64_t example) { return batch[example].length(); });
   int64_t each = divide_up(std::ssize(batch.tokens), layout.replicas * layout.micro_batch_tokens);
   for (each = std::max<int64_t>(each, 1);; each += 1 + each / 32) {
-    auto groups = balance(batch, order, each * layout.replicas, layout.token_capacity);
+    each = round_up(each, layout.micro_batch_multiple());
+    auto groups = balance(batch, order, each * layout.replicas, layout);
     if (!groups.empty()) return groups;
   }
 }

@@ -16,7 +16,7 @@ constexpr int timed_steps = 3;
 
 ModelSpec model_to_time(const Config& config, DeviceKind device) {
   if (!config.model.path.empty()) return read_model_spec(config_json_of(*open_model(config.model.path)));
-  const RopeSpec rope{1e5, {}};
+  const RopeSpec rope = plain_rope(1e5, 64);
   if (device == DeviceKind::cpu) return {30, 576, 1536, 49152, {9, 3, 64}, 1e-5F, rope};  // SmolLM2-135M
   return {16, 2048, 8192, 128256, {32, 8, 64}, 1e-5F, rope};                              // Llama 3.2 1B
 }
@@ -58,7 +58,7 @@ class StepTimer {
     world_.barrier();
     const Stopwatch clock;
     start_ = backend_.stamp();
-    stage_.train(pack(batch_, layout_, layout_.replica_of(world_.rank()), {}), batch_.targets());
+    stage_.train(pack(batch_, layout_, layout_.replica_of(world_.rank()), {}), 1);
     stage_.update({1, 1, 0.1F, 0.001F, 1e-5F, 1, 1e-8F});
     backend_.finish();
     world_.barrier();
@@ -108,17 +108,27 @@ class StepTimer {
 };
 
 BenchReport measure(World& world, const Config& config, Device& device) {
-  const ModelSpec spec = model_to_time(config, device.machines.device);
+  ModelSpec spec = model_to_time(config, device.machines.device);
+  if (spec.prequantized) spec.stored_type = spec.scale_type();  // the random weights are quantized here
   const ModelSetup model{spec, configured_adapter(config.lora, spec), config.model.quantization};
   const Examples batch = random_batch(config.train, world.size(), spec.vocabulary);
-  const Plan plan = settle_plan(
-      world, {model, {batch.longest(), batch.longest(), std::ssize(batch.tokens)}, config.hardware, device.machines},
-      device);
+  const Plan plan = settle_plan(world,
+                                {model,
+                                 {batch.longest(), batch.longest(), std::ssize(batch.tokens)},
+                                 config.hardware,
+                                 device.machines,
+                                 config.model.precision,
+                                 config.model.eight_bit},
+                                device);
 
   const int own_stage = plan.layout.stage_of(world.rank());
   const double mean_keys = static_cast<double>(batch.longest() + 1) / 2;
-  RankTimes own{
-      device.backend->description(), measure_ceilings(*device.backend), plan.stages[own_stage].peak_bytes, 0, {}, {}};
+  RankTimes own{device.backend->description(),
+                measure_ceilings(*device.backend, device.precision),
+                plan.stages[own_stage].peak_bytes,
+                0,
+                {},
+                {}};
   MeteredBackend backend(*device.backend, mean_keys, model.stored_rank());
   Stage stage(model, plan.layout, world.rank(), backend, *device.transport);
   BenchReport report{std::ssize(batch.tokens), batch.longest(), 0, flops_per_token(model, mean_keys), {}};

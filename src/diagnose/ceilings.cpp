@@ -18,8 +18,7 @@ using Squares = std::array<Tensor, 3>;
 
 /// Doubles the squares until a call takes long enough. `work` returns its amount; the last size's best rate counts,
 /// since small ones would measure a cache.
-double rate_of(Backend& backend, const std::function<double(const Squares&)>& work) {
-  const DType type = traits_of(backend.kind()).precision;
+double rate_of(Backend& backend, DType type, const std::function<double(const Squares&)>& work) {
   RandomWeights source(type);  // zeros draw less power, and so would run faster than real weights
   double rate = 0;
   for (int64_t side = smallest_side; side <= largest_side; side *= 2) {
@@ -46,7 +45,7 @@ double rate_of(Backend& backend, const std::function<double(const Squares&)>& wo
 
 }  // namespace
 
-Ceilings measure_ceilings(Backend& backend) {
+Ceilings measure_ceilings(Backend& backend, DType precision) {
   note_progress("measuring the device's speed");
   const auto multiply = [&](const Squares& squares) {
     backend.multiply(squares[0], transpose(squares[1]), 1, squares[2], Write::replace);
@@ -56,7 +55,7 @@ Ceilings measure_ceilings(Backend& backend) {
     backend.add(squares[0], {squares[1]}, squares[2]);
     return static_cast<double>(3 * squares[0].bytes());
   };
-  return {rate_of(backend, multiply), rate_of(backend, add)};
+  return {rate_of(backend, precision, multiply), rate_of(backend, precision, add)};
 }
 
 }  // namespace pptrain

@@ -10,6 +10,6 @@ struct Ceilings {
   double bytes_per_second = 0;
 };
 
-Ceilings measure_ceilings(Backend& backend);
+Ceilings measure_ceilings(Backend& backend, DType precision);
 
 }  // namespace pptrain

@@ -107,20 +107,88 @@ void check_frozen(Trial& trial, int64_t outputs, int64_t inputs, DType stored, D
   trial.compare("weights", expanded, reference.values);
   if (depth == Depth::quick || outputs % block_size != 0) return;
 
-  const Tensor scratch = trial.blank(1, 128 * std::max(outputs, inputs));  // so that it takes several slices
+  const ProductScratch scratch{trial.blank(1, 128 * std::max(outputs, inputs)), {}};  // so that it takes several slices
   const Matrix rounded = trial.get(expanded);
   for (const Direction direction : {Direction::forward, Direction::backward}) {
     const Matrix right = direction == Direction::forward ? transposed(rounded) : rounded;
     const Matrix input = trial.random(trial.tokens(37), right.rows);
-    const Matrix term = trial.random(input.rows, right.columns);
+    const Pending result = trial.backend.multiply_frozen({trial.put(input)}, matrix, direction, scratch,
+                                                         trial.blank(input.rows, right.columns));
+    trial.compare(direction == Direction::forward ? "forward" : "backward", result.values,
+                  product_of(input, right, 1, {input.rows, right.columns}), 2);
+  }
+}
+
+void check_8_bit_products(Trial& trial, Quantization format, int64_t outputs, int64_t inputs, DType stored) {
+  trial.begin(fmt::format("8-bit product with {} x {} from {}", outputs, inputs, name_of(stored)));
+  const FrozenMatrix matrix{format,
+                            trial.blank(outputs, inputs / weights_per_byte(format), DType::u8),
+                            trial.blank(outputs, inputs / block_size, stored),
+                            {trial.blank(1, outputs, DType::f32), trial.blank(1, inputs, DType::f32)}};
+  trial.backend.quantize(trial.put(trial.random(outputs, inputs, 0.1, stored), stored), matrix);
+  const Tensor expanded = trial.blank(outputs, inputs);
+  trial.backend.expand(matrix, expanded);
+  const Matrix weights = trial.get(expanded);
+  const int64_t rows = trial.patch_rows(13);
+  const int64_t widest = std::max(outputs, inputs);
+  const ProductScratch scratch{trial.blank(1, block_size * widest), trial.blank(1, rows * widest, DType::i32)};
+  for (const Direction direction : {Direction::forward, Direction::backward}) {
+    const Matrix right = direction == Direction::forward ? transposed(weights) : weights;
+    Matrix input = trial.random(rows, right.rows);
+    // An outlier in each row, for the rotation to spread.
+    for (int64_t row = 0; row < rows; ++row) input(row, trial.random_below(right.rows)) = 16;
+    const Operand operand{trial.put(input), trial.blank(rows, right.rows, DType::i8), trial.blank(1, rows, DType::f32)};
+    trial.backend.measure_rotated(matrix, direction);
+    trial.backend.encode(operand);
     const Pending result =
-        trial.backend.multiply_frozen({trial.put(input)}, matrix, direction, scratch, trial.put(term), Write::add);
-    trial.compare(direction == Direction::forward ? "forward" : "backward", result.sum,
-                  product_of(input, right, 1, term), 2);
+        trial.backend.multiply_frozen(operand, matrix, direction, scratch, trial.blank(rows, right.columns));
+    trial.backend.resolve(result);
+    // Rounding leaves a deviation of about 1 / levels, and the worst of some thousand values is under five of those.
+    trial.compare_within(direction == Direction::forward ? "forward" : "backward", result.values,
+                         product_of(input, right, 1, {rows, right.columns}),
+                         7 / traits_of(trial.backend.kind()).weight_levels);
   }
 }
 
 }  // namespace
+
+std::pair<Pending, Matrix> random_pending(Trial& trial, int64_t rows, int64_t columns, double size) {
+  const Matrix sums{rows, columns, [&](int64_t, int64_t) { return trial.random_below(2'000'001) - 1'000'000; }};
+  const Matrix row_largest = trial.random(1, rows, 1, DType::f32);
+  const Matrix column_largest = trial.random(1, columns, size, DType::f32);
+  const Matrix bias = trial.random(1, columns, 1, DType::f32);
+  std::vector<int32_t> keys(rows);
+  for (int32_t& key : keys) key = trial.random_below(int64_t{1} << 32);
+  Pending pending{trial.blank(rows, columns),
+                  trial.put(sums, DType::i32),
+                  trial.put(row_largest, DType::f32),
+                  trial.put(column_largest, DType::f32),
+                  0x1p-19F,
+                  trial.put(bias, DType::f32),
+                  {},
+                  0.25F,
+                  trial.put(keys)};
+  Matrix result{rows, columns, [&](int64_t row, int64_t column) {
+                  return sums(row, column) * pending.unit * row_largest(0, row) * column_largest(0, column) +
+                         bias(0, column);
+                }};
+  const auto add_term = [&](int64_t rank, int64_t first, int64_t count, const DropoutMask& mask) {
+    const Matrix low = trial.random(rows, rank);
+    const Matrix factor = trial.random(count, rank);
+    pending.terms.push_back({trial.put(low), trial.put(factor), first, mask});
+    const Matrix term = product_of(low, transposed(factor), pending.term_scale, {rows, count});
+    for (int64_t i = 0; i < rows * count; ++i) {
+      const uint64_t drawn = mask.draw(keys[i / count], i % count / DropoutMask::group);
+      result(i / count, first + i % count) +=
+          term.values[i] * mask.factor(drawn, static_cast<int>(i % DropoutMask::group));
+    }
+  };
+  const int64_t third = round_up(columns / 3, 8);
+  add_term(24, 0, columns, {random_key(0, "mask"), 0.3F});
+  if (third < columns) add_term(8, third, std::min(third, columns - third), {});
+  add_term(16, columns - 8, 8, {});
+  return {pending, result};
+}
 
 void check_products(Trial& trial, Depth depth) {
   check_multiply(trial, {trial.tokens(9), 64, 24, false, true, Write::add});
@@ -129,7 +197,10 @@ void check_products(Trial& trial, Depth depth) {
     check_frozen(trial, 3, 192, stored, depth);
     check_int8(trial, depth == Depth::quick ? 3 : 67, 320, stored);
   }
+  check_8_bit_products(trial, Quantization::nf4, 64, 256, DType::bf16);
   if (depth == Depth::quick) return;
+  check_8_bit_products(trial, Quantization::nf4, 768, 320, DType::f32);
+  check_8_bit_products(trial, Quantization::int8, 384, 4352, DType::f16);
   check_multiply(trial, {trial.tokens(131), 8, 328, false, true, Write::replace});
   check_multiply(trial, {trial.tokens(1), 520, 8, false, false, Write::replace});
   check_multiply(trial, {trial.tokens(257), 136, 200, false, false, Write::add});

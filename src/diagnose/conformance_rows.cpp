@@ -1,5 +1,7 @@
 #include <fmt/format.h>
 
+#include <numbers>
+
 #include "trial.hpp"
 
 namespace pptrain {
@@ -20,90 +22,147 @@ Matrix row_means(const Matrix& like, const std::function<double(int64_t, int64_t
           }};
 }
 
-Matrix rms_of(const Matrix& x) {
-  Matrix rms = row_means(x, [&](int64_t row, int64_t column) { return x(row, column) * x(row, column) + epsilon; });
-  for (double& value : rms.values) value = std::sqrt(value);
-  return rms;
+Matrix centred(const Matrix& x, bool centered) {
+  const Matrix means = row_means(x, [&](int64_t row, int64_t column) { return centered ? x(row, column) : 0; });
+  return {x.rows, x.columns, [&](int64_t row, int64_t column) { return x(row, column) - means(row, 0); }};
 }
 
-Matrix normalized(const Matrix& x, const Matrix& weight) {
-  const Matrix rms = rms_of(x);
-  return {x.rows, x.columns,
-          [&](int64_t row, int64_t column) { return x(row, column) / rms(row, 0) * weight(0, column); }};
+/// An operation must leave the same codes as `encode` makes of its values.
+void check_codes(Trial& trial, std::string_view what, const Operand& written) {
+  if (written.codes.empty()) return;
+  const Operand again{written.values, trial.blank(written.values.rows, written.values.columns, DType::i8),
+                      trial.blank(1, written.values.rows, DType::f32)};
+  trial.backend.encode(again);
+  trial.compare_exactly(fmt::format("{} codes", what), written.codes, trial.get(again.codes));
+  trial.compare_exactly(fmt::format("{} scales", what), written.largest, trial.get(again.largest));
 }
 
-void check_norm(Trial& trial, int64_t rows, int64_t columns) {
-  trial.begin(fmt::format("norm {} x {}", rows, columns));
-  const Matrix x = trial.random(rows, columns, 0.3);
-  const Matrix branch = trial.random(rows, columns);
-  const Matrix weight = trial.random(1, columns, 2, DType::f32);
-  const RmsNorm norm{trial.put(weight, DType::f32), epsilon};
+/// With room for codes, if its width allows them.
+Operand operand_of(Trial& trial, const Tensor& values) {
+  if (values.columns % block_size != 0) return {values};
+  return {values, trial.blank(values.rows, values.columns, DType::i8), trial.blank(1, values.rows, DType::f32)};
+}
 
-  const Tensor sum = trial.blank(rows, columns);
-  trial.backend.add(trial.put(x), {trial.put(branch)}, sum);
-  trial.compare("add", sum, sum_of(x, branch));
-  const Tensor output = trial.blank(rows, columns);
-  trial.backend.normalize(trial.put(x), norm, {output});
-  trial.compare("forward", output, normalized(x, weight));
-  const Tensor fused_sum = trial.blank(rows, columns);
-  trial.backend.add_normalize(trial.put(x), {trial.put(branch)}, fused_sum, norm, {output});
-  trial.compare("fused sum", fused_sum, sum_of(x, branch));
-  trial.compare("fused forward", output, normalized(trial.get(sum), weight));
+/// With a `period` above 1, its last row passes unchanged.
+void check_norm(Trial& trial, int64_t rows, int64_t columns, bool centered, int period) {
+  trial.begin(fmt::format("{}norm {} x {}", centered ? "centered " : "", rows, columns));
+  const Matrix input = trial.random(rows, columns, 0.3);
+  const Matrix weights = trial.random(std::max(1, period - 1), columns, 2, DType::f32);
+  const Norm norm{trial.put(weights, DType::f32), epsilon, centered, period};
+  const auto passes = [&](int64_t row) { return row % period >= weights.rows; };
+  const auto weight = [&](int64_t row, int64_t column) { return passes(row) ? 1 : weights(row % period, column); };
+  const auto room_for = [&](const Tensor& values) { return period > 1 ? Operand{values} : operand_of(trial, values); };
+  const Matrix x = centred(input, centered);
+  const Matrix variance =
+      row_means(x, [&](int64_t row, int64_t column) { return x(row, column) * x(row, column) + epsilon; });
+  const auto rms = [&](int64_t row) { return std::sqrt(variance(row, 0)); };
+
+  const Operand output = room_for(trial.blank(rows, columns));
+  trial.backend.normalize(trial.put(input), norm, output);
+  trial.compare("forward", output.values, {rows, columns, [&](int64_t row, int64_t column) {
+                                             return passes(row) ? input(row, column)
+                                                                : x(row, column) / rms(row) * weight(row, column);
+                                           }});
+  check_codes(trial, "forward", output);
 
   const Matrix incoming = trial.random(rows, columns);
-  const Matrix rms = rms_of(x);
-  const auto weighted = [&](int64_t row, int64_t column) { return incoming(row, column) * weight(0, column); };
+  const Matrix weighted =
+      centred({rows, columns, [&](int64_t row, int64_t column) { return incoming(row, column) * weight(row, column); }},
+              centered);
   const Matrix overlap =
       row_means(x, [&](int64_t row, int64_t column) { return weighted(row, column) * x(row, column); });
-  const Tensor gradient = trial.put(branch);
-  trial.backend.normalize_backward(trial.put(x), norm, {trial.put(incoming)}, {gradient});
-  trial.compare("backward", gradient, {rows, columns, [&](int64_t row, int64_t column) {
-                                         return branch(row, column) + weighted(row, column) / rms(row, 0) -
-                                                x(row, column) * overlap(row, 0) / std::pow(rms(row, 0), 3);
-                                       }});
+  const Matrix wanted{
+      rows, columns, [&](int64_t row, int64_t column) {
+        return passes(row) ? incoming(row, column)
+                           : (weighted(row, column) - x(row, column) * overlap(row, 0) / variance(row, 0)) / rms(row);
+      }};
+  const Tensor in_place = trial.put(incoming);
+  trial.backend.normalize_backward(trial.put(input), norm, in_place, {in_place}, Write::replace);
+  trial.compare("backward in place", in_place, wanted);
+  if (period > 1) return;
+  const Matrix residual = trial.random(rows, columns);
+  const Operand gradient = room_for(trial.put(residual));
+  trial.backend.normalize_backward(trial.put(input), norm, trial.put(incoming), gradient, Write::add);
+  trial.compare("backward", gradient.values, sum_of(residual, wanted));
+  check_codes(trial, "backward", gradient);
 }
 
-void check_gate(Trial& trial, int64_t rows, int64_t width) {
-  trial.begin(fmt::format("gate {} x {}", rows, width));
+void check_add(Trial& trial, int64_t rows, int64_t columns) {
+  trial.begin(fmt::format("add {} x {}", rows, columns));
+  const Matrix residual = trial.random(rows, columns);
+  const auto [pending, branch] = random_pending(trial, rows, columns);
+  const Tensor sum = trial.blank(rows, columns);
+  trial.backend.add(trial.put(residual), pending, sum);
+  trial.compare("sum", sum, sum_of(residual, branch));
+  trial.backend.resolve(pending);
+  trial.compare("resolved", pending.values, branch);
+  trial.backend.add(trial.put(residual), {pending.values}, sum);
+  trial.compare("plain sum", sum, sum_of(residual, trial.get(pending.values)));
+}
+
+void check_gate(Trial& trial, int64_t rows, int64_t width, bool gelu) {
+  trial.begin(fmt::format("{} gate {} x {}", gelu ? "GELU" : "SiLU", rows, width));
+  const auto activate = [&](double x) {
+    return gelu ? x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)))
+                : x / (1 + std::exp(-x));
+  };
+  const auto gated = [&](const Matrix& both) {
+    return Matrix{rows, width,
+                  [&](int64_t row, int64_t column) { return activate(both(row, column)) * both(row, width + column); }};
+  };
+  const Activation activation = gelu ? gelu_tanh : silu;
+  const auto [pending, resolved] = random_pending(trial, rows, 2 * width, 4);
+  const Operand output = operand_of(trial, trial.blank(rows, width));
+  trial.backend.gate(pending, activation, true, output);
+  trial.compare("forward", output.values, gated(resolved));
+  trial.compare("kept", pending.values, resolved);
+  check_codes(trial, "forward", output);
+
   Matrix both = trial.random(rows, 2 * width, 6);
   both(0, 0) = -128;  // its exponential overflows
-  const Matrix incoming = trial.random(rows, width);
-  const auto silu = [](double x) { return x / (1 + std::exp(-x)); };
-  const Tensor stored = trial.put(both);
-  const Tensor output = trial.blank(rows, width);
-  trial.backend.gate({stored}, {output});
-  trial.compare("forward", output, {rows, width, [&](int64_t row, int64_t column) {
-                                      return silu(both(row, column)) * both(row, width + column);
-                                    }});
-  trial.backend.gate_backward({trial.put(incoming)}, {stored});
-  trial.compare("backward", stored, {rows, 2 * width, [&](int64_t row, int64_t column) {
-                                       const double gate = both(row, column % width);
-                                       const double slope = (silu(gate + 1e-5) - silu(gate - 1e-5)) / 2e-5;
-                                       return incoming(row, column % width) *
-                                              (column < width ? slope * both(row, width + column) : silu(gate));
-                                     }});
+  const Operand stored = operand_of(trial, trial.put(both));
+  trial.backend.gate({stored.values}, activation, false, output);
+  trial.compare("plain forward", output.values, gated(both));
+  const auto incoming = random_pending(trial, rows, width);
+  trial.backend.gate_backward(incoming.first, activation, stored);
+  trial.compare("backward", stored.values,
+                {rows, 2 * width,
+                 [&](int64_t row, int64_t column) {
+                   const double gate = both(row, column % width);
+                   const double slope = (activate(gate + 1e-5) - activate(gate - 1e-5)) / 2e-5;
+                   return incoming.second(row, column % width) *
+                          (column < width ? slope * both(row, width + column) : activate(gate));
+                 }},
+                2);
+  check_codes(trial, "backward", stored);
 }
 
-void check_rotate(Trial& trial, int64_t rows, HeadShape heads) {
-  trial.begin(
-      fmt::format("rotate {} tokens, {} + {} heads of {}", rows, heads.query_heads, heads.key_heads, heads.size));
-  const int64_t half = heads.size / 2;
-  const Matrix table = trial.random(11, heads.size, 1, DType::f32);
-  const Matrix qkv = trial.random(rows, heads.qkv_width());
+void check_rotate(Trial& trial, int64_t rows, HeadShape heads, int64_t turned, bool interleaved) {
+  trial.begin(fmt::format("rotate {} tokens, {} of {} + {} heads of {}", rows, turned, heads.query_heads,
+                          heads.key_heads, heads.size));
+  const int64_t pairs = turned / 2;
+  const Matrix table = trial.random(11, turned, 1, DType::f32);
   std::vector<int32_t> positions(rows);
   for (int32_t& position : positions) position = trial.random_below(table.rows);
   for (const double sign : {1, -1}) {
-    const Tensor stored = trial.put(qkv);
-    trial.backend.rotate({stored}, {heads, trial.put(positions), trial.put(table, DType::f32)},
+    auto input = random_pending(trial, rows, heads.qkv_width());
+    const Matrix& qkv = input.second;
+    if (sign < 0) {
+      input.second = trial.random(rows, qkv.columns);
+      input.first = {trial.put(qkv)};
+    }
+    trial.backend.rotate(input.first, {heads, trial.put(positions), trial.put(table, DType::f32), interleaved},
                          sign > 0 ? Direction::forward : Direction::backward);
-    trial.compare(sign > 0 ? "forward" : "backward", stored,
-                  {rows, qkv.columns, [&](int64_t row, int64_t column) {
-                     if (column >= heads.query_width() + heads.key_width()) return qkv(row, column);
-                     const double partner =
-                         column % heads.size < half ? -qkv(row, column + half) : qkv(row, column - half);
-                     return qkv(row, column) * table(positions[row], column % half) +
-                            sign * partner * table(positions[row], half + column % half);
-                   }});
+    trial.compare(
+        sign > 0 ? "forward" : "backward", input.first.values,
+        {rows, qkv.columns, [&](int64_t row, int64_t column) {
+           const int64_t within = column % heads.size;
+           if (column >= heads.query_width() + heads.key_width() || within >= turned) return qkv(row, column);
+           const int64_t apart = interleaved ? 1 : pairs;
+           const int64_t pair = interleaved ? within / 2 : within % pairs;
+           const double partner = within / apart % 2 == 0 ? -qkv(row, column + apart) : qkv(row, column - apart);
+           return qkv(row, column) * table(positions[row], pair) + sign * partner * table(positions[row], pairs + pair);
+         }});
   }
 }
 
@@ -118,25 +177,28 @@ void check_dropout(Trial& trial, int64_t rows, int64_t columns) {
                       return input(row, column) * mask.factor(drawn, static_cast<int>(column % DropoutMask::group));
                     }};
   const Tensor replaced = trial.blank(rows, columns);
-  trial.backend.drop(trial.put(input), {mask, trial.put(keys)}, replaced, Write::replace);
-  trial.compare("replace", replaced, kept);
-  const Tensor added = trial.put(input);
-  trial.backend.drop(trial.put(input), {mask, trial.put(keys)}, added, Write::add);
-  trial.compare("add", added, sum_of(input, kept));
+  trial.backend.drop(trial.put(input), {mask, trial.put(keys)}, replaced);
+  trial.compare("kept", replaced, kept);
 }
 
 }  // namespace
 
 void check_row_operations(Trial& trial, Depth depth) {
-  std::vector<std::pair<int64_t, int64_t>> sizes{{3, 328}};
-  if (depth == Depth::full) sizes.insert(sizes.end(), {{1, 8}, {67, 576}, {5, 8200}});
+  std::vector<std::pair<int64_t, int64_t>> sizes{{3, 192}};
+  if (depth == Depth::full) sizes.insert(sizes.end(), {{1, 8}, {67, 328}, {5, 8448}});
   for (const auto& [rows, columns] : sizes) {
-    check_norm(trial, rows, columns);
-    check_gate(trial, rows, columns);
+    for (const bool variant : {false, true}) {
+      check_norm(trial, rows, columns, variant, 1);
+      check_gate(trial, trial.patch_rows(rows), columns, variant);
+    }
+    check_add(trial, trial.patch_rows(rows), columns);
     check_dropout(trial, rows, columns);
   }
-  check_rotate(trial, 5, {3, 1, 64});
-  if (depth == Depth::full) check_rotate(trial, 77, {6, 2, 128});
+  check_norm(trial, 7, 128, false, 3);
+  check_rotate(trial, trial.patch_rows(5), {3, 1, 64}, 64, false);
+  if (depth == Depth::quick) return;
+  check_rotate(trial, trial.patch_rows(77), {6, 2, 128}, 96, false);
+  check_rotate(trial, trial.patch_rows(9), {3, 3, 80}, 80, true);
 }
 
 }  // namespace pptrain

@@ -23,24 +23,29 @@ void check_picking(Trial& trial, int64_t columns) {
                                             }});
 }
 
-void check_cross_entropy(Trial& trial, int vocabulary, double size) {
+void check_cross_entropy(Trial& trial, int vocabulary, double size, float cap = 0) {
   trial.begin(fmt::format("cross entropy over {}", vocabulary));
   const std::vector<int32_t> labels{0, ignored_label, vocabulary - 1, trial.random_below(vocabulary)};
   const Matrix logits = trial.random(std::ssize(labels), round_up(vocabulary, 64), size);
+  const Matrix capped{logits.rows, logits.columns, [&](int64_t row, int64_t token) {
+                        return cap > 0 ? cap * std::tanh(logits(row, token) / cap) : logits(row, token);
+                      }};
   const float scale = 0.125F;
   Matrix losses(1, logits.rows);
   Matrix gradient(logits.rows, logits.columns);
   for (int64_t row = 0; row < logits.rows; ++row) {
     if (labels[row] == ignored_label) continue;
     double sum = 0;
-    for (int64_t token = 0; token < vocabulary; ++token) sum += std::exp(logits(row, token));
+    for (int64_t token = 0; token < vocabulary; ++token) sum += std::exp(capped(row, token));
     for (int64_t token = 0; token < vocabulary; ++token)
-      gradient(row, token) = scale * std::exp(logits(row, token)) / sum;
+      gradient(row, token) = scale * std::exp(capped(row, token)) / sum;
     gradient(row, labels[row]) -= scale;
-    losses(0, row) = std::log(sum) - logits(row, labels[row]);
+    losses(0, row) = std::log(sum) - capped(row, labels[row]);
+    for (int64_t token = 0; cap > 0 && token < vocabulary; ++token)
+      gradient(row, token) *= 1 - std::pow(capped(row, token) / cap, 2);
   }
-  const CrossEntropy loss{trial.put(logits), trial.put(labels), trial.blank(1, logits.rows, DType::f32), vocabulary,
-                          scale};
+  const CrossEntropy loss{
+      trial.put(logits), trial.put(labels), trial.blank(1, logits.rows, DType::f32), vocabulary, scale, cap};
   trial.backend.cross_entropy(loss);
   trial.compare("losses", loss.losses, losses);
   trial.compare("gradient", loss.logits, gradient, 2);
@@ -92,6 +97,7 @@ void check_loss_and_optimizer(Trial& trial, Depth depth) {
   if (depth == Depth::quick) return;
   check_picking(trial, 4104);
   check_cross_entropy(trial, 3, 1);
+  check_cross_entropy(trial, 500, 4, 3);
   check_cross_entropy(trial, 32001, 100);
   check_accumulate(trial, 1);
   check_accumulate(trial, 600'001);

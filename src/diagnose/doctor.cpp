@@ -19,7 +19,7 @@ constexpr std::array level_names{"ok", "warning", "FAILED"};
 void check_speed(const World& world, const Device& device, Checks& checks) {
   Ceilings own;
   const bool measured = checks.run("speed", [&] {
-    own = measure_ceilings(*device.backend);
+    own = measure_ceilings(*device.backend, device.precision);
     checks.note(fmt::format("products {:.3g} TFLOP/s, memory {:.3g} GB/s", own.flops_per_second / 1e12,
                             own.bytes_per_second / 1e9));
   });

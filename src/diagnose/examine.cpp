@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "gpu_choice.hpp"
+#include "capacities.hpp"
 #include "host_checks.hpp"
 #include "links.hpp"
 #include "pptrain/comm/cores.hpp"
@@ -13,14 +13,6 @@
 
 namespace pptrain {
 namespace {
-
-// The part of a GPU's reserve that the context, cuBLASLt's workspace and the links hold when free memory is measured.
-constexpr int64_t reserve_in_use = 512 * mebibyte;
-
-constexpr int64_t display_headroom = 768 * mebibyte;  // for the windows that its user opens during the run
-
-/// The drivers and libraries of each rank grow as they are used.
-int64_t plannable_host_bytes(int64_t ranks) { return available_host_bytes() - ranks * 512 * mebibyte; }
 
 std::unique_ptr<Backend> open_gpu(const GpuChoice& choice, Checks& checks) {
   auto backend = make_cuda_backend(choice.gpu);
@@ -35,15 +27,8 @@ std::unique_ptr<Backend> open_gpu(const GpuChoice& choice, Checks& checks) {
   return backend;
 }
 
-void check_precision(const Config& config, const Backend& backend) {
-  const DType native = traits_of(backend.kind()).precision;
-  if (config.model.precision.value_or(native) == native) return;
-  refuse(R"(model.precision is "{}", but the {} computes in {}. Set it to "auto")", name_of(*config.model.precision),
-         backend.kind() == DeviceKind::cpu ? "CPU" : "GPU", name_of(native));
-}
-
-void check_kernels(Backend& backend, Depth depth, Checks& checks) {
-  const std::vector<Comparison> results = check_conformance(backend, depth);
+void check_kernels(Backend& backend, DType precision, Depth depth, Checks& checks) {
+  const std::vector<Comparison> results = check_conformance(backend, precision, depth);
   for (const Comparison& result : results) {
     if (result.passed()) continue;
     checks.reject(
@@ -53,25 +38,6 @@ void check_kernels(Backend& backend, Depth depth, Checks& checks) {
   }
   checks.note(fmt::format("{} of {} results match the reference", std::ranges::count_if(results, &Comparison::passed),
                           results.size()));
-}
-
-int64_t capacity_of(const Gpu& gpu, int64_t free_bytes) {
-  return std::min(gpu.total_bytes, free_bytes + reserve_in_use) - (gpu.drives_display ? display_headroom : 0);
-}
-
-Machines gather_machines(const World& world, const Backend& backend, const std::optional<GpuChoice>& choice) {
-  world.barrier();  // so that each rank sees what the others have taken
-  const int64_t capacity =
-      choice ? capacity_of(choice->gpu, backend.free_bytes() / choice->sharing_ranks) : backend.free_bytes();
-  const auto capacities = world.all_gather(std::to_string(capacity));
-  const auto names = world.all_gather(choice ? choice->gpu.name : "");
-  const auto host_bytes = world.all_gather(std::to_string(plannable_host_bytes(std::ssize(world.neighbours()))));
-  Machines machines{backend.kind(), {}, {}};
-  for (int rank = 0; rank < world.size(); ++rank) {
-    machines.ranks.push_back({std::stoll(capacities[rank]), speed_of_card(names[rank]), world.hosts()[rank]});
-    if (choice) machines.host_bytes.emplace(world.hosts()[rank], std::stoll(host_bytes[rank]));
-  }
-  return machines;
 }
 
 }  // namespace
@@ -91,16 +57,18 @@ std::optional<Device> examine_machine(World& world, const Config& config, Depth 
   const auto open = [&] {
     device.backend = choice ? open_gpu(*choice, checks) : make_cpu_backend(static_cast<int>(world.neighbours().size()));
     checks.note(device.backend->description());
-    check_precision(config, *device.backend);
   };
   if (!checks.run("device", [&] { candidates = candidate_gpus(config.hardware); }) ||
       !checks.run("device", [&] { choice = choose_gpu(world, candidates, config.hardware, checks); }) ||
       !checks.run("device", open)) {
     return std::nullopt;
   }
-  checks.run("kernels", [&] { check_kernels(*device.backend, depth, checks); });
-  if (!checks.run("links", [&] { open_links(world, config.hardware, depth, device, checks); })) return std::nullopt;
   device.machines = gather_machines(world, *device.backend, choice);
+  if (!checks.run("device", [&] { device.precision = device.machines.precision(config.model.precision); }))
+    return std::nullopt;
+  checks.run("kernels", [&] { check_kernels(*device.backend, device.precision, depth, checks); });
+  if (!checks.run("links", [&] { open_links(world, config.hardware, depth, device, checks); })) return std::nullopt;
+  device.machines = gather_machines(world, *device.backend, choice);  // the links have taken memory
   return device;
 }
 
@@ -118,27 +86,6 @@ Plan settle_plan(World& world, PlanRequest request, Device& device) {
   }
   if (world.is_root()) log_line(plan.summary());
   return plan;
-}
-
-Machines local_machines(const HardwareSettings& settings) {
-  std::vector<Gpu> gpus;
-  try {
-    gpus = candidate_gpus(settings);
-  } catch (const Refusal&) {
-    refuse("this machine has no GPU to plan for (hardware.device). Describe the cards, as in --gpus 2x24GiB");
-  }
-  if (gpus.empty()) {
-    const int64_t ranks = std::max(settings.stages.value_or(1), std::ssize(settings.memory_limits));
-    return {DeviceKind::cpu,
-            std::vector<RankDevice>(std::min<int64_t>(ranks, 1024), {available_host_bytes() / ranks, {}, {}}),
-            {}};
-  }
-  Machines machines{DeviceKind::cuda, {}, {{host_name(), plannable_host_bytes(std::ssize(gpus))}}};
-  for (const Gpu& gpu : gpus) {
-    machines.ranks.push_back(
-        {capacity_of(gpu, make_cuda_backend(gpu)->free_bytes()), speed_of_card(gpu.name), host_name()});
-  }
-  return machines;
 }
 
 Device open_device(World& world, const Config& config) {

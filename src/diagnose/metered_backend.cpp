@@ -6,6 +6,14 @@ namespace pptrain {
 namespace {
 
 int64_t passes_over(Write write) { return write == Write::add ? 2 : 1; }
+int64_t bytes_of(const Operand& operand) { return operand.values.bytes() + operand.codes.bytes(); }
+int64_t bytes_of(const Pending& pending) { return (pending.sums.empty() ? pending.values : pending.sums).bytes(); }
+
+double flops_of(const Pending& pending) {
+  int64_t count = 0;
+  for (const LowRankTerm& term : pending.terms) count += term.low.count() * term.factor.rows;
+  return 2 * static_cast<double>(count);
+}
 
 }  // namespace
 
@@ -17,7 +25,7 @@ void MeteredBackend::meter(std::string_view name, int64_t bytes, double flops, c
 }
 
 double MeteredBackend::attention_product_flops(const Attention& attention) const {
-  return 2 * mean_keys_ * static_cast<double>(attention.output.values.count());
+  return 2 * mean_keys_ * static_cast<double>(attention.output.count());
 }
 
 void MeteredBackend::zero(const Tensor& tensor) {
@@ -31,56 +39,67 @@ void MeteredBackend::expand(const FrozenMatrix& matrix, const Tensor& weights) {
 
 void MeteredBackend::multiply(const Factor& left, const Factor& right, float scale, const Tensor& result, Write write) {
   const bool thin = left.transposed || std::min(result.columns, left.columns()) <= widest_adapter_;
-  meter(thin ? "adapter products" : "frozen products",
+  const char* frozen = result.type == DType::i32 ? "frozen products in int8" : "frozen products";
+  meter(thin ? "adapter products" : frozen,
         left.matrix.bytes() + right.matrix.bytes() + passes_over(write) * result.bytes(),
         2 * static_cast<double>(result.count() * left.columns()),
         [&] { inner_.multiply(left, right, scale, result, write); });
 }
 
+void MeteredBackend::expand_rotated(const FrozenMatrix& matrix, Direction direction, const Tensor& codes) {
+  meter("rotate weights", matrix.values.bytes() + matrix.scales.bytes() + codes.bytes(),
+        [&] { inner_.expand_rotated(matrix, direction, codes); });
+}
+
+void MeteredBackend::encode(const Operand& operand) {
+  if (!operand.codes.empty()) meter("encode", bytes_of(operand), [&] { inner_.encode(operand); });
+}
+
+void MeteredBackend::resolve(const Pending& pending) {
+  if (!pending.is_final())
+    meter("resolve", bytes_of(pending) + pending.values.bytes(), flops_of(pending), [&] { inner_.resolve(pending); });
+}
+
 void MeteredBackend::add(const Tensor& residual, const Pending& branch, const Tensor& sum) {
-  meter("add", 3 * sum.bytes(), [&] { inner_.add(residual, branch, sum); });
+  meter("add", bytes_of(branch) + 2 * sum.bytes(), flops_of(branch), [&] { inner_.add(residual, branch, sum); });
 }
 
-void MeteredBackend::normalize(const Tensor& input, const RmsNorm& norm, const Operand& output) {
-  meter("norm", 2 * input.bytes(), [&] { inner_.normalize(input, norm, output); });
+void MeteredBackend::normalize(const Tensor& input, const Norm& norm, const Operand& output) {
+  meter("norm", input.bytes() + bytes_of(output), [&] { inner_.normalize(input, norm, output); });
 }
 
-void MeteredBackend::add_normalize(const Tensor& residual, const Pending& branch, const Tensor& sum,
-                                   const RmsNorm& norm, const Operand& output) {
-  meter("add and norm", 4 * sum.bytes(), [&] { inner_.add_normalize(residual, branch, sum, norm, output); });
-}
-
-void MeteredBackend::normalize_backward(const Tensor& input, const RmsNorm& norm, const Pending& output_gradient,
-                                        const Operand& input_gradient) {
-  meter("norm backward", 4 * input.bytes(),
-        [&] { inner_.normalize_backward(input, norm, output_gradient, input_gradient); });
+void MeteredBackend::normalize_backward(const Tensor& input, const Norm& norm, const Tensor& output_gradient,
+                                        const Operand& input_gradient, Write write) {
+  meter("norm backward", (1 + passes_over(write)) * input.bytes() + bytes_of(input_gradient),
+        [&] { inner_.normalize_backward(input, norm, output_gradient, input_gradient, write); });
 }
 
 void MeteredBackend::rotate(const Pending& qkv, const Rotation& rotation, Direction direction) {
-  const Tensor rotated = qkv.sum.column_range(0, rotation.heads.query_width() + rotation.heads.key_width());
-  meter("RoPE", 2 * rotated.bytes(), [&] { inner_.rotate(qkv, rotation, direction); });
+  meter("RoPE", bytes_of(qkv) + qkv.values.bytes(), flops_of(qkv), [&] { inner_.rotate(qkv, rotation, direction); });
 }
 
 void MeteredBackend::attend(const Attention& attention) {
-  meter("attention", attention.qkv.bytes() + attention.output.values.bytes(), 2 * attention_product_flops(attention),
+  meter("attention", attention.qkv.bytes() + attention.output.bytes(), 2 * attention_product_flops(attention),
         [&] { inner_.attend(attention); });
 }
 
 void MeteredBackend::attend_backward(const Attention& attention, const AttentionGradients& gradients) {
-  meter("attention backward", 2 * (attention.qkv.bytes() + attention.output.values.bytes()),
+  meter("attention backward", 2 * (attention.qkv.bytes() + attention.output.bytes()),
         5 * attention_product_flops(attention), [&] { inner_.attend_backward(attention, gradients); });
 }
 
-void MeteredBackend::gate(const Pending& gate_up, const Operand& output) {
-  meter("gate", 3 * output.values.bytes(), [&] { inner_.gate(gate_up, output); });
+void MeteredBackend::gate(const Pending& gate_up, Activation activation, bool keep, const Operand& output) {
+  meter("gate", bytes_of(gate_up) + bytes_of(output) + (keep ? gate_up.values.bytes() : 0), flops_of(gate_up),
+        [&] { inner_.gate(gate_up, activation, keep, output); });
 }
 
-void MeteredBackend::gate_backward(const Pending& output_gradient, const Operand& gate_up) {
-  meter("gate backward", 5 * output_gradient.sum.bytes(), [&] { inner_.gate_backward(output_gradient, gate_up); });
+void MeteredBackend::gate_backward(const Pending& output_gradient, Activation activation, const Operand& gate_up) {
+  meter("gate backward", bytes_of(output_gradient) + gate_up.values.bytes() + bytes_of(gate_up),
+        flops_of(output_gradient), [&] { inner_.gate_backward(output_gradient, activation, gate_up); });
 }
 
-void MeteredBackend::drop(const Tensor& input, const Dropout& dropout, const Tensor& output, Write write) {
-  meter("dropout", (1 + passes_over(write)) * input.bytes(), [&] { inner_.drop(input, dropout, output, write); });
+void MeteredBackend::drop(const Tensor& input, const Dropout& dropout, const Tensor& output) {
+  meter("dropout", 2 * input.bytes(), [&] { inner_.drop(input, dropout, output); });
 }
 
 void MeteredBackend::gather_rows(const Tensor& all, const Tensor& indices, const Tensor& picked) {

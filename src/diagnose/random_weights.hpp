@@ -9,7 +9,7 @@ class RandomWeights final : public WeightSource {
  public:
   explicit RandomWeights(DType type);
 
-  bool has(const std::string& /*name*/) const override { return true; }
+  bool has(const std::string& name) const override { return name.ends_with(".weight"); }
   StoredMatrix matrix(const std::string& name, int64_t rows, int64_t columns) override;
 
  private:

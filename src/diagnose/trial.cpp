@@ -21,13 +21,15 @@ void encode(double value, DType type, std::byte* place) {
   const auto single = static_cast<float>(value);
   if (type == DType::f64) {
     std::memcpy(place, &value, sizeof value);
+  } else if (type == DType::i32) {
+    *reinterpret_cast<int32_t*>(place) = static_cast<int32_t>(value);
   } else {
     convert(&single, DType::f32, place, type, 1);
   }
 }
 
 double decode(const std::byte* place, DType type) {
-  if (type == DType::u8) return static_cast<uint8_t>(*place);
+  if (type == DType::u8 || type == DType::i8) return static_cast<uint8_t>(*place);
   if (type == DType::f64) return *reinterpret_cast<const double*>(place);
   float single = 0;
   convert(place, type, &single, DType::f32, 1);
@@ -35,7 +37,10 @@ double decode(const std::byte* place, DType type) {
 }
 
 /// For 32 bits and more, that of a sum of a few hundred terms.
-double rounding_error(DType type) { return type == DType::bf16 ? 0x1p-8 : 4e-6; }
+double rounding_error(DType type) {
+  if (type == DType::f16) return 0x1p-11 + 4e-6;
+  return type == DType::bf16 ? 0x1p-8 : 4e-6;
+}
 
 }  // namespace
 
@@ -102,6 +107,10 @@ void Trial::begin(std::string name) {
 }
 
 void Trial::compare(std::string_view what, const Tensor& got, const Matrix& wanted, double roundings) {
+  compare_within(what, got, wanted, roundings * rounding_error(got.type));
+}
+
+void Trial::compare_within(std::string_view what, const Tensor& got, const Matrix& wanted, double bound) {
   const Matrix values = get(got);
   double squares = 0;
   for (const double value : wanted.values) squares += value * value;
@@ -111,11 +120,11 @@ void Trial::compare(std::string_view what, const Tensor& got, const Matrix& want
     const double error = std::abs(values.values[i] - wanted.values[i]) / (std::abs(wanted.values[i]) + typical);
     worst = std::isnan(error) ? INFINITY : std::max(worst, error);
   }
-  comparisons.push_back({fmt::format("{}: {}", name_, what), worst, roundings * rounding_error(got.type)});
+  comparisons.push_back({fmt::format("{}: {}", name_, what), worst, bound});
 }
 
-std::vector<Comparison> check_conformance(Backend& backend, Depth depth, uint64_t seed) {
-  Trial trial(backend, seed);
+std::vector<Comparison> check_conformance(Backend& backend, DType precision, Depth depth, uint64_t seed) {
+  Trial trial(backend, precision, seed);
   for (const auto check : {check_products, check_row_operations, check_attention, check_loss_and_optimizer}) {
     check(trial, depth);
   }

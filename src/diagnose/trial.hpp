@@ -20,10 +20,12 @@ struct Matrix {
 /// Moves the conformance suite's matrices to the device and back, and keeps the score.
 class Trial {
  public:
-  Trial(Backend& device, uint64_t seed) : backend(device), precision(traits_of(device.kind()).precision), key_{seed} {}
+  Trial(Backend& device, DType type, uint64_t seed) : backend(device), precision(type), key_{seed} {}
 
   /// `wanted` tokens, or the next count that the device takes.
   int64_t tokens(int64_t wanted) const { return round_up(wanted, traits_of(backend.kind()).row_multiple); }
+  /// The same for operations that read a Pending.
+  int64_t patch_rows(int64_t wanted) const { return backend.kind() == DeviceKind::cpu ? wanted : round_up(wanted, 16); }
   int32_t random_below(int64_t limit) { return static_cast<int32_t>(next_key().bits % limit); }
   /// Within `size` of 0, and exact in `type`.
   Matrix random(int64_t rows, int64_t columns, double size, DType type);
@@ -41,6 +43,8 @@ class Trial {
   void begin(std::string name);
   /// Allows `roundings` times the rounding error of the tensor's type.
   void compare(std::string_view what, const Tensor& got, const Matrix& wanted, double roundings = 1);
+  /// Each value's error counts against its own size plus the typical one.
+  void compare_within(std::string_view what, const Tensor& got, const Matrix& wanted, double bound);
   void compare_exactly(std::string_view what, const Tensor& got, const Matrix& wanted) {
     compare(what, got, wanted, 0);
   }
@@ -58,6 +62,9 @@ class Trial {
   std::string name_;
   std::vector<DeviceMemory> memory_;
 };
+
+/// A Pending with integer sums, a bias and adapters' terms, and the result that it stands for.
+std::pair<Pending, Matrix> random_pending(Trial& trial, int64_t rows, int64_t columns, double size = 1);
 
 void check_products(Trial& trial, Depth depth);
 void check_row_operations(Trial& trial, Depth depth);

@@ -1,5 +1,7 @@
 #include "pptrain/formats/adapter.hpp"
 
+#include <fmt/ranges.h>
+
 #include <set>
 
 #include "pptrain/formats/json.hpp"
@@ -30,6 +32,11 @@ AdapterSpec to_adapter_spec(const Json& config) {
 }
 
 std::string config_text(const std::string& base, const ModelSpec& model, const AdapterSpec& adapter) {
+  // Plain names would match the layers of the vision tower too.
+  const Json targets =
+      model.multimodal
+          ? Json(fmt::format(R"(.*language_model\..*\.({}))", fmt::join(target_names(model, adapter), "|")))
+          : Json(target_names(model, adapter));
   const bool whole_alpha = adapter.alpha == std::floor(adapter.alpha);  // some readers want an integer
   const Json config{{"peft_type", "LORA"},
                     {"task_type", "CAUSAL_LM"},
@@ -37,7 +44,7 @@ std::string config_text(const std::string& base, const ModelSpec& model, const A
                     {"r", adapter.rank},
                     {"lora_alpha", whole_alpha ? Json(std::llround(adapter.alpha)) : Json(adapter.alpha)},
                     {"lora_dropout", adapter.dropout},
-                    {"target_modules", target_names(model, adapter)},
+                    {"target_modules", targets},
                     {"bias", "none"},
                     {"fan_in_fan_out", false},
                     {"inference_mode", true}};
@@ -64,8 +71,10 @@ std::vector<std::string_view> target_names(const ModelSpec& model, const Adapter
   return names;
 }
 
-std::string adapter_tensor_name(const Projection& projection, int layer, LoraFactor factor) {
-  return fmt::format("base_model.model.{}.lora_{}.weight", projection.path(layer), factor == LoraFactor::a ? 'A' : 'B');
+std::string adapter_tensor_name(const ModelSpec& model, const Projection& projection, int layer, LoraFactor factor) {
+  const std::string path =
+      projection.path(layer).insert(std::strlen("model."), model.multimodal ? "language_model." : "");
+  return fmt::format("base_model.model.{}.lora_{}.weight", path, factor == LoraFactor::a ? 'A' : 'B');
 }
 
 std::vector<AdapterTensor> adapter_tensors(const ModelSpec& model, const AdapterSpec& adapter) {
@@ -75,7 +84,7 @@ std::vector<AdapterTensor> adapter_tensors(const ModelSpec& model, const Adapter
     for (size_t i = 0; i < projections.size(); ++i) {
       if (!adapter.targets[i]) continue;
       const auto add = [&](LoraFactor factor, int64_t rows, int64_t columns) {
-        tensors.push_back({{adapter_tensor_name(projections[i], layer, factor), rows, columns}, layer, factor});
+        tensors.push_back({{adapter_tensor_name(model, projections[i], layer, factor), rows, columns}, layer, factor});
       };
       add(LoraFactor::a, adapter.rank, projections[i].inputs);
       add(LoraFactor::b, projections[i].outputs, adapter.rank);
@@ -91,7 +100,7 @@ AdapterReader::AdapterReader(const fs::path& folder, const ModelSpec& model)
   std::set<std::string> unused(names.begin(), names.end());
   const std::vector<Projection> projections = model.projections();
   for (size_t i = 0; i < projections.size(); ++i) {
-    spec_.targets[i] = unused.contains(adapter_tensor_name(projections[i], 0, LoraFactor::a));
+    spec_.targets[i] = unused.contains(adapter_tensor_name(model, projections[i], 0, LoraFactor::a));
   }
   for (const AdapterTensor& tensor : adapter_tensors(model, spec_)) {
     stored(tensor);

@@ -10,7 +10,9 @@
 namespace pptrain {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RateCurve, steps, warmup_steps, lengthened_at, share_there)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Progress, step, examples, evaluated_step, best_step, best_loss, curve)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LossScale, factor, steady_steps)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Progress, step, examples, evaluated_step, best_step, best_loss, curve,
+                                                loss_scale)
 
 namespace {
 
@@ -32,7 +34,9 @@ CheckpointWriter::CheckpointWriter(const fs::path& path, const RunRecord& record
       descriptor_(partial_.get(), File::Mode::append) {
   file_->set_attribute("format_version", format_version);
   file_->set_attribute("step", record.progress.step);
-  file_->write("progress", Json(record.progress).dump());
+  Json progress = record.progress;
+  if (!record.in_8_bits.empty()) progress["in_8_bits"] = record.in_8_bits;
+  file_->write("progress", progress.dump());
   file_->write("identity", Json(record.identity).dump());
   file_->write("metrics", record.metrics);
 }
@@ -64,8 +68,9 @@ CheckpointReader::CheckpointReader(const fs::path& path)
     refuse("{} has format version {}, and this pptrain reads up to {}. Update pptrain", path.string(), version,
            format_version);
   }
-  record_ = {Json::parse(file_->read_text("progress")), Json::parse(file_->read_text("identity")),
-             file_->read_text("metrics")};
+  const Json progress = parse_json(file_->read_text("progress"));
+  record_ = {progress, parse_json(file_->read_text("identity")), file_->read_text("metrics"),
+             field_or(progress, "in_8_bits", std::vector<uint8_t>())};
 }
 
 CheckpointReader::~CheckpointReader() = default;

@@ -68,15 +68,24 @@ std::vector<std::string> SafetensorsReader::names() const {
   return names;
 }
 
+StoredMatrix SafetensorsReader::bytes(const std::string& name, std::string_view promised_by) const {
+  const auto found = entries_.find(name);
+  if (found == entries_.end()) {
+    refuse("{} has no tensor {}. Check that it belongs to the {} beside it", file_.path().string(), name, promised_by);
+  }
+  const Entry& entry = found->second;
+  const auto read = [this, &entry](int64_t offset, std::span<std::byte> part) {
+    file_.read(entry.begin + offset, part);
+  };
+  return {read, DType::u8, 1, entry.end - entry.begin};
+}
+
 StoredMatrix SafetensorsReader::matrix(const std::string& name, int64_t rows, int64_t columns,
                                        std::string_view shape_source) const {
   static const std::map<std::string, DType> types{{"F32", DType::f32}, {"BF16", DType::bf16}, {"F16", DType::f16}};
   const std::string path = file_.path().string();
-  const auto found = entries_.find(name);
-  if (found == entries_.end()) {
-    refuse("{} has no tensor {}. Check that it belongs to the {} beside it", path, name, shape_source);
-  }
-  const Entry& entry = found->second;
+  const StoredMatrix stored = bytes(name, shape_source);
+  const Entry& entry = entries_.at(name);
   if (!types.contains(entry.type)) {
     refuse("{}: {} has the type {}. Use weights in bf16, fp16 or fp32", path, name, entry.type);
   }
@@ -84,10 +93,7 @@ StoredMatrix SafetensorsReader::matrix(const std::string& name, int64_t rows, in
     refuse("{}: {} has the shape [{}], but {} asks for [{}, {}]. Check that they belong to the same model", path, name,
            fmt::join(entry.shape, ", "), shape_source, rows, columns);
   }
-  const auto read = [this, &entry](int64_t offset, std::span<std::byte> bytes) {
-    file_.read(entry.begin + offset, bytes);
-  };
-  StoredMatrix matrix{read, types.at(entry.type), rows, columns};
+  StoredMatrix matrix{stored.read, types.at(entry.type), rows, columns};
   if (entry.end - entry.begin != rows * matrix.row_bytes()) refuse_damaged(path, name + " has the wrong size");
   return matrix;
 }

@@ -14,7 +14,8 @@ constexpr std::array movable{&TrainedState::master, &TrainedState::mean, &Traine
 
 }  // namespace
 
-AdapterStore::AdapterStore(const Placement& place, int layers, bool state_on_host) : rank_(place.model.stored_rank()) {
+AdapterStore::AdapterStore(const Placement& place, int layers, bool state_on_host)
+    : spec_(&place.model.spec), rank_(place.model.stored_rank()) {
   // Rounded to the arena's alignment, so that every layer costs the same.
   const int64_t per_layer = round_up(place.model.trained_per_layer(), 128);
   const auto flat = [&](Arena& arena, DType type) { return arena.take(Purpose::adapter, type, 1, layers * per_layer); };
@@ -55,21 +56,22 @@ void AdapterStore::update(Backend& backend, const AdamWStep& step, const Shuttle
   for (const auto& shuttle : shuttles) shuttle->acquire();
 }
 
-AdapterStore::Place AdapterStore::take(std::string name, int64_t rows, int64_t columns) {
-  return places_[std::move(name)] = {std::exchange(taken_, taken_ + rows * columns), rows, columns};
+AdapterStore::Place AdapterStore::take(int64_t rows, int64_t columns) {
+  return {std::exchange(taken_, taken_ + rows * columns), rows, columns, std::nullopt};
 }
 
 Parameter AdapterStore::take_stacked_a(std::span<const Projection> projections, int layer) {
-  Place stacked{taken_, 0, 0};
-  for (const Projection& projection : projections) {
-    stacked.rows += take(adapter_tensor_name(projection, layer, LoraFactor::a), rank_, projection.inputs).rows;
-    stacked.columns = projection.inputs;
+  Place stacked = take(projections.empty() ? 0 : projections[0].inputs, std::ssize(projections) * rank_);
+  for (int64_t i = 0; i < std::ssize(projections); ++i) {
+    stacked.first_column = i * rank_;
+    places_[adapter_tensor_name(*spec_, projections[i], layer, LoraFactor::a)] = stacked;
   }
   return parameter_at(stacked);
 }
 
 Parameter AdapterStore::take_b(const Projection& projection, int layer) {
-  return parameter_at(take(adapter_tensor_name(projection, layer, LoraFactor::b), projection.outputs, rank_));
+  return parameter_at(places_[adapter_tensor_name(*spec_, projection, layer, LoraFactor::b)] =
+                          take(projection.outputs, rank_));
 }
 
 void AdapterStore::clear(Backend& backend) const {
@@ -82,34 +84,37 @@ void AdapterStore::clear(Backend& backend) const {
   }
 }
 
+std::vector<float> AdapterStore::fetch(Backend& backend, const Tensor& stored) const {
+  std::vector<float> values(stored.count());
+  if (pieces_.empty()) {
+    backend.download(stored, values.data());
+  } else {
+    backend.finish();
+    std::copy_n(stored.row<float>(), values.size(), values.begin());
+  }
+  return values;
+}
+
 void AdapterStore::write(Backend& backend, StateMember member, const MatrixShape& tensor,
                          std::span<const float> values) const {
   const Place& place = places_.at(tensor.name);
-  std::vector<float> padded(place.rows * place.columns);
+  const Tensor stored = place.in(state_.*member);
+  std::vector<float> all = fetch(backend, stored);
   for (int64_t row = 0; row < tensor.rows; ++row) {
-    std::ranges::copy(values.subspan(row * tensor.columns, tensor.columns), &padded[row * place.columns]);
+    for (int64_t column = 0; column < tensor.columns; ++column)
+      all[place.index_of(row, column)] = values[row * tensor.columns + column];
   }
-  if (pieces_.empty()) {
-    backend.upload(padded.data(), place.in(state_.*member));
-  } else {
-    backend.finish();
-    std::ranges::copy(padded, place.in(state_.*member).row<float>());
-  }
-  if (member == &TrainedState::master) upload_as(backend, padded.data(), DType::f32, place.in(state_.working));
+  pieces_.empty() ? backend.upload(all.data(), stored) : void(std::ranges::copy(all, stored.row<float>()));
+  if (member == &TrainedState::master) upload_as(backend, all.data(), DType::f32, place.in(state_.working));
 }
 
 std::vector<float> AdapterStore::read(Backend& backend, StateMember member, const MatrixShape& tensor) const {
   const Place& place = places_.at(tensor.name);
-  std::vector<float> padded(place.rows * place.columns);
-  if (pieces_.empty()) {
-    backend.download(place.in(state_.*member), padded.data());
-  } else {
-    backend.finish();
-    std::copy_n(place.in(state_.*member).row<float>(), padded.size(), padded.begin());
-  }
+  const std::vector<float> all = fetch(backend, place.in(state_.*member));
   std::vector<float> values(tensor.rows * tensor.columns);
   for (int64_t row = 0; row < tensor.rows; ++row) {
-    std::copy_n(&padded[row * place.columns], tensor.columns, &values[row * tensor.columns]);
+    for (int64_t column = 0; column < tensor.columns; ++column)
+      values[row * tensor.columns + column] = all[place.index_of(row, column)];
   }
   return values;
 }

@@ -1,152 +1,218 @@
 #include "pptrain/model/decoder_layer.hpp"
 
+#include <utility>
+
 namespace pptrain {
 namespace {
 
-Operand take_input(const Placement& place, Purpose purpose, Product product) {
-  return {place.arena.take(purpose, place.precision, place.tokens_in(product), place.model.inputs(product))};
+Norm take_head_norm(const Placement& place) {
+  const ModelSpec& spec = place.model.spec;
+  const int normalized = spec.head_norm == HeadNorm::none ? 0 : spec.heads.query_heads + spec.heads.key_heads;
+  return {place.arena.take(Purpose::weights, DType::f32, normalized, spec.heads.size), spec.norm_epsilon,
+          spec.centered_norms, normalized + spec.heads.key_heads};
 }
 
-Pending backward_in_place(const Linear& linear, const Pass& pass, const LinearInput& input, const Operand& incoming) {
-  return linear.backward(pass, input, incoming, input.operand.values);
+/// sum = residual + post_norm(linear(input)). `kept` gets what the norm's backward pass needs.
+void add_branch(const Pass& pass, const Linear& linear, const LinearInput& input, const Norm& post_norm,
+                const Tensor& kept, const Tensor& residual, const Tensor& sum) {
+  const Tensor branch = pass.view(pass.scratch.branch, sum.columns);
+  if (kept.empty()) return pass.backend.add(residual, linear.forward(pass, input, branch), sum);
+  pass.backend.resolve(linear.forward(pass, input, kept));
+  pass.backend.normalize(kept, post_norm, {branch});
+  pass.backend.add(residual, {branch}, sum);
+}
+
+/// The gradient of that linear layer's result. Without a norm it is the sum's, which must be encoded already.
+Tensor branch_gradient(const Pass& pass, const Linear& linear, const Norm& post_norm, const Tensor& kept,
+                       const Tensor& sum_gradient) {
+  if (kept.empty()) return sum_gradient;
+  pass.backend.normalize_backward(kept, post_norm, sum_gradient, linear.operand(pass, Direction::backward, kept),
+                                  Write::replace);
+  return kept;
+}
+
+/// Through a linear layer and the norm before it, into the residual's gradient.
+void backward_to_residual(const Pass& pass, const Linear& linear, const LinearInput& input, const Tensor& incoming,
+                          const Norm& norm, const Tensor& residual, const Operand& gradient) {
+  pass.backend.resolve(linear.backward(pass, input, incoming, input.values));
+  pass.backend.normalize_backward(residual, norm, input.values, gradient, Write::add);
 }
 
 }  // namespace
 
-CheapActivations::CheapActivations(const Placement& place, Purpose purpose)
-    : attention_input(take_input(place, purpose, Product::qkv)),
-      mlp_input(take_input(place, purpose, Product::gate_up)),
-      gated(take_input(place, purpose, Product::down)) {}
-
-Activations::Activations(const Placement& place, Purpose purpose, const CheapActivations& cheap)
-    : attention_input(with_low_rank(place, purpose, Product::qkv, cheap.attention_input)),
-      qkv(place.per_token(purpose, place.model.outputs(Product::qkv))),
-      log_sums(place.arena.take(purpose, DType::f32, place.model.spec.heads.query_heads, place.tokens)),
-      attended(with_low_rank(place, purpose, Product::output, take_input(place, purpose, Product::output))),
-      middle(place.per_token(purpose, place.model.spec.hidden)),
-      mlp_input(with_low_rank(place, purpose, Product::gate_up, cheap.mlp_input)),
-      gate_up(place.arena.take(purpose, place.precision, place.mlp_tokens, place.model.outputs(Product::gate_up))),
-      gated(with_low_rank(place, purpose, Product::down, cheap.gated)) {}
-
-Activations Activations::top(int64_t rows) const {
-  Activations part = *this;
-  for (Tensor* tensor : {&part.qkv, &part.middle}) *tensor = tensor->top(rows);
-  for (LinearInput* input : {&part.attention_input, &part.attended}) *input = input->top(rows);
-  part.log_sums = log_sums.reshaped(log_sums.rows, rows);
-  return part;
-}
-
 /// As many tokens as the MLP's buffers hold. Tokens do not meet there, so a long sequence can pass in slices.
 struct DecoderLayer::MlpSlice {
-  int64_t first;
   Pass pass;
-  Tensor middle;
+  Tensor source;  ///< of its norm
   LinearInput input;
   Tensor gate_up;
   LinearInput gated;
+  Tensor branch;
 
-  Tensor of(const Tensor& all) const { return all.row_range(first, pass.rows()); }
+  Tensor of(const Tensor& all) const { return all.row_range(pass.first_row, pass.rows()); }
 };
 
-std::vector<DecoderLayer::MlpSlice> DecoderLayer::mlp_slices(const Pass& pass, const Activations& saved) {
+std::vector<DecoderLayer::MlpSlice> DecoderLayer::mlp_slices(const Pass& pass, const Tensor& input,
+                                                             const Activations& saved) const {
   std::vector<MlpSlice> slices;
   for (int64_t first = 0; first < pass.rows(); first += saved.gate_up.rows) {
     const int64_t count = std::min(saved.gate_up.rows, pass.rows() - first);
-    const Pass part{pass.backend, pass.scratch, pass.positions.column_range(first, count),
-                    pass.token_keys.column_range(first, count), pass.training};
-    slices.push_back({first, part, saved.middle.row_range(first, count), saved.mlp_input.top(count),
-                      saved.gate_up.top(count), saved.gated.top(count)});
+    slices.push_back({pass.part(first, count), (spec_->parallel_block ? input : saved.middle).row_range(first, count),
+                      saved.mlp_input.top(count), saved.gate_up.top(count), saved.gated.top(count),
+                      saved.mlp_branch.top(count)});
   }
   return slices;
 }
 
-RmsNorm take_norm(const Placement& place) {
-  return {place.arena.take(Purpose::weights, DType::f32, 1, place.model.spec.hidden), place.model.spec.norm_epsilon};
+Norm take_norm(const Placement& place, bool present) {
+  const ModelSpec& spec = place.model.spec;
+  return {place.arena.take(Purpose::weights, DType::f32, present ? 1 : 0, spec.hidden), spec.norm_epsilon,
+          spec.centered_norms};
 }
 
 DecoderLayer::DecoderLayer(const Placement& place, AdapterStore& store, int index)
-    : index_(index),
-      heads_(place.model.spec.heads),
+    : spec_(&place.model.spec),
+      index_(index),
       attention_norm_(take_norm(place)),
       mlp_norm_(take_norm(place)),
+      attention_post_norm_(take_norm(place, spec_->post_norms)),
+      mlp_post_norm_(take_norm(place, spec_->post_norms)),
+      head_norm_(take_head_norm(place)),
       qkv_(place, store, Product::qkv, index),
       output_(place, store, Product::output, index),
       gate_up_(place, store, Product::gate_up, index),
       down_(place, store, Product::down, index) {}
 
 void DecoderLayer::load(const Loader& loader) const {
-  loader.load(tensor_names::attention_norm(index_), attention_norm_.weight);
-  loader.load(tensor_names::mlp_norm(index_), mlp_norm_.weight);
+  const auto load_norm = [&](LayerNorm which, const Tensor& weight) {
+    if (!weight.empty()) loader.load_norm(tensor_names::norm(*spec_, index_, which), *spec_, weight);
+  };
+  load_norm(LayerNorm::before_attention, attention_norm_.weight);
+  load_norm(LayerNorm::after_attention, attention_post_norm_.weight);
+  load_norm(LayerNorm::before_mlp, mlp_norm_.weight);
+  load_norm(LayerNorm::after_mlp, mlp_post_norm_.weight);
+  if (spec_->head_norm != HeadNorm::none) {
+    load_norm(LayerNorm::queries, head_norm_.weight.top(spec_->heads.query_heads));
+    load_norm(LayerNorm::keys, head_norm_.weight.row_range(spec_->heads.query_heads, spec_->heads.key_heads));
+  }
   for (const Linear* linear : {&qkv_, &output_, &gate_up_, &down_}) linear->load(loader);
 }
 
 Attention DecoderLayer::attention(const Pass& pass, const Activations& saved) const {
-  const float scale = 1.0F / std::sqrt(static_cast<float>(heads_.size));
-  return {heads_, scale, pass.positions, saved.qkv, saved.attended.operand, saved.log_sums};
+  return {spec_->heads,
+          static_cast<float>(spec_->attention_scale.value_or(1 / std::sqrt(spec_->heads.size))),
+          pass.positions,
+          saved.qkv,
+          saved.attended.values,
+          saved.log_sums,
+          spec_->has_window(index_) ? spec_->window : no_window,
+          spec_->attention_cap};
 }
 
-Pending DecoderLayer::attention_forward(const Pass& pass, const Tensor& input, const Activations& saved) const {
+Rotation DecoderLayer::rotation(const Pass& pass) const {
+  if (spec_->window_rope && spec_->has_window(index_))
+    return {spec_->heads, pass.positions, pass.scratch.window_rope_table};
+  return {spec_->heads, pass.rope_rows, pass.scratch.rope_table, spec_->rope.interleaved};
+}
+
+void DecoderLayer::attention_forward(const Pass& pass, const Tensor& input, const Activations& saved) const {
   Backend& backend = pass.backend;
-  backend.normalize(input, attention_norm_, saved.attention_input.operand);
-  backend.rotate(qkv_.forward(pass, saved.attention_input, saved.qkv), rotation(pass), Direction::forward);
-  backend.attend(attention(pass, saved));
-  return output_.forward(pass, saved.attended, pass.view(pass.scratch.branch, input.columns));
-}
-
-void DecoderLayer::attention_backward(const Pass& pass, const Tensor& input, const Activations& saved,
-                                      const Operand& gradient) const {
-  Backend& backend = pass.backend;
-  const Operand qkv_gradient{pass.view(pass.scratch.qkv_gradient, heads_.qkv_width())};
-  const Pending attended_gradient =
-      output_.backward(pass, saved.attended, gradient, pass.view(pass.scratch.branch, heads_.query_width()));
-  backend.attend_backward(attention(pass, saved), {attended_gradient, qkv_gradient.values,
-                                                   pass.scratch.attention.reshaped(heads_.query_heads, pass.rows())});
-  backend.rotate({qkv_gradient.values}, rotation(pass), Direction::backward);
-  if (index_ == 0) return qkv_.add_adapter_gradients(pass, saved.attention_input, qkv_gradient);
-  backend.normalize_backward(input, attention_norm_, backward_in_place(qkv_, pass, saved.attention_input, qkv_gradient),
-                             gradient);
-}
-
-void DecoderLayer::mlp_to_gate(const MlpSlice& slice, const Tensor& input, const Pending& attention_branch) const {
-  Backend& backend = slice.pass.backend;
-  backend.add_normalize(slice.of(input), {slice.of(attention_branch.sum)}, slice.middle, mlp_norm_,
-                        slice.input.operand);
-  backend.gate(gate_up_.forward(slice.pass, slice.input, slice.gate_up), slice.gated.operand);
-}
-
-void DecoderLayer::mlp_backward(const MlpSlice& slice, const Operand& gradient) const {
-  const Pass& pass = slice.pass;
-  const Operand gate_up_gradient{slice.gate_up};
-  pass.backend.gate_backward(backward_in_place(down_, pass, slice.gated, gradient), gate_up_gradient);
-  pass.backend.normalize_backward(slice.middle, mlp_norm_,
-                                  backward_in_place(gate_up_, pass, slice.input, gate_up_gradient), gradient);
-}
-
-void DecoderLayer::forward(const Pass& pass, const Tensor& input, const Activations& saved,
-                           const Tensor& output) const {
-  const Pending branch = attention_forward(pass, input, saved);
-  for (const MlpSlice& slice : mlp_slices(pass, saved)) {
-    mlp_to_gate(slice, input, branch);
-    pass.backend.add(slice.middle, down_.forward(slice.pass, slice.gated, slice.of(branch.sum)), slice.of(output));
+  backend.normalize(input, attention_norm_, qkv_.operand(pass, Direction::forward, saved.attention_input.values));
+  Pending qkv = qkv_.forward(pass, saved.attention_input, saved.raw_qkv.empty() ? saved.qkv : saved.raw_qkv);
+  if (!saved.raw_qkv.empty()) {
+    backend.resolve(std::exchange(qkv, {saved.qkv}));
+    backend.normalize(by_head(saved.raw_qkv), head_norm_, {by_head(saved.qkv)});
   }
+  backend.rotate(qkv, rotation(pass), Direction::forward);
+  backend.attend(attention(pass, saved));
+  backend.encode(output_.operand(pass, Direction::forward, saved.attended.values));
+  add_branch(pass, output_, saved.attended, attention_post_norm_, saved.attention_branch, input, saved.middle);
+}
+
+/// Leaves the gradient of the qkv product in scratch.
+void DecoderLayer::attention_backward(const Pass& pass, const Activations& saved, const Tensor& gradient) const {
+  Backend& backend = pass.backend;
+  const HeadShape& heads = spec_->heads;
+  const Tensor incoming = branch_gradient(pass, output_, attention_post_norm_, saved.attention_branch, gradient);
+  const AttentionGradients gradients{pass.view(pass.scratch.branch, heads.query_width()),
+                                     pass.view(pass.scratch.qkv_gradient, heads.qkv_width()),
+                                     pass.scratch.attention.reshaped(heads.query_heads, pass.rows())};
+  backend.resolve(output_.backward(pass, saved.attended, incoming, gradients.output));
+  backend.attend_backward(attention(pass, saved), gradients);
+  backend.rotate({gradients.qkv}, rotation(pass), Direction::backward);
+  if (saved.raw_qkv.empty()) return;
+  backend.normalize_backward(by_head(saved.raw_qkv), head_norm_, by_head(gradients.qkv), {by_head(gradients.qkv)},
+                             Write::replace);
+}
+
+void DecoderLayer::qkv_backward(const Pass& pass, const Tensor& input, const Activations& saved,
+                                const Operand& gradient) const {
+  const Tensor incoming = pass.view(pass.scratch.qkv_gradient, spec_->heads.qkv_width());
+  if (index_ == 0) return qkv_.add_adapter_gradients(pass, saved.attention_input, incoming);
+  pass.backend.encode(qkv_.operand(pass, Direction::backward, incoming));
+  backward_to_residual(pass, qkv_, saved.attention_input, incoming, attention_norm_, input, gradient);
+}
+
+void DecoderLayer::mlp_to_gate(const MlpSlice& slice, bool for_backward, const Operand& gated) const {
+  const Pass& pass = slice.pass;
+  pass.backend.normalize(slice.source, mlp_norm_, gate_up_.operand(pass, Direction::forward, slice.input.values));
+  pass.backend.gate(gate_up_.forward(pass, slice.input, slice.gate_up), spec_->activation, for_backward, gated);
+}
+
+void DecoderLayer::mlp_again(const MlpSlice& slice, Retention retention) const {
+  const Pass& pass = slice.pass;
+  if (retention == Retention::keep) return;
+  if (retention == Retention::cheap) {
+    pass.backend.normalize(slice.source, mlp_norm_, {slice.input.values});
+    pass.backend.gate({slice.gate_up}, spec_->activation, true, {slice.gated.values});
+  } else if (slice.branch.empty()) {
+    mlp_to_gate(slice, true, {slice.gated.values});
+    down_.reduce(pass, slice.gated);  // only a norm after it would need the last product's result
+  } else {
+    mlp_to_gate(slice, true, down_.operand(pass, Direction::forward, slice.gated.values));
+    pass.backend.resolve(down_.forward(pass, slice.gated, slice.branch));
+  }
+}
+
+void DecoderLayer::mlp_backward(const MlpSlice& slice, const Tensor& gradient) const {
+  const Pass& pass = slice.pass;
+  const Tensor incoming = branch_gradient(pass, down_, mlp_post_norm_, slice.branch, gradient);
+  pass.backend.gate_backward(down_.backward(pass, slice.gated, incoming, slice.gated.values), spec_->activation,
+                             gate_up_.operand(pass, Direction::backward, slice.gate_up));
+  const bool output_is_next = !spec_->parallel_block && !spec_->post_norms;
+  backward_to_residual(pass, gate_up_, slice.input, slice.gate_up, mlp_norm_, slice.source,
+                       output_is_next ? output_.operand(pass, Direction::backward, gradient) : Operand{gradient});
+}
+
+void DecoderLayer::forward(const Pass& pass, const Tensor& input, const Activations& saved, Retention retention,
+                           const Tensor& output) const {
+  attention_forward(pass, input, saved);
+  for (const MlpSlice& slice : mlp_slices(pass, input, saved)) {
+    mlp_to_gate(slice, pass.training && retention < Retention::recompute,
+                down_.operand(slice.pass, Direction::forward, slice.gated.values));
+    add_branch(slice.pass, down_, slice.gated, mlp_post_norm_, slice.branch, slice.of(saved.middle), slice.of(output));
+  }
+}
+
+Operand DecoderLayer::gradient_operand(const Pass& pass, const Tensor& gradient) const {
+  return spec_->post_norms ? Operand{gradient} : down_.operand(pass, Direction::backward, gradient);
 }
 
 void DecoderLayer::backward(const Pass& pass, const Tensor& input, const Activations& saved, Retention retention,
                             const Operand& gradient) const {
-  const bool recomputes = retention >= Retention::recompute;
-  const Pending branch = recomputes ? attention_forward(pass, input, saved) : Pending{};
-  for (const MlpSlice& slice : mlp_slices(pass, saved)) {
-    if (recomputes) {
-      mlp_to_gate(slice, input, branch);
-      down_.reduce(slice.pass, slice.gated);  // the last product's result is not needed
-    } else if (retention == Retention::cheap) {
-      pass.backend.normalize(input, attention_norm_, saved.attention_input.operand);
-      pass.backend.normalize(slice.middle, mlp_norm_, slice.input.operand);
-      pass.backend.gate({slice.gate_up}, slice.gated.operand);
-    }
-    mlp_backward(slice, {slice.of(gradient.values)});
+  if (retention >= Retention::recompute) attention_forward(pass, input, saved);
+  if (retention == Retention::cheap) pass.backend.normalize(input, attention_norm_, {saved.attention_input.values});
+  // A parallel block's two branches get the same gradient, so attention must read it before the MLP adds to it.
+  if (spec_->parallel_block) {
+    pass.backend.encode(output_.operand(pass, Direction::backward, gradient.values));
+    attention_backward(pass, saved, gradient.values);
   }
-  attention_backward(pass, input, saved, gradient);
+  for (const MlpSlice& slice : mlp_slices(pass, input, saved)) {
+    mlp_again(slice, retention);
+    mlp_backward(slice, slice.of(gradient.values));
+  }
+  if (!spec_->parallel_block) attention_backward(pass, saved, gradient.values);
+  qkv_backward(pass, input, saved, gradient);
 }
 
 }  // namespace pptrain

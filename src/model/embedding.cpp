@@ -8,15 +8,18 @@ const std::string& stored_name(const std::string& name, const WeightSource& sour
 }
 
 Embedding::Embedding(WeightSource& source, const ModelSpec& spec)
-    : stored_(source.matrix(stored_name(tensor_names::embedding, source, spec), spec.vocabulary, spec.hidden)),
+    : scale_(spec.embedding_scale),
+      stored_(source.matrix(stored_name(tensor_names::embedding, source, spec), spec.vocabulary, spec.hidden)),
       table_(stored_.read_rows(0, stored_.rows)) {}
 
 void Embedding::look_up(Backend& backend, std::span<const int32_t> tokens, const Tensor& output) {
   const int64_t row_bytes = output.columns * size_of(output.type);
   rows_.resize(output.bytes());
+  std::vector<float> values(output.columns);
   for (int64_t row = 0; row < std::ssize(tokens); ++row) {
-    convert(&table_[tokens[row] * stored_.row_bytes()], stored_.type, &rows_[row * row_bytes], output.type,
-            output.columns);
+    convert(&table_[tokens[row] * stored_.row_bytes()], stored_.type, values.data(), DType::f32, output.columns);
+    for (float& value : values) value *= scale_;
+    convert(values.data(), DType::f32, &rows_[row * row_bytes], output.type, output.columns);
   }
   backend.upload(rows_.data(), output);
 }

@@ -7,7 +7,11 @@
 
 namespace pptrain {
 
-Head::Head(const Placement& place) : vocabulary_(place.model.spec.vocabulary), norm_(take_norm(place)) {
+Head::Head(const Placement& place)
+    : vocabulary_(place.model.spec.vocabulary),
+      logit_scale_(place.model.spec.logit_scale),
+      logit_cap_(place.model.spec.logit_cap),
+      norm_(take_norm(place)) {
   Arena& arena = place.arena;
   const int64_t hidden = place.model.spec.hidden;
   // An odd size, such as 32001, would rule out the fast products.
@@ -15,14 +19,14 @@ Head::Head(const Placement& place) : vocabulary_(place.model.spec.vocabulary), n
   rows_ = arena.take(Purpose::scratch, DType::i32, 1, place.tokens);
   labels_ = arena.take(Purpose::scratch, DType::i32, 1, place.tokens);
   losses_ = arena.take(Purpose::scratch, DType::f32, 1, place.tokens);
-  for (Tensor* buffer : {&picked_, &normalized_, &picked_gradient_}) {
+  for (Tensor* buffer : {&picked_, &normalized_}) {
     *buffer = arena.take(Purpose::scratch, place.precision, std::min(chunk_tokens, place.tokens), hidden);
   }
   logits_ = arena.take(Purpose::scratch, place.precision, picked_.rows, weights_.rows);
 }
 
 void Head::load(const Loader& loader, const ModelSpec& spec) const {
-  loader.load(tensor_names::final_norm, norm_.weight);
+  loader.load_norm(tensor_names::final_norm, spec, norm_.weight);
   loader.load(stored_name(tensor_names::head, loader.source, spec), weights_.top(vocabulary_));
   loader.backend.zero(weights_.row_range(vocabulary_, weights_.rows - vocabulary_));
 }
@@ -42,15 +46,13 @@ void Head::run(Backend& backend, const Tensor& hidden, std::span<const int32_t> 
     const Tensor logits = logits_.top(count);
     backend.gather_rows(hidden, rows, picked);
     backend.normalize(picked, norm_, {normalized});
-    backend.multiply(normalized, transpose(weights_), 1, logits, Write::replace);
+    backend.multiply(normalized, transpose(weights_), logit_scale_, logits, Write::replace);
     backend.cross_entropy({logits, labels_.column_range(first, count), losses_.column_range(first, count), vocabulary_,
-                           gradient ? gradient->scale : 0});
+                           gradient ? gradient->scale : 0, logit_cap_});
     if (!gradient) continue;
-    const Tensor picked_gradient = picked_gradient_.top(count);
-    backend.multiply(logits, weights_, 1, normalized, Write::replace);
-    backend.zero(picked_gradient);
-    backend.normalize_backward(picked, norm_, {normalized}, {picked_gradient});
-    backend.scatter_rows(picked_gradient, rows, gradient->hidden);
+    backend.multiply(logits, weights_, logit_scale_, normalized, Write::replace);
+    backend.normalize_backward(picked, norm_, normalized, {normalized}, Write::replace);
+    backend.scatter_rows(normalized, rows, gradient->hidden);
   }
   backend.accumulate(losses_.column_range(0, targets), Summand::values, total);
 }

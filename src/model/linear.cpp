@@ -1,31 +1,37 @@
 #include "pptrain/model/linear.hpp"
 
+#include "pptrain/model/eight_bit.hpp"
+
 namespace pptrain {
 namespace {
 
 FrozenMatrix take_frozen(const Placement& place, int64_t outputs, int64_t inputs) {
-  Arena& arena = place.arena;
-  if (place.model.quantization == Quantization::none) {
-    return {Quantization::none, arena.take(Purpose::weights, place.precision, outputs, inputs), {}};
-  }
-  // A block's scale is one of its weights, so the checkpoint's type holds it exactly.
+  const auto take = [&](DType type, int64_t rows, int64_t columns) {
+    return place.arena.take(Purpose::weights, type, rows, columns);
+  };
   const Quantization format = place.model.quantization;
-  return {format, arena.take(Purpose::weights, DType::u8, outputs, inputs / weights_per_byte(format)),
-          arena.take(Purpose::weights, place.model.spec.stored_type, outputs, inputs / block_size)};
+  if (format == Quantization::none) return {format, take(place.precision, outputs, inputs), {}};
+  FrozenMatrix matrix{format, take(DType::u8, outputs, inputs / weights_per_byte(format)),
+                      take(place.model.spec.scale_type(), outputs, inputs / block_size)};
+  if (place.eight_bit) matrix.largest = {take(DType::f32, 1, outputs), take(DType::f32, 1, inputs)};
+  return matrix;
 }
 
 }  // namespace
 
-LinearInput with_low_rank(const Placement& place, Purpose purpose, Product product, const Operand& operand) {
+LinearInput with_low_rank(const Placement& place, Purpose purpose, Product product, const Tensor& values) {
   const int64_t width = std::ssize(place.model.adapted(product)) * place.model.stored_rank();
-  return {operand, place.arena.take(purpose, place.precision, operand.values.rows, width)};
+  return {values, place.arena.take(purpose, place.precision, values.rows, width)};
 }
 
 Linear::Linear(const Placement& place, AdapterStore& store, Product product, int layer)
     : projections_(place.model.spec.projections()),
+      product_(product),
       layer_(layer),
       scale_(place.model.adapter.scale()),
-      frozen_(take_frozen(place, place.model.outputs(product), place.model.inputs(product))) {
+      frozen_(take_frozen(place, place.model.outputs(product), place.model.inputs(product))),
+      bias_(place.arena.take(Purpose::weights, DType::f32, 1,
+                             place.model.spec.has_bias(product) ? frozen_.outputs() : 0)) {
   std::erase_if(projections_, [&](const Projection& projection) { return projection.product != product; });
   const std::vector<Projection> adapted = place.model.adapted(product);
   a_ = store.take_stacked_a(adapted, layer);
@@ -39,74 +45,111 @@ Linear::Linear(const Placement& place, AdapterStore& store, Product product, int
 void Linear::load(const Loader& loader) const {
   for (const Projection& projection : projections_) {
     loader.load(projection.path(layer_) + ".weight", frozen_.output_range(projection.first_output, projection.outputs));
+    if (!bias_.empty())
+      loader.load(projection.path(layer_) + ".bias", bias_.column_range(projection.first_output, projection.outputs));
   }
+  for (const Direction direction : {Direction::forward, Direction::backward}) {
+    if (!frozen_.largest_for(direction).empty()) loader.backend.measure_rotated(frozen_, direction);
+  }
+}
+
+Operand Linear::operand(const Pass& pass, Direction direction, const Tensor& values) const {
+  if (pass.in_8_bits.empty() || pass.in_8_bits[entry_of(layer_, product_, direction)] == 0) return {values};
+  // The residual's gradient is encoded by the layer above, before this one recomputes, and slice by slice.
+  const bool residual = direction == Direction::backward && (product_ == Product::output || product_ == Product::down);
+  const Operand& room = residual ? pass.scratch.residual_gradient : pass.scratch.operand;
+  return {values, residual ? room.codes.row_range(pass.first_row, values.rows) : pass.view(room.codes, values.columns),
+          room.largest.column_range(pass.first_row, values.rows)};
+}
+
+void Linear::measure_error(const Pass& pass, Direction direction, const Operand& input, const Tensor& result) const {
+  const auto sample = [&](const Operand& operand) {
+    pass.backend.resolve(pass.backend.multiply_frozen(operand, frozen_, direction, pass.scratch.product, result));
+    return RowSample(pass.backend,
+                     result.top(std::clamp<int64_t>(pass.measured_rows - pass.first_row, 0, result.rows)));
+  };
+  const RowSample rough = sample(input);
+  const RowSample exact = sample({input.values});
+  double& error = pass.errors[entry_of(layer_, product_, direction)];
+  for (const Projection& projection : projections_) {
+    const double found = direction == Direction::forward
+                             ? rough.error_against(exact, projection.first_output, projection.outputs)
+                             : rough.error_against(exact, 0, projection.inputs);
+    error = std::isnan(found) ? INFINITY : std::max(error, found);
+  }
+}
+
+Pending Linear::multiply_frozen(const Pass& pass, Direction direction, const Tensor& values,
+                                const Tensor& result) const {
+  const Operand input = operand(pass, direction, values);
+  Pending pending{result};
+  if (pass.errors.empty()) {
+    pending = pass.backend.multiply_frozen(input, frozen_, direction, pass.scratch.product, result);
+  } else {
+    measure_error(pass, direction, input, result);
+  }
+  pending.term_scale = direction == Direction::forward ? scale_ : 1;
+  return pending;
 }
 
 Tensor Linear::dropped(const Pass& pass, const Adapter& adapter, const Tensor& input) {
   const Tensor result = pass.view(pass.scratch.dropped, input.columns);
-  pass.backend.drop(input, {adapter.mask, pass.token_keys}, result, Write::replace);
+  pass.backend.drop(input, {adapter.mask, pass.token_keys}, result);
   return result;
 }
 
 void Linear::reduce(const Pass& pass, const LinearInput& input) const {
-  const Tensor& values = input.operand.values;
   if (drops(pass)) {
     // As in PEFT, each projection has a mask of its own.
     for (const Adapter& adapter : adapters_) {
-      pass.backend.multiply(dropped(pass, adapter, values), transpose(adapter.rows_in(a_.value)), 1,
+      pass.backend.multiply(dropped(pass, adapter, input.values), adapter.ranks_in(a_.value), 1,
                             adapter.ranks_in(input.low_rank), Write::replace);
     }
   } else if (!adapters_.empty()) {
-    pass.backend.multiply(values, transpose(a_.value), 1, input.low_rank, Write::replace);
+    pass.backend.multiply(input.values, a_.value, 1, input.low_rank, Write::replace);
   }
 }
 
 Pending Linear::forward(const Pass& pass, const LinearInput& input, const Tensor& result) const {
   reduce(pass, input);
-  if (!adapters_.empty() && adapters_.size() < projections_.size()) pass.backend.zero(result);
-  for (const Adapter& adapter : adapters_) {
-    pass.backend.multiply(adapter.ranks_in(input.low_rank), transpose(adapter.b.value), scale_,
-                          adapter.outputs_in(result), Write::replace);
-  }
-  return pass.backend.multiply_frozen(input.operand, frozen_, Direction::forward, pass.scratch.expansion, result,
-                                      adapters_.empty() ? Write::replace : Write::add);
+  Pending pending = multiply_frozen(pass, Direction::forward, input.values, result);
+  pending.bias = bias_;
+  for (const Adapter& adapter : adapters_)
+    pending.terms.push_back({adapter.ranks_in(input.low_rank), adapter.b.value, adapter.first_output});
+  return pending;
 }
 
-void Linear::add_adapter_gradients(const Pass& pass, const LinearInput& input, const Operand& result_gradient) const {
+void Linear::add_adapter_gradients(const Pass& pass, const LinearInput& input, const Tensor& result_gradient) const {
   Backend& backend = pass.backend;
-  const Tensor low_rank_gradient = pass.view(pass.scratch.low_rank_gradient, a_.value.rows);
+  const Tensor low_rank_gradient = pass.view(pass.scratch.low_rank_gradient, a_.value.columns);
   for (const Adapter& adapter : adapters_) {
-    const Tensor incoming = adapter.outputs_in(result_gradient.values);
+    const Tensor incoming = adapter.outputs_in(result_gradient);
     backend.multiply(transpose(incoming), adapter.ranks_in(input.low_rank), scale_, adapter.b.gradient, Write::add);
     backend.multiply(incoming, adapter.b.value, scale_, adapter.ranks_in(low_rank_gradient), Write::replace);
   }
   if (drops(pass)) {
     for (const Adapter& adapter : adapters_) {
-      backend.multiply(transpose(adapter.ranks_in(low_rank_gradient)), dropped(pass, adapter, input.operand.values), 1,
-                       adapter.rows_in(a_.gradient), Write::add);
+      backend.multiply(transpose(dropped(pass, adapter, input.values)), adapter.ranks_in(low_rank_gradient), 1,
+                       adapter.ranks_in(a_.gradient), Write::add);
     }
   } else if (!adapters_.empty()) {
-    backend.multiply(transpose(low_rank_gradient), input.operand.values, 1, a_.gradient, Write::add);
+    backend.multiply(transpose(input.values), low_rank_gradient, 1, a_.gradient, Write::add);
   }
 }
 
-Pending Linear::backward(const Pass& pass, const LinearInput& input, const Operand& result_gradient,
+Pending Linear::backward(const Pass& pass, const LinearInput& input, const Tensor& result_gradient,
                          const Tensor& input_gradient) const {
-  Backend& backend = pass.backend;
   add_adapter_gradients(pass, input, result_gradient);
-  const Tensor low_rank_gradient = pass.view(pass.scratch.low_rank_gradient, a_.value.rows);
+  Pending pending = multiply_frozen(pass, Direction::backward, result_gradient, input_gradient);
+  const Tensor low_rank_gradient = pass.view(pass.scratch.low_rank_gradient, a_.value.columns);
   if (drops(pass)) {
-    const Tensor unmasked = pass.view(pass.scratch.dropped, input_gradient.columns);
-    for (const Adapter& adapter : adapters_) {
-      backend.multiply(adapter.ranks_in(low_rank_gradient), adapter.rows_in(a_.value), 1, unmasked, Write::replace);
-      backend.drop(unmasked, {adapter.mask, pass.token_keys}, input_gradient,
-                   adapter.first_rank == 0 ? Write::replace : Write::add);
-    }
+    pending.token_keys = pass.token_keys;
+    for (const Adapter& adapter : adapters_)
+      pending.terms.push_back({adapter.ranks_in(low_rank_gradient), adapter.ranks_in(a_.value), 0, adapter.mask});
   } else if (!adapters_.empty()) {
-    backend.multiply(low_rank_gradient, a_.value, 1, input_gradient, Write::replace);
+    pending.terms.push_back({low_rank_gradient, a_.value});
   }
-  return backend.multiply_frozen(result_gradient, frozen_, Direction::backward, pass.scratch.expansion, input_gradient,
-                                 adapters_.empty() ? Write::replace : Write::add);
+  return pending;
 }
 
 }  // namespace pptrain

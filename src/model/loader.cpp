@@ -32,8 +32,20 @@ void Loader::load(const std::string& name, const Tensor& destination) const {
   });
 }
 
+void Loader::load_norm(const std::string& name, const ModelSpec& spec, const Tensor& destination) const {
+  const int64_t rows = spec.head_norm == HeadNorm::separate ? destination.rows : 1;
+  const std::vector<float> stored = source.matrix(name, rows, destination.columns).read_floats();
+  std::vector<float> weights(destination.count());
+  for (size_t i = 0; i < weights.size(); ++i) weights[i] = stored[i % stored.size()] + spec.norm_offset;
+  backend.upload(weights.data(), destination);
+}
+
 void Loader::load(const std::string& name, const FrozenMatrix& destination) const {
   if (destination.quantization == Quantization::none) return load(name, destination.values);
+  if (source.has(tensor_names::scales_of(name))) {
+    load(name, destination.values);
+    return load(tensor_names::scales_of(name), destination.scales);
+  }
   const StoredMatrix stored = source.matrix(name, destination.outputs(), destination.inputs());
   const DType type = destination.scales.type;
   if (stored.type != type && type != DType::f32) {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "pptrain/model/rope.hpp"
+
 namespace pptrain {
 namespace {
 
@@ -58,13 +60,37 @@ Scratch::Scratch(const Placement& place, int64_t expansion_bytes) {
   const int64_t most_adapted = largest([&](Product p) { return model.adapted(p).size(); });
   const int64_t largest_input =
       largest([&](Product p) { return model.adapted(p).empty() ? 0 : place.tokens_in(p) * model.inputs(p); });
-  expansion = place.arena.take(Purpose::scratch, place.precision, 1, expansion_count(place, expansion_bytes));
+  product.expansion = place.arena.take(Purpose::scratch, place.precision, 1, expansion_count(place, expansion_bytes));
+  if (place.eight_bit) {
+    const int64_t widest =
+        largest([&](Product p) { return place.tokens_in(p) * std::max(model.inputs(p), model.outputs(p)); });
+    const auto room = [&](int64_t rows, int64_t columns) {
+      return Operand{{},
+                     place.arena.take(Purpose::scratch, DType::i8, rows, columns),
+                     place.arena.take(Purpose::scratch, DType::f32, 1, place.tokens)};
+    };
+    product.sums = place.arena.take(Purpose::scratch, DType::i32, 1, widest);
+    operand = room(1, widest);
+    residual_gradient = room(place.tokens, model.spec.hidden);
+  }
   branch = place.per_token(Purpose::scratch, std::max<int64_t>(model.spec.hidden, heads.query_width()));
   qkv_gradient = place.per_token(Purpose::scratch, heads.qkv_width());
   attention = place.arena.take(Purpose::scratch, DType::f32, heads.query_heads, place.tokens);
   low_rank_gradient = place.per_token(Purpose::scratch, most_adapted * model.stored_rank());
   dropped = place.arena.take(Purpose::scratch, place.precision, 1, model.adapter.dropout > 0 ? largest_input : 0);
-  rope_table = place.arena.take(Purpose::scratch, DType::f32, place.tokens, heads.size);
+  const auto table_for = [&](const RopeSpec& rope) {
+    return place.arena.take(Purpose::scratch, DType::f32, rope_table_rows(rope, place.tokens),
+                            2 * std::ssize(rope.frequencies));
+  };
+  rope_table = table_for(model.spec.rope);
+  if (model.spec.window_rope) window_rope_table = table_for(*model.spec.window_rope);
+}
+
+Pass Pass::part(int64_t first, int64_t count) const {
+  Pass part = *this;
+  for (Tensor* list : {&part.positions, &part.rope_rows, &part.token_keys}) *list = list->column_range(first, count);
+  part.first_row += first;
+  return part;
 }
 
 }  // namespace pptrain

@@ -5,6 +5,7 @@
 #include "pptrain/core/activity.hpp"
 #include "pptrain/core/log.hpp"
 #include "pptrain/core/stop.hpp"
+#include "pptrain/model/eight_bit.hpp"
 #include "pptrain/model/rope.hpp"
 
 namespace pptrain {
@@ -32,15 +33,16 @@ void Stage::Ring::acquire_all() const {
 }
 
 Stage::Stage(const ModelSetup& model, const Layout& layout, int rank, Backend& backend, Transport& transport)
-    : spec_(model.spec),
+    : model_(model),
       layout_(layout),
       rank_(rank),
       backend_(backend),
       transport_(transport),
       arenas_(allocate_arenas(count_stage_memory(model, layout, layout.stage_of(rank)), backend, blocks_)),
-      memory_(placement_for(model, layout, layout.economies[layout.stage_of(rank)], arenas_), layout,
+      memory_(placement_for(model_, layout, layout.economies[layout.stage_of(rank)], arenas_), layout,
               layout.stage_of(rank)),
-      shuttles_{backend.make_shuttle(), backend.make_shuttle()} {
+      shuttles_{backend.make_shuttle(), backend.make_shuttle()},
+      in_8_bits_(layout.eight_bit ? model.spec.layers * entries_per_layer : 0, 1) {
   for (const RangeMemory& range : memory_.ranges) {
     ranges_.emplace(range.index,
                     Range{range, {transport, range.inputs}, {transport, range.outputs}, {transport, range.gradients}});
@@ -48,7 +50,7 @@ Stage::Stage(const ModelSetup& model, const Layout& layout, int rank, Backend& b
 }
 
 void Stage::load(WeightSource& source) {
-  const Loader loader{backend_, source, memory_.scratch.expansion};
+  const Loader loader{backend_, source, memory_.scratch.product.expansion};
   for (const RangeMemory& range : memory_.ranges) {
     std::optional<ProgressBar> bar;
     if (rank_ == 0) bar.emplace("Loading", std::ssize(range.layers));
@@ -59,9 +61,11 @@ void Stage::load(WeightSource& source) {
     }
   }
   note_progress("loading the embedding or the head");
-  if (ranges_.contains(0)) embedding_.emplace(source, spec_);
-  if (memory_.head) memory_.head->load(loader, spec_);
-  backend_.upload(rope_table(spec_.rope, spec_.heads.size, layout_.token_capacity).data(), memory_.scratch.rope_table);
+  if (ranges_.contains(0)) embedding_.emplace(source, model_.spec);
+  if (memory_.head) memory_.head->load(loader, model_.spec);
+  backend_.upload(rope_table(model_.spec.rope, layout_.token_capacity).data(), memory_.scratch.rope_table);
+  if (const auto& rope = model_.spec.window_rope)
+    backend_.upload(rope_table(*rope, layout_.token_capacity).data(), memory_.scratch.window_rope_table);
 
   memory_.adapters.clear(backend_);
   backend_.zero(memory_.totals);
@@ -85,8 +89,13 @@ void Stage::run_every_shape() {
       const Work training{range, blank, 0, 0.0F};
       for (const Ring* ring : {&range.inputs, &range.outputs, &range.gradients}) backend_.zero(training.in(*ring));
       forward({range, blank, 0, std::nullopt}, layers);
-      forward(training, layers);
-      backward(training, layers);
+      // Any product may have to stay exact, so both arithmetics run.
+      std::vector<uint8_t> other;
+      for (int turn = 0; turn < (layout_.eight_bit ? 2 : 1); ++turn) {
+        forward(training, layers);
+        backward(training, layers);
+        in_8_bits_.swap(other);
+      }
     }
     backend_.finish();
   }
@@ -97,9 +106,16 @@ void Stage::run_every_shape() {
   if (layout_.replicas > 1) transport_.sum_replicas(memory_.adapters.gradient());
 }
 
-StageTotals Stage::train(std::span<const MicroBatch> micro_batches, int64_t batch_targets) {
-  run(one_forward_one_backward(layout_.stages, static_cast<int>(micro_batches.size())), micro_batches,
-      1.0F / static_cast<float>(batch_targets));
+std::vector<double> Stage::measure_8_bit_errors(std::span<const MicroBatch> micro_batches, float target_weight) {
+  errors_.resize(in_8_bits_.size());
+  train(micro_batches, target_weight);
+  discard_gradient();
+  return std::exchange(errors_, {});
+}
+
+StageTotals Stage::train(std::span<const MicroBatch> micro_batches, float target_weight) {
+  run(one_forward_one_backward(layout_.stages, static_cast<int>(micro_batches.size()), layout_.chunks), micro_batches,
+      target_weight);
   note_progress("summing the gradients");
   const Tensor& gradient = memory_.adapters.gradient();
   if (layout_.replicas > 1) transport_.sum_replicas(gradient);
@@ -109,7 +125,8 @@ StageTotals Stage::train(std::span<const MicroBatch> micro_batches, int64_t batc
 }
 
 StageTotals Stage::evaluate(std::span<const MicroBatch> micro_batches) {
-  run(forward_only(layout_.stages, static_cast<int>(micro_batches.size())), micro_batches, std::nullopt);
+  run(forward_only(layout_.stages, static_cast<int>(micro_batches.size()), layout_.chunks), micro_batches,
+      std::nullopt);
   return collect_totals();
 }
 
@@ -171,10 +188,15 @@ void Stage::compute(const Action& action, const Work& work) {
   for (Mailbox* mailbox : mailboxes) mailbox->release();
 }
 
-Pass Stage::pass_of(const Work& work) const {
-  const int64_t rows = work.tokens.rows();
-  return {backend_, memory_.scratch, work.slot().positions.column_range(0, rows),
-          work.slot().token_keys.column_range(0, rows), work.target_weight.has_value()};
+Pass Stage::pass_of(const Work& work) {
+  const Slot& slot = work.slot();
+  Pass pass{backend_, memory_.scratch, slot.positions, slot.rope_rows, slot.token_keys, work.target_weight.has_value()};
+  if (pass.training) pass.in_8_bits = in_8_bits_;
+  if (!errors_.empty()) {
+    pass.errors = errors_;
+    pass.measured_rows = std::ranges::max(work.tokens.target_rows) + 1;
+  }
+  return pass.part(0, work.tokens.rows());
 }
 
 bool Stage::is_offloaded(const Work& work, size_t layer) const {
@@ -192,6 +214,7 @@ void Stage::forward(const Work& work, size_t layers) {
   const Range& range = work.range;
   const Pass pass = pass_of(work);
   backend_.upload(work.tokens.positions.data(), pass.positions);
+  backend_.upload(rope_rows(model_.spec.rope, layout_.token_capacity, work.tokens.positions).data(), pass.rope_rows);
   backend_.upload(work.tokens.token_keys.data(), pass.token_keys);
 
   if (range.memory.index == 0) embedding_->look_up(backend_, work.tokens.tokens, input_of(work, 0));
@@ -202,8 +225,9 @@ void Stage::forward(const Work& work, size_t layers) {
     if (is_offloaded(work, layer) && pass.training)
       shuttles_[layer % 2]->copy(input, work.slot().inputs[layer].top(input.rows));
     if (is_offloaded(work, layer + 1)) shuttles_[(layer + 1) % 2]->acquire();  // before its buffer is written again
-    range.memory.layers[layer].forward(pass, input, work.slot().activations[layer].top(input.rows),
-                                       input_of(work, layer + 1));
+    const DecoderLayer& decoder = range.memory.layers[layer];
+    decoder.forward(pass, input, work.slot().activations[layer].top(input.rows), layout_.retention[decoder.index()],
+                    input_of(work, layer + 1));
   }
   if (!ends_model(range)) return;
 
@@ -220,14 +244,17 @@ void Stage::backward(const Work& work, size_t layers) {
     if (is_offloaded(work, layer))
       shuttles_[layer % 2]->copy(work.slot().inputs[layer].top(pass.rows()), input_of(work, layer));
   };
+  const Tensor gradient = work.in(range.gradients);
   start_fetching(layers - 1);
+  backend_.encode(range.memory.layers[layers - 1].gradient_operand(pass, gradient));
   for (size_t layer = layers; layer-- > 0 && !stop_requested();) {
     note_progress();
     if (layer > 0) start_fetching(layer - 1);
     if (is_offloaded(work, layer)) shuttles_[layer % 2]->acquire();
     const DecoderLayer& decoder = range.memory.layers[layer];
     decoder.backward(pass, input_of(work, layer), work.slot().activations[layer].top(pass.rows()),
-                     layout_.retention[decoder.index()], {work.in(range.gradients)});
+                     layout_.retention[decoder.index()],
+                     layer > 0 ? range.memory.layers[layer - 1].gradient_operand(pass, gradient) : Operand{gradient});
   }
 }
 

@@ -6,12 +6,6 @@
 namespace pptrain {
 namespace {
 
-int layers_of(const Layout& layout, int stage) {
-  int count = 0;
-  for (const LayerRange& range : layout.ranges) count += range.stage == stage ? range.count : 0;
-  return count;
-}
-
 std::vector<Tensor> take_hidden_states(const Placement& place, int count) {
   std::vector<Tensor> states(count);
   for (Tensor& state : states) state = take_hidden_state(place);
@@ -22,7 +16,7 @@ std::vector<Tensor> take_hidden_states(const Placement& place, int count) {
 
 Placement placement_for(const ModelSetup& model, const Layout& layout, const StageEconomy& economy, Arenas& arenas) {
   return {
-      model, arenas.device, arenas.host, traits_of(layout.device).precision, layout.token_capacity, economy.mlp_tokens};
+      model, arenas.device, arenas.host, layout.precision, layout.eight_bit, layout.token_capacity, economy.mlp_tokens};
 }
 
 Tensor take_hidden_state(const Placement& place) {
@@ -33,16 +27,11 @@ Tensor take_totals(const Placement& place) { return place.arena.take(Purpose::sc
 
 Slot::Slot(const Placement& place)
     : positions(place.arena.take(Purpose::activations, DType::i32, 1, place.tokens)),
+      rope_rows(place.arena.take(Purpose::activations, DType::i32, 1, place.tokens)),
       token_keys(place.arena.take(Purpose::activations, DType::i32, 1, place.tokens)) {}
 
-RingSizes::RingSizes(int stages, int range, int ranges)
-    : slots(in_flight(stages, range)),
-      inputs(range == 0 ? slots : slots + 1),
-      outputs(range + 1 == ranges ? 1 : 2),
-      gradients(ranges == 1 ? 1 : 2) {}
-
 StageMemory::StageMemory(const Placement& place, const Layout& layout, int stage)
-    : adapters(place, layers_of(layout, stage), layout.economies[stage].optimizer_on_host),
+    : adapters(place, layout.layers_of(stage), layout.economies[stage].optimizer_on_host),
       scratch(place, layout.economies[stage].expansion_bytes),
       totals(take_totals(place)) {
   for (int index = 0; index < std::ssize(layout.ranges); ++index) {

@@ -8,6 +8,8 @@ namespace {
 
 constexpr int64_t most_token_counts = 16;
 constexpr int64_t smallest_micro_batch = 128;
+constexpr int narrowest_for_8_bits = 512;  // in a narrower model, the products are not what takes the time
+constexpr int most_chunks = 5;
 
 void check_shapes(const ModelSetup& model, DeviceKind device) {
   for (const Product product : all_products) {
@@ -19,12 +21,35 @@ void check_shapes(const ModelSetup& model, DeviceKind device) {
     }
   }
   const int size = model.spec.heads.size;
-  if (device == DeviceKind::cuda && size != 64 && size != 128) {
+  if (device == DeviceKind::cuda && (size > 256 || size % 16 != 0 || model.spec.rope.frequencies.size() % 8 != 0)) {
     refuse(
-        "the model's head size is {}, and on a GPU it must be 64 or 128. Choose another model, or set "
+        "the model's head size is {}, and on a GPU it and its part under RoPE must be multiples of 16, up to 256. "
+        "Choose another model, or set "
         "hardware.device = \"cpu\"",
         size);
   }
+  if (model.spec.prequantized && model.quantization != Quantization::nf4) {
+    refuse(
+        R"(model.quantization must be "nf4", since the checkpoint is stored so. Set it, or use the original checkpoint)");
+  }
+}
+
+/// Whether products may run in 8 bits: the values to try.
+std::vector<bool> arithmetics(const PlanRequest& request) {
+  const bool quantized = request.model.quantization != Quantization::none;
+  if (request.eight_bit == true && !quantized) {
+    refuse(R"(model.matmul = "int8" needs quantized weights. Set it to "exact", or model.quantization to "nf4")");
+  }
+  if (request.eight_bit) return {*request.eight_bit};
+  return quantized && request.model.spec.hidden >= narrowest_for_8_bits ? std::vector{false, true} : std::vector{false};
+}
+
+/// A weight costs 4 FLOPs a token. Attention runs 9 products over half of the keys, at about two thirds of the speed.
+int64_t attention_length(const ModelSetup& model, double int8_gain) {
+  double weights = 0;
+  for (const Product product : all_products)
+    weights += static_cast<double>(model.inputs(product) * model.outputs(product));
+  return 1 + std::llround(4 * weights / int8_gain / (13.5 * static_cast<double>(model.spec.heads.query_width())));
 }
 
 void check_settings(const PlanRequest& request) {
@@ -80,18 +105,39 @@ std::vector<Layout> candidate_frames(const PlanRequest& request) {
   Layout frame;
   frame.device = request.machines.device;
   frame.ranks = ranks_by_host(hosts);
+  frame.precision = request.machines.precision(request.precision);
+  frame.chunks = static_cast<int>(request.settings.chunks.value_or(1));
   std::vector<Layout> frames;
   for (frame.stages = 1; frame.stages <= std::min(ranks, request.model.spec.layers); ++frame.stages) {
     if (ranks % frame.stages != 0 || request.settings.stages.value_or(frame.stages) != frame.stages) continue;
+    if (frame.chunks > 1 && (frame.stages == 1 || frame.stages * frame.chunks > request.model.spec.layers)) continue;
     frame.replicas = ranks / frame.stages;
     for (const int64_t tokens : micro_batch_sizes(request, frame.replicas)) {
       const int64_t needed = std::max(tokens, request.workload.longest_example);
       frame.micro_batch_tokens = tokens;
       frame.token_multiple = multiple == 1 ? 1 : round_up(divide_up(needed, most_token_counts), multiple);
       frame.token_capacity = round_up(needed, frame.token_multiple);
-      frames.push_back(frame);
+      for (const bool eight_bit : arithmetics(request)) {
+        frame.eight_bit = eight_bit;
+        frame.attention_length =
+            attention_length(request.model, eight_bit ? request.machines.speed_of(0).int8_gain : 1);
+        frames.push_back(frame);
+      }
     }
   }
+  if (frames.empty()) {
+    refuse("hardware.chunks is {}, which needs at least two stages, with that many layers each. Lower it",
+           frame.chunks);
+  }
+  return frames;
+}
+
+std::vector<Layout> interleaved_frames(const PlanRequest& request, Layout frame) {
+  std::vector<Layout> frames;
+  if (request.settings.chunks || frame.stages == 1) return frames;
+  for (frame.chunks = 2; frame.chunks <= std::min(most_chunks, request.model.spec.layers / frame.stages);
+       ++frame.chunks)
+    frames.push_back(frame);
   return frames;
 }
 

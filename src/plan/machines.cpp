@@ -16,17 +16,26 @@ constexpr int most_gpus = 1024;
 
 struct Card {
   std::string_view name;
+  int architecture;
   int64_t gibibytes;
-  Speed speed;  ///< bf16 with 32-bit sums, dense
+  Speed speed;  ///< 16 bits with 32-bit sums, dense
 };
 
-constexpr std::array<Card, 7> cards{{{"rtx3060", 12, {25e12, 360e9}},
-                                     {"rtx3090", 24, {71e12, 936e9}},
-                                     {"rtx4090", 24, {165e12, 1008e9}},
-                                     {"rtx5090", 32, {210e12, 1792e9}},
-                                     {"a100", 40, {312e12, 1555e9}},
-                                     {"a10080gb", 80, {312e12, 1935e9}},
-                                     {"h100", 80, {989e12, 3350e9}}}};
+constexpr std::array<Card, 8> cards{{{"rtx3060", 86, 12, {25e12, 360e9}},
+                                     {"rtx3090", 86, 24, {71e12, 936e9}},
+                                     {"rtx4090", 89, 24, {165e12, 1008e9}},
+                                     {"rtx5090", 120, 32, {210e12, 1792e9}},
+                                     {"teslat4", 75, 15, {65e12, 320e9}},
+                                     {"a100", 80, 40, {312e12, 1555e9}},
+                                     {"a10080gb", 80, 80, {312e12, 1935e9}},
+                                     {"h100", 90, 80, {989e12, 3350e9}}}};
+
+/// From published timings of int8 against bf16 products; sm_75 counts like the A100, whose peaks have the same ratio.
+/// Other architectures get no gain until one is known.
+double int8_gain_of(int architecture) {
+  static const std::map<int, double> gains{{75, 1.6}, {80, 1.6}, {86, 2.8}, {89, 2.8}, {90, 1.6}, {120, 2.8}};
+  return gains.contains(architecture) ? gains.at(architecture) : 1;
+}
 
 std::string plain(std::string_view name) {
   std::string letters;
@@ -37,8 +46,8 @@ std::string plain(std::string_view name) {
 }
 
 RankDevice read_card(const std::string& text) {
-  const auto* named = std::ranges::find(cards, plain(text), &Card::name);
-  if (named != cards.end()) return {named->gibibytes * gibibyte, named->speed, {}};
+  const auto* named = std::ranges::find(cards, plain(text) == "t4" ? "teslat4" : plain(text), &Card::name);
+  if (named != cards.end()) return {named->gibibytes * gibibyte, named->speed, {}, named->architecture};
   if (const auto bytes = parse_bytes(text)) return {*bytes, std::nullopt, {}};
   std::vector<std::string_view> names;
   names.reserve(cards.size());
@@ -53,8 +62,19 @@ bool Machines::speeds_known() const {
 }
 
 Speed Machines::speed_of(int rank) const {
-  if (speeds_known()) return *ranks[rank].speed;
-  return device == DeviceKind::cpu ? Speed{120e9, 10e9} : *speed_of_card("rtx4090");
+  Speed speed = device == DeviceKind::cpu ? Speed{120e9, 10e9} : *speed_of_card("rtx4090");
+  if (speeds_known()) speed = *ranks[rank].speed;
+  speed.int8_gain = device == DeviceKind::cpu ? 2 : int8_gain_of(ranks[rank].architecture);
+  return speed;
+}
+
+DType Machines::precision(std::optional<DType> wanted) const {
+  const bool has_bf16 = std::ranges::all_of(ranks, [](const RankDevice& rank) { return rank.architecture >= 80; });
+  const DType native = device == DeviceKind::cpu ? DType::f32 : (has_bf16 ? DType::bf16 : DType::f16);
+  if (!wanted || wanted == native || (wanted == DType::f16 && device == DeviceKind::cuda))
+    return wanted.value_or(native);
+  refuse(R"(model.precision is "{}", but {} computes in {}. Set it to "auto")", name_of(*wanted),
+         device == DeviceKind::cpu ? "the CPU" : (has_bf16 ? "the GPU" : "a card before sm_80"), name_of(native));
 }
 
 std::optional<Speed> speed_of_card(std::string_view name) {

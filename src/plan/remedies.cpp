@@ -15,6 +15,7 @@ bool fits_with(PlanRequest request, const std::function<void(PlanRequest&)>& cha
   change(request);
 
   if (!request.settings.micro_batch_tokens) request.settings.micro_batch_tokens = request.workload.longest_example;
+  request.settings.chunks = request.settings.chunks.value_or(1);
   return find_plan(request).fits;
 }
 
@@ -33,6 +34,7 @@ void add_cards(PlanRequest& request, int64_t total) {
   std::vector<int64_t>& limits = request.settings.memory_limits;
   if (limits.size() > 1) limits.resize(total, limits.back());
   request.settings.stages.reset();
+  request.settings.chunks.reset();
 }
 
 void shorten(PlanRequest& request, int64_t length) {
@@ -55,6 +57,7 @@ std::vector<std::string> remedies_for(const PlanRequest& request) {
   };
   offer("leave the layout under [hardware] on \"auto\"", leave_to_planner);
   offer("remove hardware.memory_limit", [](PlanRequest& r) { r.settings.memory_limits.clear(); });
+  offer("set model.matmul = \"exact\" (for a new run)", [](PlanRequest& r) { r.eight_bit = false; });
   offer("use hosts with more memory", [](PlanRequest& r) { r.machines.host_bytes.clear(); });
   offer("set model.quantization = \"nf4\"", [](PlanRequest& r) {
     const auto whole_blocks = [&](Product product) { return r.model.inputs(product) % block_size == 0; };
@@ -87,12 +90,12 @@ void refuse_plan(const Plan& plan, const std::vector<std::string>& remedies) {
     return plan.lacks_host ? stage.host_bytes : stage.peak_bytes - stage.capacity_bytes;
   });
   const auto stage = fullest - plan.stages.begin();
-  const std::string cause = plan.lacks_host
-                                ? fmt::format("the hosts have too little memory; stage {} alone needs {} there", stage,
-                                              format_bytes(fullest->host_bytes))
-                                : fmt::format("at its most frugal, stage {} needs {} for {} layers and has {}", stage,
-                                              format_bytes(fullest->peak_bytes), plan.layout.ranges[stage].count,
-                                              format_bytes(fullest->capacity_bytes));
+  const std::string cause =
+      plan.lacks_host ? fmt::format("the hosts have too little memory; stage {} alone needs {} there", stage,
+                                    format_bytes(fullest->host_bytes))
+                      : fmt::format("at its most frugal, stage {} needs {} for {} layers and has {}", stage,
+                                    format_bytes(fullest->peak_bytes), plan.layout.layers_of(static_cast<int>(stage)),
+                                    format_bytes(fullest->capacity_bytes));
   if (remedies.empty())
     refuse("the job does not fit: {}. No single change is enough; use larger devices or a smaller model", cause);
   refuse("the job does not fit: {}. Any one of these makes it fit: {}", cause, fmt::join(remedies, "; "));

@@ -14,8 +14,11 @@ constexpr std::array retention_keys{"kept", "cheap", "recomputed", "offloaded"};
 constexpr std::array purpose_names{"weights", "adapter", "activations", "scratch"};
 
 int64_t layers_with(const Layout& layout, int stage, size_t retention) {
-  const auto first = layout.retention.begin() + layout.ranges[stage].first;
-  return std::count(first, first + layout.ranges[stage].count, static_cast<Retention>(retention));
+  int64_t count = 0;
+  for (int layer = 0; layer < std::ssize(layout.retention); ++layer)
+    count +=
+        layout.stage_of_layer(layer) == stage && layout.retention[layer] == static_cast<Retention>(retention) ? 1 : 0;
+  return count;
 }
 
 std::string strategy_of(const Layout& layout, int stage) {
@@ -35,12 +38,18 @@ std::string strategy_of(const Layout& layout, int stage) {
 }
 
 std::string heading_of(const Layout& layout) {
-  return fmt::format("{} stage(s) x {} replica(s), micro-batches of about {} tokens", layout.stages, layout.replicas,
-                     layout.micro_batch_tokens);
+  return fmt::format("{} stage(s) x {} replica(s), micro-batches of about {} tokens{}, {}{}", layout.stages,
+                     layout.replicas, layout.micro_batch_tokens,
+                     layout.chunks > 1 ? fmt::format(", {} interleaved chunks", layout.chunks) : "",
+                     name_of(layout.precision), layout.eight_bit ? " with int8 products" : "");
 }
 
-std::string layers_text(const LayerRange& range) {
-  return fmt::format("{}-{}", range.first, range.first + range.count - 1);
+std::string layers_text(const Layout& layout, int stage) {
+  std::vector<std::string> parts;
+  for (const LayerRange& range : layout.ranges) {
+    if (range.stage == stage) parts.push_back(fmt::format("{}-{}", range.first, range.first + range.count - 1));
+  }
+  return fmt::format("{}", fmt::join(parts, ", "));
 }
 
 std::string bar_of(const StagePlan& stage) {
@@ -63,7 +72,7 @@ std::string bar_of(const StagePlan& stage) {
 std::string Plan::summary() const {
   std::string text = "Split: " + heading_of(layout);
   for (int stage = 0; stage < layout.stages; ++stage) {
-    text += fmt::format("\n  stage {}: layers {}{} ({}), {} of {}", stage, layers_text(layout.ranges[stage]),
+    text += fmt::format("\n  stage {}: layers {}{} ({}), {} of {}", stage, layers_text(layout, stage),
                         stage + 1 == layout.stages ? " and the head" : "", strategy_of(layout, stage),
                         format_bytes(stages[stage].peak_bytes), format_bytes(stages[stage].capacity_bytes));
   }
@@ -79,7 +88,8 @@ std::string Plan::table(std::optional<double> tokens_per_second) const {
     const StagePlan& stage = stages[index];
     const auto [weights, adapter, activations, scratch] = stage.by_purpose;
     text += fmt::format("{:<4}{:>8}{:>11.2f}{:>11.2f}{:>15.2f}{:>11.2f}{:>11.2f}{:>7.2f}{:>7.2f}{:>7.2f}  {}\n", index,
-                        layers_text(layout.ranges[index]), gib(weights), gib(adapter), gib(activations), gib(scratch),
+                        layout.chunks > 1 ? std::to_string(layout.layers_of(index)) : layers_text(layout, index),
+                        gib(weights), gib(adapter), gib(activations), gib(scratch),
                         gib(stage.peak_bytes - stage.arena_bytes), gib(stage.peak_bytes), gib(stage.capacity_bytes),
                         gib(stage.host_bytes), bar_of(stage));
   }
@@ -94,12 +104,17 @@ std::string Plan::table(std::optional<double> tokens_per_second) const {
 }
 
 std::string Plan::json(std::optional<double> tokens_per_second, const std::vector<std::string>& remedies) const {
-  Json report{{"fits", fits}, {"replicas", layout.replicas}, {"micro_batch_tokens", layout.micro_batch_tokens}};
+  Json report{{"fits", fits},
+              {"replicas", layout.replicas},
+              {"chunks", layout.chunks},
+              {"micro_batch_tokens", layout.micro_batch_tokens},
+              {"precision", name_of(layout.precision)},
+              {"matmul", layout.eight_bit ? "int8" : "exact"}};
   for (int index = 0; index < layout.stages; ++index) {
     const StagePlan& stage = stages[index];
     const StageEconomy& economy = layout.economies[index];
     Json entry{{"first_layer", layout.ranges[index].first},
-               {"layer_count", layout.ranges[index].count},
+               {"layer_count", layout.layers_of(index)},
                {"arena_bytes", stage.arena_bytes},
                {"peak_bytes", stage.peak_bytes},
                {"capacity_bytes", stage.capacity_bytes},

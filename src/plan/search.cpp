@@ -26,39 +26,37 @@ struct Budget {
   Speed speed;
 };
 
-/// The first rung that fits. Memory does not fall with every rung, since the first recomputed or offloaded layer also
-/// brings shared buffers.
-std::optional<StageChoice> first_fit(const StageModel& model, int stage, int layers, int economy, const Budget& budget,
-                                     int64_t& least_missing, StageChoice& most_frugal) {
+int64_t missing_bytes(const StageModel& model, int stage, const StageChoice& choice, const Budget& budget) {
+  return std::max(model.peak_bytes(stage, choice) - budget.device_bytes,
+                  model.host_bytes(stage, choice) - budget.host_bytes);
+}
+
+/// The first rung that fits, or else the one that lacks least. Memory does not fall with every rung, since the first
+/// recomputed or offloaded layer also brings shared buffers.
+StageChoice best_rung(const StageModel& model, int stage, int layers, int economy, const Budget& budget) {
   const auto [first, last] = model.rungs(layers, economy);
-  const auto missing = [&](const StageChoice& choice) {
-    return std::max(model.peak_bytes(stage, choice) - budget.device_bytes,
-                    model.host_bytes(stage, choice) - budget.host_bytes);
+  const auto fits_device = [&](int rung) {
+    return model.peak_bytes(stage, {layers, rung, economy}) <= budget.device_bytes;
   };
+  const auto missing = [&](int rung) { return missing_bytes(model, stage, {layers, rung, economy}, budget); };
   // Between the turns of the ladder device memory only falls, so if none of those fits, no rung does.
-  bool reachable = false;
-  for (const int rung : {first, std::clamp(layers, first, last), std::clamp(2 * layers, first, last), last}) {
-    const StageChoice choice{layers, rung, economy};
-    reachable = reachable || model.peak_bytes(stage, choice) <= budget.device_bytes;
-    if (missing(choice) < least_missing) std::tie(least_missing, most_frugal) = std::pair(missing(choice), choice);
-  }
-  for (int rung = first; reachable && rung <= last; ++rung) {
-    const StageChoice choice{layers, rung, economy};
-    if (model.peak_bytes(stage, choice) <= budget.device_bytes)
-      return missing(choice) <= 0 ? std::optional(choice) : std::nullopt;
-  }
-  return std::nullopt;
+  const std::array turns{first, std::clamp(layers, first, last), std::clamp(2 * layers, first, last), last};
+  if (std::ranges::none_of(turns, fits_device)) return {layers, std::ranges::min(turns, {}, missing), economy};
+  int rung = first;
+  while (!fits_device(rung)) ++rung;
+  return {layers, rung, economy};
 }
 
 Option best_option(const StageModel& model, int stage, int layers, const Budget& budget) {
-  int64_t missing = INT64_MAX;
-  StageChoice most_frugal;
-  for (int economy = 0; economy < std::ssize(model.economies()); ++economy) {
-    if (const auto choice = first_fit(model, stage, layers, economy, budget, missing, most_frugal)) {
-      return {*choice, model.seconds(stage, *choice, budget.speed)};
-    }
+  Option most_frugal{{}, INFINITY};
+  for (int economy = 0; layers >= model.frame().chunks && economy < std::ssize(model.economies()); ++economy) {
+    const StageChoice choice = best_rung(model, stage, layers, economy, budget);
+    const int64_t missing = missing_bytes(model, stage, choice, budget);
+    if (missing <= 0) return {choice, model.seconds(stage, choice, budget.speed)};
+    if (const double cost = does_not_fit + static_cast<double>(missing); cost < most_frugal.cost)
+      most_frugal = {choice, cost};
   }
-  return {most_frugal, does_not_fit + static_cast<double>(missing)};
+  return most_frugal;
 }
 
 /// options[stage][n - 1] is for n layers. Finds the split with the least total, by dynamic programming.
@@ -137,42 +135,76 @@ Candidate evaluate(const PlanRequest& request, const Layout& frame, int64_t host
   return {model, fastest, does_not_fit, true};
 }
 
+/// In the model's order.
+std::vector<RangeCost> costs_of(const PlanRequest& request, const Candidate& candidate) {
+  const Layout& frame = candidate.model.frame();
+  std::vector<RangeCost> costs(static_cast<size_t>(frame.stages) * frame.chunks);
+  for (int stage = 0; stage < frame.stages; ++stage) {
+    const StageChoice& choice = candidate.split[stage].choice;
+    for (const RangeChoice& range : candidate.model.ranges(stage, choice))
+      costs[range.index] = candidate.model.cost(range, choice.economy, speed_of(request, frame, stage));
+  }
+  return costs;
+}
+
 Plan to_plan(const PlanRequest& request, const Candidate& chosen) {
   const StageModel& model = chosen.model;
-  Plan plan{model.frame(), {}, chosen.cost < does_not_fit, chosen.lacks_host, chosen.cost};
+  const std::vector<RangeCost> costs = costs_of(request, chosen);
+  Plan plan{model.frame(), {}, chosen.cost < does_not_fit, chosen.lacks_host, model.step_seconds(costs)};
   Layout& layout = plan.layout;
-  for (const auto& [choice, cost] : chosen.split) {
-    layout.ranges.push_back(
-        {static_cast<int>(layout.ranges.size()), static_cast<int>(layout.retention.size()), choice.layers});
-    std::ranges::copy(choice.retention(), std::back_inserter(layout.retention));
-    layout.economies.push_back(model.economies()[choice.economy]);
-  }
   double busy = 0;
+  for (int index = 0; index < std::ssize(costs); ++index) {
+    const int stage = index % layout.stages;
+    const RangeChoice range = model.ranges(stage, chosen.split[stage].choice)[index / layout.stages];
+    layout.ranges.push_back({stage, static_cast<int>(layout.retention.size()), range.layers});
+    std::ranges::copy(range.retention(), std::back_inserter(layout.retention));
+    busy += static_cast<double>(model.micro_batches()) * (costs[index].forward + costs[index].backward);
+  }
+  for (const Option& option : chosen.split) layout.economies.push_back(model.economies()[option.choice.economy]);
   for (int stage = 0; stage < layout.stages; ++stage) {
-    const StageChoice& choice = chosen.split[stage].choice;
+    const auto& [choice, seconds] = chosen.split[stage];
     const Arena real = count_stage_memory(request.model, layout, stage).device;
     expect(real.used() == model.arena_bytes(stage, choice), "the search to count the bytes of the real stage");
     plan.stages.push_back({real.by_purpose(), real.used(), model.peak_bytes(stage, choice),
-                           capacity_of(request, layout, stage), model.host_bytes(stage, choice)});
-    busy += static_cast<double>(model.micro_batches()) * chosen.split[stage].cost;
+                           capacity_of(request, layout, stage), model.host_bytes(stage, choice), seconds});
   }
   plan.idle_share = 1 - busy / (layout.stages * plan.step_seconds);
   return plan;
 }
 
+/// Interleaving shortens the idle ends of a step, but holds more in flight and needs even ranges. Only the action lists
+/// themselves show whether it wins.
+Candidate with_best_chunks(const PlanRequest& request, const std::vector<Candidate>& plain, const Candidate& best_plain,
+                           int64_t host_bytes) {
+  constexpr double least_gain = 1.02;  // for more transfers than the model may know the price of
+  std::optional<Candidate> best(best_plain);
+  double seconds = best_plain.model.step_seconds(costs_of(request, best_plain)) / least_gain;
+  const auto could_win = [&](const Candidate& candidate) {
+    return candidate.cost < does_not_fit &&
+           static_cast<double>(candidate.model.micro_batches()) * slowest_of(candidate.split) < seconds;
+  };
+  for (const Candidate& base : plain) {
+    for (const Layout& frame : interleaved_frames(request, base.model.frame())) {
+      if (!could_win(base)) break;
+      const Candidate candidate = evaluate(request, frame, host_bytes);
+      if (!could_win(candidate)) break;
+      const double own = candidate.model.step_seconds(costs_of(request, candidate));
+      if (own < std::exchange(seconds, std::min(seconds, own))) best.emplace(candidate);
+    }
+  }
+  return *best;
+}
+
 }  // namespace
 
 Plan find_plan(const PlanRequest& request) {
-  std::optional<Candidate> best;
-  for (const int64_t host_bytes : {modest_host_bytes, INT64_MAX}) {
-    if (best && best->cost < does_not_fit) break;
-    best.reset();
-    for (const Layout& frame : candidate_frames(request)) {
-      Candidate candidate = evaluate(request, frame, host_bytes);
-      if (!best || candidate.cost < best->cost) best.emplace(std::move(candidate));
-    }
+  for (int64_t host_bytes = modest_host_bytes;; host_bytes = INT64_MAX) {
+    std::vector<Candidate> candidates;
+    for (const Layout& frame : candidate_frames(request)) candidates.push_back(evaluate(request, frame, host_bytes));
+    const Candidate& best = *std::ranges::min_element(candidates, {}, &Candidate::cost);
+    if (best.cost < does_not_fit) return to_plan(request, with_best_chunks(request, candidates, best, host_bytes));
+    if (host_bytes == INT64_MAX) return to_plan(request, best);
   }
-  return to_plan(request, *best);
 }
 
 Plan make_plan(const PlanRequest& request) {

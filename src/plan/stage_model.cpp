@@ -18,6 +18,8 @@ constexpr double seconds_per_slice = 2e-5;      // two launches, and the idle en
 constexpr double link_bytes_per_second = 1e10;  // PCIe, to the host or another card
 constexpr double exposed_share = 0.05;          // of a copy that runs beside the computation
 
+constexpr std::array most_frugal_first{Retention::offload, Retention::recompute, Retention::cheap, Retention::keep};
+
 std::vector<StageEconomy> list_economies(const PlanRequest& request, const Layout& frame) {
   const HardwareSettings& settings = request.settings;
   const DeviceTraits traits = traits_of(frame.device);
@@ -57,14 +59,11 @@ int StageChoice::count(Retention retention) const {
   return at_least(level) - at_least(level + 1);
 }
 
-std::vector<Retention> StageChoice::retention() const {
+std::vector<Retention> RangeChoice::retention() const {
   // Offloaded layers come early, so that the backward pass has work to do while their inputs return.
   std::vector<Retention> layer_by_layer;
-  for (const Retention kind : {Retention::offload, Retention::recompute, Retention::cheap, Retention::keep}) {
-    layer_by_layer.insert(layer_by_layer.end(), count(kind), kind);
-  }
-  if (layer_by_layer.front() == Retention::offload)
-    std::swap(layer_by_layer.front(), layer_by_layer[count(Retention::offload)]);
+  for (const Retention kind : most_frugal_first) layer_by_layer.insert(layer_by_layer.end(), count(kind), kind);
+  std::swap(layer_by_layer.front(), layer_by_layer[count(Retention::offload)]);
   return layer_by_layer;
 }
 
@@ -73,15 +72,45 @@ StageModel::StageModel(const PlanRequest& request, Layout frame)
   for (const StageEconomy& economy : economies_) parts_.push_back(count_parts(economy));
   const Workload& work = request.workload;
   const int64_t whole = std::max<int64_t>(1, frame_.micro_batch_tokens / work.mean_example) * work.mean_example;
-  micro_batches_ = divide_up(work.step_tokens, whole * frame_.replicas);
+  const int64_t examples = divide_up(work.step_tokens, work.mean_example * frame_.replicas);
+  micro_batches_ =
+      std::min(examples, round_up(divide_up(work.step_tokens, whole * frame_.replicas), frame_.micro_batch_multiple()));
   tokens_ = static_cast<double>(
       round_up(std::max(work.mean_example, divide_up(work.step_tokens, micro_batches_ * frame_.replicas)),
                frame_.token_multiple));
   const ModelSetup& model = request.model;
-  for (const Product product : all_products)
+  for (const Product product : all_products) {
     weights_ += static_cast<double>(model.inputs(product) * model.outputs(product));
+    widths_ += static_cast<double>(model.inputs(product) + model.outputs(product));
+  }
   down_weights_ = static_cast<double>(model.inputs(Product::down) * model.outputs(Product::down));
   trained_weights_ = static_cast<double>(model.trained_per_layer());
+  const Speed speed = speed_of(request, frame_, frame_.stages - 1);
+  const double layer = cost({-1, 1, {1}}, 0, speed).forward;
+  head_layers_ =
+      static_cast<int>(std::lround(cost({frame_.stages * frame_.chunks - 1, 0, {}}, 0, speed).forward / (2 * layer)));
+}
+
+std::vector<RangeChoice> StageModel::ranges(int stage, const StageChoice& choice) const {
+  std::array<int, 4> left{};
+  for (const Retention kind : most_frugal_first) left.at(static_cast<size_t>(kind)) = choice.count(kind);
+  std::vector<RangeChoice> ranges(frame_.chunks);
+  // A round lasts as long as its longest range, so all stages put their odd layers into the last chunks, with the head.
+  const int head = stage + 1 == frame_.stages ? head_layers_ : 0;
+  for (int chunk = 0, undealt = choice.layers; chunk < frame_.chunks; ++chunk) {
+    const int later = frame_.chunks - 1 - chunk;
+    const int even = (undealt + head) / (later + 1);
+    RangeChoice& range = ranges[chunk] = {chunk * frame_.stages + stage, std::clamp(even, 1, undealt - later), {}};
+    undealt -= range.layers;
+    int unfilled = range.layers;
+    for (const Retention kind : most_frugal_first) {
+      const auto level = static_cast<size_t>(kind);
+      range.counts.at(level) = std::min(left.at(level), kind == Retention::offload ? unfilled - 1 : unfilled);
+      left.at(level) -= range.counts.at(level);
+      unfilled -= range.counts.at(level);
+    }
+  }
+  return ranges;
 }
 
 StageModel::Parts StageModel::count_parts(const StageEconomy& economy) const {
@@ -112,7 +141,7 @@ StageModel::Parts StageModel::count_parts(const StageEconomy& economy) const {
 std::pair<int, int> StageModel::rungs(int layers, int economy) const {
   const HardwareSettings& settings = request_.settings;
   const int all_recomputed = 2 * layers;
-  const int all_offloaded = 3 * layers - 1;
+  const int all_offloaded = 3 * layers - frame_.chunks;
   if (settings.offload_inputs == true) return {all_offloaded, all_offloaded};
   if (settings.retention && *settings.retention != Retention::recompute) {
     const int only = static_cast<int>(*settings.retention) * layers;
@@ -125,17 +154,18 @@ std::pair<int, int> StageModel::rungs(int layers, int economy) const {
 
 int64_t StageModel::arena_bytes(int stage, const StageChoice& choice) const {
   const Parts& parts = parts_[choice.economy];
-  const RingSizes rings(frame_.stages, stage, frame_.stages);
-  const int kept = choice.count(Retention::keep);
-  const int retained = kept + choice.count(Retention::cheap);
-  const int offloaded = choice.count(Retention::offload);
-  const int hidden_states = rings.inputs + rings.outputs + rings.gradients +
-                            rings.slots * (choice.layers - 1 - offloaded) +
-                            (offloaded > 0 ? StageMemory::transit_count : 0);
-  return parts.fixed + choice.layers * parts.layer + (stage + 1 == frame_.stages ? parts.head : 0) +
-         rings.slots * parts.slot + hidden_states * parts.hidden_state +
-         (rings.slots * kept + (kept < choice.layers ? 1 : 0)) * parts.cheap +
-         (rings.slots * retained + (retained < choice.layers ? 1 : 0)) * parts.costly;
+  const bool recomputes = choice.count(Retention::keep) + choice.count(Retention::cheap) < choice.layers;
+  int64_t bytes = parts.fixed + choice.layers * parts.layer + (stage + 1 == frame_.stages ? parts.head : 0) +
+                  (choice.count(Retention::keep) < choice.layers ? parts.cheap : 0) + (recomputes ? parts.costly : 0) +
+                  (choice.count(Retention::offload) > 0 ? StageMemory::transit_count * parts.hidden_state : 0);
+  for (const RangeChoice& range : ranges(stage, choice)) {
+    const RingSizes rings(frame_.stages, range.index, frame_.stages * frame_.chunks);
+    const int kept = range.count(Retention::keep);
+    const int64_t slot = parts.slot + (range.layers - 1 - range.count(Retention::offload)) * parts.hidden_state +
+                         kept * parts.cheap + (kept + range.count(Retention::cheap)) * parts.costly;
+    bytes += rings.slots * slot + (rings.inputs + rings.outputs + rings.gradients) * parts.hidden_state;
+  }
+  return bytes;
 }
 
 int64_t StageModel::embedding_bytes(int stage) const {
@@ -145,7 +175,11 @@ int64_t StageModel::embedding_bytes(int stage) const {
 
 int64_t StageModel::host_bytes(int stage, const StageChoice& choice) const {
   const Parts& parts = parts_[choice.economy];
-  const int inputs = RingSizes(frame_.stages, stage, frame_.stages).slots * choice.count(Retention::offload);
+  int inputs = 0;
+  for (const RangeChoice& range : ranges(stage, choice)) {
+    inputs +=
+        RingSizes(frame_.stages, range.index, frame_.stages * frame_.chunks).slots * range.count(Retention::offload);
+  }
   return embedding_bytes(stage) + choice.layers * parts.layer_host + inputs * parts.hidden_state +
          (frame_.device == DeviceKind::cuda ? process_bytes : 0);
 }
@@ -155,41 +189,74 @@ int64_t StageModel::peak_bytes(int stage, const StageChoice& choice) const {
          (frame_.device == DeviceKind::cpu ? host_bytes(stage, choice) : 0);
 }
 
-double StageModel::seconds(int stage, const StageChoice& choice, const Speed& speed) const {
+double StageModel::copy_seconds() const {
+  return tokens_ * static_cast<double>(size_of(frame_.precision) * request_.model.spec.hidden) / link_bytes_per_second;
+}
+
+RangeCost StageModel::cost(const RangeChoice& range, int economy_index, const Speed& speed) const {
   const ModelSpec& spec = request_.model.spec;
-  const StageEconomy& economy = economies_[choice.economy];
-  const auto width = static_cast<double>(size_of(traits_of(frame_.device).precision));
+  const StageEconomy& economy = economies_[economy_index];
+  const auto width = static_cast<double>(size_of(frame_.precision));
   const double per_byte = 1 / (memory_efficiency * speed.bytes_per_second);
   const double per_flop = 1 / (product_efficiency * speed.flops_per_second);
 
   // Each slice of tokens reads the weights again, and quantized ones are first written out.
   const double slices = std::ceil(tokens_ / static_cast<double>(economy.mlp_tokens));
-  const double expanding = width * per_byte + width * seconds_per_slice / static_cast<double>(economy.expansion_bytes);
+  const double weight_width = frame_.eight_bit ? 1 : width;
+  const double expanding =
+      (weight_width + 0.5) * per_byte + weight_width * seconds_per_slice / static_cast<double>(economy.expansion_bytes);
   const double per_weight =
-      2 * tokens_ * per_flop +
-      slices * (width * per_byte / 2 + (request_.model.quantization == Quantization::none ? 0 : expanding));
+      2 * tokens_ * per_flop / (frame_.eight_bit ? speed.int8_gain : 1) +
+      slices * (weight_width * per_byte / 2 + (request_.model.quantization == Quantization::none ? 0 : expanding));
   const double attention_product = tokens_ *
                                    static_cast<double>(request_.workload.mean_example * spec.heads.query_width()) /
                                    (attention_efficiency * speed.flops_per_second);
   const double norms_and_gate = tokens_ * width * (4.0 * spec.hidden + 3.0 * spec.intermediate) * per_byte;
-  const double forward = weights_ * per_weight + 2 * attention_product + 3 * norms_and_gate + 4 * seconds_per_slice;
+  const double codes_and_sums = frame_.eight_bit ? tokens_ * widths_ * 4 * per_byte : 0;
+  const double forward =
+      weights_ * per_weight + 2 * attention_product + 3 * norms_and_gate + codes_and_sums + 4 * seconds_per_slice;
   const double backward = forward + 5 * attention_product + 2 * norms_and_gate;
-  const double copy = tokens_ * width * spec.hidden / link_bytes_per_second;
 
-  const int offloaded = choice.count(Retention::offload);
+  const int offloaded = range.count(Retention::offload);
+  const double offloading = offloaded * exposed_share * copy_seconds();
   const double optimizer = economy.optimizer_on_host ? 24 * trained_weights_ / link_bytes_per_second : 0;
   const double head = 2.0 * spec.vocabulary * spec.hidden * (2 * tokens_ * per_flop + width * per_byte);
-  return choice.layers * (forward + backward + optimizer / static_cast<double>(micro_batches_)) +
-         choice.count(Retention::cheap) * norms_and_gate +
-         (choice.count(Retention::recompute) + offloaded) * (forward - down_weights_ * per_weight) +
-         offloaded * 2 * exposed_share * copy + (frame_.stages > 1 ? 2 * copy : 0) +
-         (stage + 1 == frame_.stages ? head : 0);
+  return {range.layers * forward + offloading + (range.index + 1 == frame_.stages * frame_.chunks ? head : 0),
+          range.layers * (backward + optimizer / static_cast<double>(micro_batches_)) + offloading +
+              range.count(Retention::cheap) * norms_and_gate +
+              (range.count(Retention::recompute) + offloaded) *
+                  (forward - (spec.post_norms ? 0 : down_weights_ * per_weight))};
+}
+
+double StageModel::seconds(int stage, const StageChoice& choice, const Speed& speed) const {
+  double sum = frame_.stages > 1 ? 2 * copy_seconds() : 0;
+  for (const RangeChoice& range : ranges(stage, choice)) {
+    const RangeCost passes = cost(range, choice.economy, speed);
+    sum += passes.forward + passes.backward;
+  }
+  return sum;
+}
+
+double StageModel::summing_seconds() const {
+  const double gradient_bytes = 4 * trained_weights_ * request_.model.spec.layers / frame_.stages;
+  return 2 * gradient_bytes * (frame_.replicas - 1) / frame_.replicas / link_bytes_per_second;
 }
 
 double StageModel::step_seconds(double slowest_stage_seconds) const {
-  const double gradient_bytes = 4 * trained_weights_ * request_.model.spec.layers / frame_.stages;
-  const double summing = 2 * gradient_bytes * (frame_.replicas - 1) / frame_.replicas / link_bytes_per_second;
-  return static_cast<double>(micro_batches_ + frame_.stages - 1) * slowest_stage_seconds + summing;
+  return static_cast<double>(micro_batches_ + frame_.stages - 1) * slowest_stage_seconds + summing_seconds();
+}
+
+double StageModel::step_seconds(std::span<const RangeCost> ranges) const {
+  const auto seconds_for = [&](int64_t count) {
+    return seconds_of(one_forward_one_backward(frame_.stages, static_cast<int>(count), frame_.chunks), ranges,
+                      copy_seconds());
+  };
+  // Once the pipeline is full, each further group of micro-batches adds the same.
+  const int64_t further = std::max<int64_t>(0, micro_batches_ / frame_.stages - 4);
+  const int64_t walked = micro_batches_ - further * frame_.stages;
+  const double seconds = seconds_for(walked);
+  return seconds + (further > 0 ? static_cast<double>(further) * (seconds - seconds_for(walked - frame_.stages)) : 0) +
+         summing_seconds();
 }
 
 }  // namespace pptrain

@@ -3,7 +3,7 @@
 #include <set>
 
 #include "pptrain/core/error.hpp"
-#include "pptrain/schedule/schedule.hpp"
+#include "walk.hpp"
 
 namespace pptrain {
 namespace {
@@ -37,27 +37,6 @@ void check_order(const ActionList& list, int last_range) {
   }
 }
 
-void check_ends(const Schedule& schedule) {
-  std::vector<ActionList::const_iterator> next;
-  for (const ActionList& list : schedule) next.push_back(list.begin());
-  const auto ended = [&](size_t stage) { return next[stage] == schedule[stage].end(); };
-  const auto advance = [&](size_t stage) {
-    if (ended(stage)) return false;
-    if (next[stage]->is_transfer()) {
-      size_t peer = 0;
-      while (peer < schedule.size() && (ended(peer) || *next[peer] != next[stage]->counterpart())) ++peer;
-      if (peer == schedule.size()) return false;
-      ++next[peer];
-    }
-    ++next[stage];
-    return true;
-  };
-  for (bool moved = true; std::exchange(moved, false);) {
-    for (size_t stage = 0; stage < schedule.size(); ++stage) moved = advance(stage) || moved;
-  }
-  for (size_t stage = 0; stage < schedule.size(); ++stage) expect(ended(stage), "a schedule without deadlock");
-}
-
 }  // namespace
 
 void check_schedule(const Schedule& schedule) {
@@ -66,7 +45,7 @@ void check_schedule(const Schedule& schedule) {
     for (const Action& action : list) last_range = std::max(last_range, action.range);
   }
   for (const ActionList& list : schedule) check_order(list, last_range);
-  check_ends(schedule);
+  expect(walk(schedule, [](const Action&) {}), "a schedule without deadlock");
 }
 
 }  // namespace pptrain

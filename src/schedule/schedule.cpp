@@ -2,12 +2,56 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 
 namespace pptrain {
 namespace {
 
 using Kind = Action::Kind;
+
+void append(const Action& action, Schedule& schedule) {
+  schedule[action.range % schedule.size()].push_back(action);
+  if (action.is_transfer()) schedule[action.counterpart().range % schedule.size()].push_back(action.counterpart());
+}
+
+/// In each round a stage runs one pass forward and then one backward, and sends each result at once. Micro-batches go
+/// in groups of `stages`: as the last of a group enters a chunk, the first comes round to the next. Unlike in plain
+/// 1F1B, a message has the other direction's pass to travel in.
+Schedule by_rounds(int stages, int micro_batches, int chunks, bool with_backward) {
+  Schedule schedule(stages);
+  const int ranges = stages * chunks;
+  const auto add_all = [&](Kind pass, int round) {
+    const bool forward = pass == Kind::forward;
+    std::vector<Action> passes;
+    // Every other stage first, so that the transfers do not wait for each other in a chain.
+    for (const int parity : {0, 1}) {
+      for (int stage = parity; stage < stages; stage += 2) {
+        const int turn = round - (forward ? stage : ranges - 1 + stages - 1 - stage);
+        const int micro_batch = turn / ranges * stages + turn % stages;
+        const int chunk = forward ? turn % ranges / stages : chunks - 1 - turn % ranges / stages;
+        if (turn >= 0 && micro_batch < micro_batches)
+          append(passes.emplace_back(Action{pass, micro_batch, chunk * stages + stage}), schedule);
+      }
+    }
+    for (const Action& done : passes) {
+      if (done.range != (forward ? ranges - 1 : 0))
+        append({forward ? Kind::send_output : Kind::send_gradient, done.micro_batch, done.range}, schedule);
+    }
+  };
+  for (int round = 0; round < (micro_batches / stages + 3) * ranges; ++round) {
+    add_all(Kind::forward, round);
+    if (with_backward) add_all(Kind::backward, round);
+  }
+  return schedule;
+}
+
+int in_flight(int stages, int range, int ranges) {
+  if (ranges == stages) return stages - range;
+  // A micro-batch stays for this many rounds, and a group of them arrives in every `ranges` rounds.
+  const int rounds = 2 * (ranges - 1 - range) + 1;
+  return rounds / ranges * stages + std::min(rounds % ranges, stages);
+}
 
 /// Stage s runs micro-batch i forward at tick s + 2i, and backward at tick 2 * stages - 1 - s + 2i. Each message then
 /// arrives just before it is used, so two buffers a link are enough. All stages list their transfers in one global
@@ -18,9 +62,7 @@ Schedule by_ticks(int stages, int micro_batches, bool with_backward) {
   const auto add = [&](Kind kind, int stage, int ticks_since_first) {
     const int micro_batch = ticks_since_first / 2;
     if (ticks_since_first < 0 || ticks_since_first % 2 != 0 || micro_batch >= micro_batches) return;
-    const Action action{kind, micro_batch, stage};
-    schedule[stage].push_back(action);
-    if (action.is_transfer()) schedule[action.counterpart().range].push_back(action.counterpart());
+    append({kind, micro_batch, stage}, schedule);
   };
   for (int tick = 0; tick < 2 * (micro_batches + stages); ++tick) {
     const auto backward_ticks = [&](int stage) { return with_backward ? tick - (2 * stages - 1 - stage) : -1; };
@@ -49,8 +91,18 @@ std::string Action::label() const {
   return fmt::format("{} {}", verbs.at(static_cast<size_t>(kind)), micro_batch + 1);
 }
 
-Schedule one_forward_one_backward(int stages, int micro_batches) { return by_ticks(stages, micro_batches, true); }
-Schedule forward_only(int stages, int micro_batches) { return by_ticks(stages, micro_batches, false); }
-int in_flight(int stages, int range) { return stages - range; }
+Schedule one_forward_one_backward(int stages, int micro_batches, int chunks) {
+  return chunks == 1 ? by_ticks(stages, micro_batches, true) : by_rounds(stages, micro_batches, chunks, true);
+}
+
+Schedule forward_only(int stages, int micro_batches, int chunks) {
+  return chunks == 1 ? by_ticks(stages, micro_batches, false) : by_rounds(stages, micro_batches, chunks, false);
+}
+
+RingSizes::RingSizes(int stages, int range, int ranges)
+    : slots(in_flight(stages, range, ranges)),
+      inputs(range == 0 ? slots : slots + 1),
+      outputs(range + 1 == ranges ? 1 : 2),
+      gradients(ranges == 1 ? 1 : 2) {}
 
 }  // namespace pptrain

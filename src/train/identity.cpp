@@ -15,8 +15,9 @@ constexpr const char* revision_key = "Hub revision";
 
 /// Every other key counts, so that a new one is safe by default. Files count by their content instead of their path.
 bool may_change(std::string_view key) {
-  constexpr std::array free{"output_dir",     "checkpoint.",  "hardware.",   "model.path",       "model.precision",
-                            "lora.init_from", "train.epochs", "train.steps", "train.eval_every", "train.long_examples"};
+  constexpr std::array free{"output_dir",      "checkpoint.",      "hardware.",          "model.path",
+                            "model.precision", "model.matmul",     "lora.init_from",     "train.epochs",
+                            "train.steps",     "train.eval_every", "train.long_examples"};
   return std::ranges::any_of(free, [&](const char* prefix) { return key.starts_with(prefix); });
 }
 
@@ -71,6 +72,7 @@ void require_same_run(const Identity& stored, const Identity& current, const Con
   const Identity defaults = config_from_overrides({}).settled;  // for keys that are younger than the checkpoint
   Identity both = stored;
   both.insert(current.begin(), current.end());
+  both.erase("model.matmul");  // it counts as it took effect, which the checkpoint says elsewhere
   std::vector<std::string> changes;
   for (const auto& [key, either] : both) {
     const std::string before = value_or(stored, key, value_or(defaults, key, ""));

@@ -24,8 +24,9 @@ void Metrics::append(const std::string& row) {
 
 void Metrics::record(const StepResult& result) {
   append(fmt::format(
-      R"({{"step": {}, "loss": {}, "grad_norm": {}, "learning_rate": {}, "tokens": {}, "seconds": {:.6f}}})",
-      result.step, result.loss, result.gradient_norm, result.learning_rate, result.tokens, result.seconds));
+      R"({{"step": {}, "loss": {}, "grad_norm": {}, "learning_rate": {}, "tokens": {}, "seconds": {:.6f}{}}})",
+      result.step, result.loss, result.gradient_norm, result.learning_rate, result.tokens, result.seconds,
+      result.int8_share ? fmt::format(R"(, "int8_share": {:.4f})", *result.int8_share) : ""));
   tokens_ += result.tokens;
   seconds_ += result.seconds;
   bar_->update(result.step, fmt::format("step {}/{}  loss {:.4f}  {:.0f} tokens/s", result.step, steps_, result.loss,

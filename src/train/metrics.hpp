@@ -15,6 +15,7 @@ struct StepResult {
   double learning_rate = 0;
   int64_t tokens = 0;
   double seconds = 0;
+  std::optional<double> int8_share;
 };
 
 /// metrics.jsonl, and what the user sees of a run's progress.

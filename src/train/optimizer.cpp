@@ -46,10 +46,22 @@ double learning_rate_at(const OptimizerSettings& settings, const RateCurve& curv
   return settings.learning_rate * share_of_peak(settings.schedule, curve, step);
 }
 
-AdamWStep adamw_step(const OptimizerSettings& settings, int64_t step, double learning_rate, double gradient_norm) {
+bool lower(LossScale& scale) {
+  scale = {scale.factor / 4, 0};
+  return scale.factor >= 0x1p-12;
+}
+
+void note_steady(LossScale& scale) {
+  constexpr int64_t steps_before_growth = 200;
+  constexpr double largest = 0x1p15;  // a logit's gradient reaches the scale itself
+  if (++scale.steady_steps == steps_before_growth) scale = {std::min(2 * scale.factor, largest), 0};
+}
+
+AdamWStep adamw_step(const OptimizerSettings& settings, int64_t step, double learning_rate, double gradient_norm,
+                     double unit) {
   const auto [beta1, beta2] = settings.betas;
   const double clipping = settings.clip_norm > 0 ? std::min(1.0, settings.clip_norm / (gradient_norm + 1e-6)) : 1.0;
-  return {static_cast<float>(clipping),
+  return {static_cast<float>(clipping * unit),
           static_cast<float>(1 - learning_rate * settings.weight_decay),
           static_cast<float>(1 - beta1),
           static_cast<float>(1 - beta2),

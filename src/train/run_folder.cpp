@@ -13,6 +13,10 @@ Progress RunFolder::find_start(Identity identity, const ModelSetup& model, int64
   checkpoints_.fetch();
   resumed_ = checkpoints_.open_newest_intact(tensors, [&](const RunRecord& stored) {
     require_same_run(stored.identity, identity_, config_);
+    if (const bool had = !stored.in_8_bits.empty(); config_.model.eight_bit.value_or(had) != had) {
+      refuse_other_run(config_,
+                       had ? "model.matmul was int8, and is now exact" : "model.matmul was exact, and is now int8");
+    }
     if (steps >= stored.progress.curve.steps) return;
     refuse_other_run(config_, fmt::format("it has {} steps, and {} now gives only {}", stored.progress.curve.steps,
                                           config_.train.steps ? "train.steps" : "train.epochs", steps));
@@ -71,9 +75,9 @@ bool RunFolder::save_is_due() {
   return !saver_->is_busy() && since_saving_.seconds() >= 60 * config_.checkpoint.every_minutes;
 }
 
-void RunFolder::begin_saving(const Progress& progress) {
+void RunFolder::begin_saving(const Progress& progress, const std::vector<uint8_t>& in_8_bits) {
   claim_.confirm();
-  saver_->begin({progress, identity_, metrics_->rows()});
+  saver_->begin({progress, identity_, metrics_->rows(), in_8_bits});
   since_saving_ = {};
 }
 

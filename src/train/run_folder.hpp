@@ -24,7 +24,7 @@ class RunFolder {
   void record(const StepResult& result);
   /// By the clock. A slow disk or copy postpones that, and does not hold up the training.
   bool save_is_due();
-  void begin_saving(const Progress& progress);
+  void begin_saving(const Progress& progress, const std::vector<uint8_t>& in_8_bits);
   void close();
 
  private:

@@ -4,6 +4,7 @@
 
 #include "adapter_exchange.hpp"
 #include "batches.hpp"
+#include "eight_bit_choice.hpp"
 #include "identity.hpp"
 #include "pptrain/core/activity.hpp"
 #include "pptrain/core/error.hpp"
@@ -46,7 +47,10 @@ class Trainer {
 
  private:
   const Course& course() const { return batches_.course(); }
-  PlanRequest request() const { return {model_, course().workload, config_.hardware, device_.machines}; }
+  PlanRequest request() const {
+    const auto eight_bit = progress_.step > 0 ? std::optional(!in_8_bits_.empty()) : config_.model.eight_bit;
+    return {model_, course().workload, config_.hardware, device_.machines, config_.model.precision, eight_bit};
+  }
   AdapterExchange exchange() const {
     return {world_, *stage_, *device_.backend, layout_, adapter_tensors(model_.spec, model_.adapter)};
   }
@@ -69,13 +73,16 @@ class Trainer {
       identity.merge(start_.identity());
       identity.merge(Identity(batches_.identity()));
       progress_ = folder_->find_start(identity, model_, course().steps, course().eval_batches > 0);
+      if (folder_->resumed()) in_8_bits_ = folder_->resumed()->record().in_8_bits;
       same_revision = folder_->resumed() && shares_revision(folder_->resumed()->record().identity, identity);
     }
     world_.broadcast(progress_);
+    world_.broadcast(in_8_bits_);
     world_.broadcast(same_revision);
     // Without a revision, only reading the weights shows that a finished run is this one.
     if (!is_finished() || !same_revision) load();
     if (!is_finished()) fill_adapter();
+    if (!is_finished() && layout_.eight_bit) choose_8_bit_products();
     note_progress("waiting for the other ranks to load");
     world_.barrier();
     take_charge_of_stopping();
@@ -113,6 +120,19 @@ class Trainer {
     }
   }
 
+  void choose_8_bit_products() {
+    if (in_8_bits_.empty()) {
+      const Examples sample = calibration_examples(batches_.for_step(1), course().workload.longest_example);
+      Layout in_one_piece = layout_;  // so that every layout measures the same
+      in_one_piece.replicas = in_one_piece.chunks = 1;
+      in_one_piece.micro_batch_tokens = layout_.token_capacity;
+      const auto micro_batches = pack(sample, in_one_piece, layout_.replica_of(world_.rank()), {});
+      in_8_bits_ = choose_products(world_, stage_->measure_8_bit_errors(micro_batches, 16), model_);
+    }
+    stage_->choose_8_bit_products(in_8_bits_);
+    int8_share_ = share_in_8_bits(model_, in_8_bits_);
+  }
+
   std::vector<MicroBatch> share_of(const Examples& batch, int64_t step) const {
     return pack(batch, layout_, layout_.replica_of(world_.rank()),
                 random_key(config_.train.seed, "dropout").with(step));
@@ -133,18 +153,26 @@ class Trainer {
     if (folder_) folder_->metrics().show_progress(progress_.step);
     const Stopwatch clock;
     const Examples batch = batches_.for_step(step);
-    const StageTotals totals = agree_on(stage_->train(share_of(batch, step), batch.targets()));
+    const auto targets = static_cast<double>(batch.targets());
+    const bool scaled = layout_.precision == DType::f16;
+    const double weight = scaled ? progress_.loss_scale.factor : 1 / targets;
+    const StageTotals totals = agree_on(stage_->train(share_of(batch, step), static_cast<float>(weight)));
     if (totals.abandoned) return;
-    const double loss = totals.loss / static_cast<double>(batch.targets());
-    const double norm = std::sqrt(totals.gradient_squares);
+    const double loss = totals.loss / targets;
+    const double unit = scaled ? 1 / (weight * targets) : 1;
+    const double norm = std::sqrt(totals.gradient_squares) * unit;
+    // The step then runs again, so that an overflow costs no data.
+    if (scaled && std::isfinite(loss) && !std::isfinite(norm) && lower(progress_.loss_scale))
+      return stage_->discard_gradient();
+    if (scaled) note_steady(progress_.loss_scale);
     check_finite("loss", loss, step);
     check_finite("gradient norm", norm, step);
     const double rate = learning_rate_at(config_.optimizer, progress_.curve, step);
-    stage_->update(adamw_step(config_.optimizer, step, rate, norm));
+    stage_->update(adamw_step(config_.optimizer, step, rate, norm, unit));
     progress_.step = step;
     progress_.examples += batch.size();
     unsaved_ = true;
-    if (folder_) folder_->record({step, loss, norm, rate, std::ssize(batch.tokens), clock.seconds()});
+    if (folder_) folder_->record({step, loss, norm, rate, std::ssize(batch.tokens), clock.seconds(), int8_share_});
   }
 
   /// True if this is the best adapter so far.
@@ -171,7 +199,7 @@ class Trainer {
   }
 
   void save() {
-    if (folder_) folder_->begin_saving(progress_);
+    if (folder_) folder_->begin_saving(progress_, in_8_bits_);
     note_progress("saving a checkpoint");
     for (const StatePart part : trained_parts) {
       exchange().gather(part, [&](std::vector<float> values) { folder_->saver().add(std::move(values)); });
@@ -192,9 +220,10 @@ class Trainer {
     if (std::isfinite(value)) return;
     if (!folder_) return world_.barrier();
     folder_->saver().wait();
-    fail("the {} at step {} is not finite ({}). {}", what, step, value,
+    fail("the {} at step {} is not finite ({}). {}{}", what, step, value,
          progress_.step > 0 ? "Lower optimizer.learning_rate, in a new output_dir"
-                            : "Check the weights of model.path and lora.init_from for NaN");
+                            : "Check the weights of model.path and lora.init_from for NaN",
+         layout_.precision == DType::f16 ? ". Some models, such as Gemma 3, overflow in fp16 and need bf16" : "");
   }
 
   World& world_;
@@ -208,6 +237,8 @@ class Trainer {
   Layout layout_;
   std::optional<Stage> stage_;
   Progress progress_;
+  std::vector<uint8_t> in_8_bits_;
+  std::optional<double> int8_share_;
   bool unsaved_ = false;
   bool due_by_clock_ = false;
   bool stopping_ = false;

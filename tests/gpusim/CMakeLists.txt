@@ -10,7 +10,7 @@ set(alignment_checks -fsanitize=alignment -fsanitize-undefined-trap-on-error)
 file(GLOB simulator_sources CONFIGURE_DEPENDS *.cpp)
 add_library(gpusim OBJECT ${simulator_sources})
 target_link_libraries(gpusim PUBLIC gpusim_kernel_flags Boost::context MPI::MPI_CXX DNNL)
-set_source_files_properties(ptx.cpp PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(ptx.cpp cublas_lt.cpp PROPERTIES COMPILE_OPTIONS -O3)
 
 # A source's language is set folder by folder, so here the same files are C++.
 set_source_files_properties(${cuda_kernel_sources} PROPERTIES LANGUAGE CXX)

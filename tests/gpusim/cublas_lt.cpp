@@ -1,4 +1,4 @@
-// cuBLASLt for bf16 factors, with the checks that its manual states. Matrices are column-major.
+// cuBLASLt for bf16, fp16 and int8 factors, with the checks that its manual states. Matrices are column-major.
 
 #include <cublasLt.h>
 #include <dnnl.h>
@@ -6,6 +6,7 @@
 
 #include <cstring>
 #include <map>
+#include <numeric>
 
 #include "machine.hpp"
 #include "memory.hpp"
@@ -22,12 +23,19 @@ struct Layout {
   int64_t columns;
   int64_t leading;
 
-  pptrain::DType dtype() const { return type == CUDA_R_32F ? pptrain::DType::f32 : pptrain::DType::bf16; }
+  pptrain::DType dtype() const {
+    using enum pptrain::DType;
+    static const std::map<cudaDataType, pptrain::DType> types{
+        {CUDA_R_32F, f32}, {CUDA_R_16BF, bf16}, {CUDA_R_16F, f16}, {CUDA_R_8I, i8}, {CUDA_R_32I, i32}};
+    return types.at(type);
+  }
   int64_t offset_of(int64_t column, int64_t row = 0) const { return (column * leading + row) * size_of(dtype()); }
+  int64_t bytes() const { return rows * columns * size_of(dtype()); }
   bool operator==(const Layout&) const = default;
 };
 
 struct Product {
+  bool whole_numbers = false;
   bool transpose_a = false;
   bool transpose_b = false;
 };
@@ -76,16 +84,21 @@ struct Problem {
 
   int64_t depth() const { return product.transpose_a ? a.rows : a.columns; }
   std::string shape() const {
-    return fmt::format("{}x{}x{} {}{} {},{},{} {}", c.rows, c.columns, depth(), product.transpose_a ? 'T' : 'N',
-                       product.transpose_b ? 'T' : 'N', a.leading, b.leading, c.leading, name_of(c.dtype()));
+    return fmt::format("{}x{}x{} {}{} {},{},{} {} {}", c.rows, c.columns, depth(), product.transpose_a ? 'T' : 'N',
+                       product.transpose_b ? 'T' : 'N', a.leading, b.leading, c.leading, name_of(a.dtype()),
+                       name_of(c.dtype()));
   }
   cublasStatus_t check() const {
     const auto [m, k] = product.transpose_a ? std::pair(a.columns, a.rows) : std::pair(a.rows, a.columns);
     const auto [depth_b, n] = product.transpose_b ? std::pair(b.columns, b.rows) : std::pair(b.rows, b.columns);
     if (m != c.rows || n != c.columns || k != depth_b) return CUBLAS_STATUS_INVALID_VALUE;
-    const bool types =
-        a.type == CUDA_R_16BF && b.type == CUDA_R_16BF && (c.type == CUDA_R_16BF || c.type == CUDA_R_32F);
-    return types && current_card().architecture >= 80 ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
+    // "To use IMMA kernels": with the regular order of the data, only TN, and m and k multiples of 4.
+    const bool int8 = a.type == CUDA_R_8I && c.type == CUDA_R_32I && product.transpose_a && !product.transpose_b &&
+                      m % 4 == 0 && k % 4 == 0;
+    const bool half = (a.type == CUDA_R_16F || (a.type == CUDA_R_16BF && current_card().architecture >= 80)) &&
+                      (c.type == a.type || c.type == CUDA_R_32F);
+    return a.type == b.type && (product.whole_numbers ? int8 : half) ? CUBLAS_STATUS_SUCCESS
+                                                                     : CUBLAS_STATUS_NOT_SUPPORTED;
   }
 };
 
@@ -106,6 +119,16 @@ void multiply(const Problem& p, float alpha, const void* a, const void* b, float
   for (int64_t column = 0; column < p.c.columns; ++column) {
     pptrain::convert(&result[column * p.c.rows], pptrain::DType::f32,
                      static_cast<std::byte*>(d) + p.c.offset_of(column), p.c.dtype(), p.c.rows);
+  }
+}
+
+void multiply_whole(const Problem& p, int32_t alpha, const int8_t* a, const int8_t* b, int32_t beta, int32_t* d) {
+  if (alpha != 1 || beta != 0) fault("scaling an int8 product is not simulated");
+  for (int64_t n = 0; n < p.c.columns; ++n) {
+    for (int64_t m = 0; m < p.c.rows; ++m) {
+      const int8_t* row = a + m * p.a.leading;
+      d[n * p.c.leading + m] = std::inner_product(row, row + p.depth(), b + n * p.b.leading, 0);
+    }
   }
 }
 
@@ -133,7 +156,9 @@ cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout, cudaDa
 cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) { return destroy<Layout>(layout); }
 
 cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* product, cublasComputeType_t sums, cudaDataType_t scale) {
-  return sums == CUBLAS_COMPUTE_32F && scale == CUDA_R_32F ? create(product, Product{}) : CUBLAS_STATUS_NOT_SUPPORTED;
+  const bool whole = sums == CUBLAS_COMPUTE_32I && scale == CUDA_R_32I;
+  const bool real = sums == CUBLAS_COMPUTE_32F && scale == CUDA_R_32F;
+  return whole || real ? create(product, Product{whole}) : CUBLAS_STATUS_NOT_SUPPORTED;
 }
 cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t product) { return destroy<Product>(product); }
 
@@ -198,10 +223,18 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
   check_matrix(d, problem.c, algorithm.alignments[3]);
   if (d == a || d == b) fault("a product overwrites one of its factors");
 
-  note_launch(problem.shape(), "a product");
-  enqueue_work(stream, "a product", [=, scale = as<const float>(alpha), kept = as<const float>(beta)] {
+  for (const Layout& matrix : {problem.a, problem.b, problem.c}) counters().bytes_of_next_launch += matrix.bytes();
+  if (as<const int32_t>(beta) != 0) counters().bytes_of_next_launch += problem.c.bytes();
+  note_launch(problem.shape(),
+              std::min({problem.c.rows, problem.c.columns, problem.depth()}) < 64 ? "a thin product" : "a product");
+  enqueue_work(stream, "a product", [=, scale = as<const int32_t>(alpha), kept = as<const int32_t>(beta)] {
     std::memset(workspace, poison, std::min<size_t>(workspace_bytes, 16384));
-    multiply(problem, scale, a, b, kept, c, d);
+    if (problem.product.whole_numbers) {
+      multiply_whole(problem, scale, static_cast<const int8_t*>(a), static_cast<const int8_t*>(b), kept,
+                     static_cast<int32_t*>(d));
+    } else {
+      multiply(problem, std::bit_cast<float>(scale), a, b, std::bit_cast<float>(kept), c, d);
+    }
     if (setting("GPUSIM_THROTTLED_CARD") == std::to_string(current_card().number)) usleep(100'000);
   });
   return CUBLAS_STATUS_SUCCESS;

@@ -36,10 +36,15 @@ std::vector<Card> installed_cards() {
 
 void write_report() {
   const Counters& c = counters();
+  std::string kernels;
+  for (const auto& [name, traffic] : c.by_kernel) {
+    kernels += fmt::format(R"({}"{}": {{"launches": {}, "bytes": {}}})", kernels.empty() ? "" : ", ", name,
+                           traffic.launches, traffic.bytes);
+  }
   std::ofstream(fmt::format("{}.{}", setting("GPUSIM_REPORT"), setting("OMPI_COMM_WORLD_RANK", "0"))) << fmt::format(
       R"({{"peak_bytes": {}, "allocations": {}, "launches_before_last_allocation": {}, )"
-      R"("launches": {}, "host_waits": {}, "transfers": {}}})",
-      c.peak_bytes, c.allocations, c.launches_before_last_allocation, c.launches, c.host_waits, c.transfers);
+      R"("launches": {}, "host_waits": {}, "transfers": {}, "kernels": {{{}}}}})",
+      c.peak_bytes, c.allocations, c.launches_before_last_allocation, c.launches, c.host_waits, c.transfers, kernels);
 }
 
 }  // namespace
@@ -83,9 +88,9 @@ std::mt19937& random_source() {
 }
 
 Counters& counters() {
-  static Counters all = [] {
+  static Counters& all = []() -> Counters& {
     if (!setting("GPUSIM_REPORT").empty()) std::atexit(write_report);
-    return Counters{};
+    return *new Counters;  // it must outlast the report
   }();
   return all;
 }

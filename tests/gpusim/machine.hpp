@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include <map>
 #include <random>
 #include <string>
 #include <utility>
@@ -35,6 +36,14 @@ struct Counters {
   int64_t launches = 0;
   int64_t host_waits = 0;
   int64_t transfers = 0;
+
+  /// Each tensor that a launch is given counts once, or twice if it is updated in place.
+  struct Traffic {
+    int64_t launches = 0;
+    int64_t bytes = 0;
+  };
+  std::map<std::string, Traffic> by_kernel;
+  int64_t bytes_of_next_launch = 0;
 };
 Counters& counters();
 

@@ -4,7 +4,10 @@
 #include <cmath>
 #include <device/ptx.cuh>
 
+#include <cuda_fp16.h>
+
 #include "bf16.hpp"
+#include "machine.hpp"
 #include "threads.hpp"
 
 namespace pptrain::cuda::ptx {
@@ -42,8 +45,23 @@ struct Product {
   uint32_t b[2];
 };
 
-float element_of(const uint32_t* registers, int i) { return gpusim::from_bf16(registers[i / 2] >> (16 * (i % 2))); }
+template <bool is_f16>
+float element_of(const uint32_t* registers, int i) {
+  static const std::vector<float> halves = [] {
+    std::vector<float> all(1U << 16U);
+    for (size_t bits = 0; bits < all.size(); ++bits) all[bits] = __half2float(__half_raw{static_cast<uint16_t>(bits)});
+    return all;
+  }();
+  const uint16_t bits = registers[i / 2] >> (16 * (i % 2));
+  return is_f16 ? halves[bits] : gpusim::from_bf16(bits);
+}
 
+void require_ampere(const char* instruction) {
+  if (is_turing()) gpusim::fault("{} needs sm_80", instruction);
+}
+
+/// The fragments of depth 8 are the first halves of those of depth 16.
+template <bool is_f16, int depth>
 void multiply_all(const std::array<void*, lanes>& all) {
   float a[16][16];
   float b[16][8];
@@ -51,12 +69,13 @@ void multiply_all(const std::array<void*, lanes>& all) {
     const Product& own = *static_cast<Product*>(all[lane]);
     const int group = lane / 4;
     const int pair = 2 * (lane % 4);
-    for (int i = 0; i < 8; ++i) a[group + (i / 2 % 2) * 8][pair + i % 2 + (i / 4) * 8] = element_of(own.a, i);
-    for (int i = 0; i < 4; ++i) b[pair + i % 2 + (i / 2) * 8][group] = element_of(own.b, i);
+    for (int i = 0; i < depth / 2; ++i)
+      a[group + (i / 2 % 2) * 8][pair + i % 2 + (i / 4) * 8] = element_of<is_f16>(own.a, i);
+    for (int i = 0; i < depth / 4; ++i) b[pair + i % 2 + (i / 2) * 8][group] = element_of<is_f16>(own.b, i);
   }
   float c[16][8] = {};
   for (int row = 0; row < 16; ++row) {
-    for (int k = 0; k < 16; ++k) {
+    for (int k = 0; k < depth; ++k) {
       for (int column = 0; column < 8; ++column) c[row][column] += a[row][k] * b[k][column];
     }
   }
@@ -68,8 +87,28 @@ void multiply_all(const std::array<void*, lanes>& all) {
 
 }  // namespace
 
-void copy_async(void* shared, const void* global) { gpusim::start_async_copy(shared, global); }
-void wait_for_copies() { gpusim::finish_async_copies(); }
+bool is_turing() { return gpusim::current_card().architecture < 80; }
+
+void copy_async(void* shared, const void* global) {
+  require_ampere("cp.async");
+  gpusim::start_async_copy(shared, global);
+}
+
+void wait_for_copies() {
+  require_ampere("cp.async");
+  gpusim::finish_async_copies();
+}
+
+void exchange(float (&values)[8], int distance) {
+  std::pair own(&values, distance);
+  const auto swap_all = [](const std::array<void*, lanes>& all) {
+    for (int lane = 0; lane < lanes; ++lane) {
+      const auto& [mine, apart] = *static_cast<decltype(own)*>(all[lane]);
+      if ((lane & apart) == 0) std::swap(*mine, *static_cast<decltype(own)*>(all.at(lane ^ apart))->first);
+    }
+  };
+  gpusim::join_warp(swap_all, &own);
+}
 
 void load_matrices(uint32_t (&matrices)[4], const void* row) {
   load(load_all<false>, {matrices, static_cast<const uint16_t*>(row)});
@@ -79,9 +118,19 @@ void load_matrices_transposed(uint32_t (&matrices)[4], const void* row) {
   load(load_all<true>, {matrices, static_cast<const uint16_t*>(row)});
 }
 
+template <bool is_f16>
 void multiply_add(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  require_ampere("mma.m16n8k16");
   Product own{sums, a, {b0, b1}};
-  gpusim::join_warp(multiply_all, &own);
+  gpusim::join_warp(multiply_all<is_f16, 16>, &own);
+}
+template void multiply_add<false>(float (&)[4], const uint32_t (&)[4], uint32_t, uint32_t);
+template void multiply_add<true>(float (&)[4], const uint32_t (&)[4], uint32_t, uint32_t);
+
+void multiply_add_half_depth(float (&sums)[4], uint32_t a0, uint32_t a1, uint32_t b) {
+  const uint32_t a[] = {a0, a1};
+  Product own{sums, a, {b, 0}};
+  gpusim::join_warp(multiply_all<true, 8>, &own);
 }
 
 float exp2(float x) {

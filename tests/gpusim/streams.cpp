@@ -77,6 +77,9 @@ int& transfers_in_flight() {
 void note_launch(const std::string& kernel, const char* name) {
   static std::set<std::string> loaded;
   ++counters().launches;
+  Counters::Traffic& traffic = counters().by_kernel[name];
+  ++traffic.launches;
+  traffic.bytes += std::exchange(counters().bytes_of_next_launch, 0);
   if (loaded.insert(kernel).second && transfers_in_flight() > 0) {
     fault("the first launch of \"{}\" ({}) comes while a transfer is in flight", name, kernel);
   }

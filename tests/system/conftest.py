@@ -1,10 +1,15 @@
 import shutil
+from unittest import mock
 
 import pytest
 
 from harness import BUILD, ROOT, Job, run
 from reference import tiny
 from reference.files import write_jsonl
+
+# Without its native library, which conda-forge builds for AVX-512, bitsandbytes computes the same in PyTorch.
+with mock.patch("ctypes.cdll.LoadLibrary", side_effect=OSError("left out on purpose")):
+    import bitsandbytes  # noqa: F401
 
 
 @pytest.fixture(scope="session")

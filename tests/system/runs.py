@@ -8,6 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import h5py
 import numpy as np
 from safetensors.numpy import load_file
 
@@ -49,6 +50,11 @@ def checkpoints(output):
 
 def saved_step(output):
     return max((int(path.stem.split("-")[1]) for path in checkpoints(output)), default=0)
+
+
+def progress_of(output):
+    with h5py.File(checkpoints(output)[-1]) as file:
+        return json.loads(file["progress"][()])
 
 
 def descendants(pid):

@@ -36,6 +36,12 @@ def test_uneven_splits_lose_no_layer_and_clip_over_all_stages(tmp_path, peft_run
 VARIANTS = {
     "replicas": ({}, {}, {"ranks": 4, "hardware__stages": 2}),
     "recomputed": ({}, {}, {"ranks": 3, "hardware__stages": 3, "hardware__recompute": "all"}),
+    "interleaved": ({"num_hidden_layers": 7}, {}, {"ranks": 3, "hardware__stages": 3, "hardware__chunks": 2}),
+    "interleaved, offloaded": (
+        {"num_hidden_layers": 8},
+        {},
+        {"ranks": 2, "hardware__chunks": 3, "hardware__offload_inputs": True},
+    ),
     "unquantized": ({}, {"quantization": "none"}, {}),
     "fp16 weights": ({"dtype": "float16"}, {}, {}),
     "fp32 weights": ({"dtype": "float32"}, {}, {}),

@@ -9,7 +9,7 @@ using doctest::Approx;
 
 TEST_CASE("the CPU backend conforms") {
   for (const uint64_t seed : {0, 1}) {
-    for (const Comparison& result : check_conformance(*make_cpu_backend(1), Depth::full, seed)) {
+    for (const Comparison& result : check_conformance(*make_cpu_backend(1), DType::f32, Depth::full, seed)) {
       CHECK_MESSAGE(result.error <= result.bound, result.name);
     }
   }

@@ -15,7 +15,7 @@ PlanRequest random_request(std::mt19937& chance) {
                        between(chance, 100, 30'000),
                        {heads, heads / 4, 64},
                        1e-5F,
-                       {1e4, {}}};
+                       plain_rope(1e4, 64)};
   const AdapterSpec adapter{between(chance, 1, 200), 16, between(chance, 0, 1) * 0.1,
                             static_cast<unsigned>(between(chance, 1, 127))};
   const int64_t longest = between(chance, 100, 3000);
@@ -23,6 +23,8 @@ PlanRequest random_request(std::mt19937& chance) {
                       {longest, longest / between(chance, 1, 2), longest * between(chance, 1, 30)},
                       config_from_overrides({}).hardware,
                       {chance() % 4 == 0 ? DeviceKind::cpu : DeviceKind::cuda, {}, {}}};
+  request.settings.chunks = 1;
+  if (request.model.quantization != Quantization::none && chance() % 2 == 0) request.eight_bit = true;
   for (int rank = between(chance, 1, 4); rank > 0; --rank) {
     const int64_t room = between(chance, 20, chance() % 2 == 0 ? 150 : 600) * mebibyte;
     request.machines.ranks.push_back({traits_of(request.machines.device).reserved_bytes + room,
@@ -39,7 +41,7 @@ double first_fitting_seconds(const PlanRequest& request, const StageModel& model
       Layout layout = model.frame();
       for (int other = 0; other < layout.stages; ++other)
         layout.ranges.push_back({other, 0, other == stage ? layers : 0});
-      layout.retention = choice.retention();
+      layout.retention = model.ranges(stage, choice)[0].retention();
       layout.economies.assign(layout.stages, model.economies()[economy]);
       const Arenas real = count_stage_memory(request.model, layout, stage);
       REQUIRE(real.device.used() == model.arena_bytes(stage, choice));
@@ -64,7 +66,35 @@ double least_slowest_stage(const PlanRequest& request, const StageModel& model, 
   return best;
 }
 
+/// What the search minimizes.
+double searched_seconds(const PlanRequest& request, const Plan& plan) {
+  return StageModel(request, plan.layout).step_seconds(std::ranges::max(plan.stages, {}, &StagePlan::seconds).seconds);
+}
+
 }  // namespace
+
+TEST_CASE("an interleaved plan counts the bytes of its real stages, and is chosen only where it is faster") {
+  std::mt19937 chance(8);
+  int interleaved = 0;
+  for (int trial = 0; trial < 300; ++trial) {
+    PlanRequest request = random_request(chance);
+    request.model.spec.layers += 10;
+    for (RankDevice& rank : request.machines.ranks) rank.capacity_bytes += 300 * mebibyte;
+    if (request.machines.ranks.size() == 1) continue;
+    request.settings.stages = request.machines.ranks.size();
+    const Plan plain = find_plan(request);
+    request.settings.chunks = between(chance, 2, 3);
+    REQUIRE(std::ssize(find_plan(request).layout.retention) ==
+            request.model.spec.layers);  // it checks the bytes itself
+    request.settings.chunks.reset();
+    const Plan chosen = find_plan(request);
+    REQUIRE(chosen.fits == plain.fits);
+    if (chosen.layout.chunks == 1) continue;
+    CHECK(chosen.step_seconds < plain.step_seconds);
+    ++interleaved;
+  }
+  CHECK(interleaved >= 10);
+}
 
 TEST_CASE("on small cases the planner equals a brute-force search") {
   std::mt19937 chance(6);
@@ -80,7 +110,7 @@ TEST_CASE("on small cases the planner equals a brute-force search") {
     const Plan plan = find_plan(request);
     ++by_outcome.at(plan.fits ? 1 : 0);
     REQUIRE(plan.fits == std::isfinite(fastest));
-    if (plan.fits) CHECK(plan.step_seconds == fastest);
+    if (plan.fits) CHECK(searched_seconds(request, plan) == fastest);
   }
   CHECK(std::ranges::min(by_outcome) >= 20);
 }
@@ -90,11 +120,12 @@ TEST_CASE("more memory never makes a plan slower or stops it from fitting") {
   for (int trial = 0; trial < 100; ++trial) {
     PlanRequest request = random_request(chance);
     const Plan tight = find_plan(request);
+    const double tight_seconds = searched_seconds(request, tight);
     for (RankDevice& rank : request.machines.ranks) rank.capacity_bytes += 100 * gibibyte;
     const Plan roomy = find_plan(request);
     REQUIRE(roomy.fits);
     CHECK(std::ranges::count(roomy.layout.retention, Retention::keep) == request.model.spec.layers);
-    if (tight.fits) CHECK(roomy.step_seconds <= tight.step_seconds);
+    if (tight.fits) CHECK(searched_seconds(request, roomy) <= tight_seconds);
   }
 }
 

@@ -29,11 +29,48 @@ TEST_CASE("every schedule ends, runs each pass once, and stays within a stage's 
       for (int stage = 0; stage < stages; ++stage) {
         const ActionList& list = schedule[stage];
         CHECK(std::ranges::count(list, Kind::backward, &Action::kind) == micro_batches);
-        CHECK(most_held(list, Kind::forward, Kind::backward) == std::min(micro_batches, in_flight(stages, stage)));
-        CHECK(most_held(list, Kind::receive_input, Kind::backward) <= in_flight(stages, stage));
+        CHECK(most_held(list, Kind::forward, Kind::backward) ==
+              std::min(micro_batches, RingSizes(stages, stage, stages).slots));
+        CHECK(most_held(list, Kind::receive_input, Kind::backward) <= RingSizes(stages, stage, stages).slots);
         CHECK(most_held(list, Kind::receive_gradient, Kind::backward) <= 1);
       }
     }
+  }
+}
+
+TEST_CASE("so does every interleaved schedule") {
+  for (int stages = 2; stages <= 8; ++stages) {
+    for (int chunks = 2; chunks <= 5; ++chunks) {
+      for (int micro_batches = 0; micro_batches <= 3 * stages + 1; ++micro_batches) {
+        const Schedule schedule = one_forward_one_backward(stages, micro_batches, chunks);
+        const Schedule evaluation = forward_only(stages, micro_batches, chunks);
+        check_schedule(schedule);
+        check_schedule(evaluation);
+        for (int range = 0; range < stages * chunks; ++range) {
+          const auto own = [&](const Schedule& all) {
+            ActionList list = all[range % stages];
+            std::erase_if(list, [&](const Action& action) { return action.range != range; });
+            return list;
+          };
+          const ActionList list = own(schedule);
+          const RingSizes rings(stages, range, stages * chunks);
+          REQUIRE(std::ranges::count(list, Kind::backward, &Action::kind) == micro_batches);
+          REQUIRE(most_held(list, Kind::forward, Kind::backward) == std::min(micro_batches, rings.slots));
+          REQUIRE(most_held(list, Kind::receive_input, Kind::backward) <= rings.inputs);
+          REQUIRE(most_held(own(evaluation), Kind::receive_input, Kind::forward) <= rings.inputs);
+          if (range > 0) REQUIRE(most_held(list, Kind::receive_gradient, Kind::send_gradient) <= rings.gradients);
+        }
+      }
+    }
+  }
+}
+
+TEST_CASE("with even ranges and free transfers, a step takes as long as the textbook says") {
+  for (const int chunks : {1, 2, 4}) {
+    const std::vector<RangeCost> ranges(size_t{8} * chunks, {1.0 / chunks, 2.0 / chunks});
+    const Schedule schedule = one_forward_one_backward(8, 32, chunks);
+    CHECK(seconds_of(schedule, ranges, 0) == 3 * (32 + 7.0 / chunks));
+    CHECK(seconds_of(schedule, ranges, 0.01) > 3 * (32 + 7.0 / chunks));
   }
 }
 

@@ -13,7 +13,12 @@ from reference import peer, tiny
 from reference.files import read_metrics, write_jsonl
 
 # The largest relative errors: of a loss, of a gradient's norm, and of the change in an adapter's tensor.
-BOUNDS = {"fp32": (1e-5, 1e-4, 1e-3), "bf16": (5e-3, 3e-2, 1.5e-1)}
+BOUNDS = {
+    "fp32": (1e-5, 1e-4, 1e-3),
+    "bf16": (5e-3, 3e-2, 1.5e-1),
+    "fp16": (1e-3, 5e-3, 2.5e-2),
+    "int8": (1e-2, 5e-2, 3e-1),
+}
 EXAMPLES_PER_STEP = 9
 # A large epsilon makes the update grow with the gradient, so a wrong scale shows.
 OPTIMIZER: dict[str, Any] = {"lr": 0.03, "betas": (0.7, 0.9), "eps": 0.02, "weight_decay": 0.05}

@@ -37,9 +37,11 @@ def round_to_int8(weight: torch.Tensor) -> torch.Tensor:
 
 def load_exact(model: str | Path, quantization: str) -> Any:
     """In fp32 on the CPU, with the values that pptrain's frozen weights have."""
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, torch_dtype=torch.float32)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(
+        model, torch_dtype=torch.float32, attn_implementation="eager"
+    )
     for name, weight in loaded.named_parameters():
-        if quantization != "none" and name.split(".")[-2] in LINEAR_LAYERS:
+        if quantization != "none" and name.endswith("_proj.weight") and "vision" not in name:
             weight.data = (round_to_nf4 if quantization == "nf4" else round_to_int8)(weight.data)
     return loaded
 

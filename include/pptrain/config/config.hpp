@@ -17,6 +17,7 @@ struct ModelSettings {
   std::string path;
   Quantization quantization{};
   std::optional<DType> precision;
+  std::optional<bool> eight_bit;
 };
 
 struct LoraSettings {
@@ -63,6 +64,7 @@ struct CheckpointSettings {
 struct HardwareSettings {
   std::optional<DeviceKind> device;
   std::optional<int64_t> stages;
+  std::optional<int64_t> chunks;
   std::optional<int64_t> micro_batch_tokens;
   std::optional<Retention> retention;
   std::optional<bool> offload_inputs;

@@ -14,12 +14,11 @@ enum class DeviceKind : uint8_t { cpu, cuda };
 
 /// What the planner must know about a kind of device without having one.
 struct DeviceTraits {
-  DType precision;             ///< of activations and unquantized weights
   int64_t row_multiple;        ///< operations take token counts that are multiples of this
   int64_t reserved_bytes;      ///< memory that a rank uses outside its arena
   int64_t micro_batch_tokens;  ///< past this size, a micro-batch gains little speed
-
-  int64_t expansion_bytes;  ///< scratch for a slice of expanded weights
+  int64_t expansion_bytes;     ///< scratch for a slice of expanded weights
+  float weight_levels;         ///< in 8-bit products. AVX2 adds pairs of products in 16 bits, which leaves one side 7.
 };
 DeviceTraits traits_of(DeviceKind kind);
 
@@ -42,7 +41,7 @@ class Shuttle {
 };
 
 /// One device. Operations run in the order of the calls, perhaps after they return, and give the same bits for
-/// the same input. Activations have the device's precision, and widths that are multiples of 8.
+/// the same input. Activations have the job's precision, and widths that are multiples of 8.
 class Backend {
  public:
   Backend() = default;
@@ -74,31 +73,38 @@ class Backend {
   /// `weights` has the type of the matrix's scales.
   virtual void quantize(const Tensor& weights, const FrozenMatrix& matrix) = 0;
   virtual void expand(const FrozenMatrix& matrix, const Tensor& weights) = 0;
-  /// `result` may be f32 on any device.
+  /// Fills the matrix's `largest` for that direction.
+  virtual void measure_rotated(const FrozenMatrix& matrix, Direction direction) = 0;
+  /// Writes [the result's columns, the sum's terms].
+  virtual void expand_rotated(const FrozenMatrix& matrix, Direction direction, const Tensor& codes) = 0;
+  /// `result` may be f32 on any device. An operand's codes times a matrix's, transposed, give i32.
   virtual void multiply(const Factor& left, const Factor& right, float scale, const Tensor& result, Write write) = 0;
-  /// Forward: input x matrix^T. Backward: input x matrix. With Write::add, `result` holds the LoRA term.
-  Pending multiply_frozen(const Operand& input, const FrozenMatrix& matrix, Direction direction, const Tensor& scratch,
-                          const Tensor& result, Write write);
+  /// Forward: input x matrix^T. Backward: input x matrix.
+  Pending multiply_frozen(const Operand& input, const FrozenMatrix& matrix, Direction direction,
+                          const ProductScratch& scratch, const Tensor& result);
+
+  /// Makes the codes, if there are any, from the values. Operations that write an Operand do that themselves.
+  virtual void encode(const Operand& operand) = 0;
+  /// Leaves the result in `values`. Operations that read a Pending may leave anything there, unless they say so.
+  virtual void resolve(const Pending& pending) = 0;
 
   virtual void add(const Tensor& residual, const Pending& branch, const Tensor& sum) = 0;
-  virtual void normalize(const Tensor& input, const RmsNorm& norm, const Operand& output) = 0;
-  virtual void add_normalize(const Tensor& residual, const Pending& branch, const Tensor& sum, const RmsNorm& norm,
-                             const Operand& output) = 0;
-  /// Adds to `input_gradient`, which holds the residual's.
-  virtual void normalize_backward(const Tensor& input, const RmsNorm& norm, const Pending& output_gradient,
-                                  const Operand& input_gradient) = 0;
+  virtual void normalize(const Tensor& input, const Norm& norm, const Operand& output) = 0;
+  /// The two gradients may be the same memory, and must be if any rows pass the norm unchanged.
+  virtual void normalize_backward(const Tensor& input, const Norm& norm, const Tensor& output_gradient,
+                                  const Operand& input_gradient, Write write) = 0;
 
-  /// Rotates the queries and keys in place; backward, their gradients.
+  /// Leaves the result in `values`, with the queries and keys rotated; backward, their gradients.
   virtual void rotate(const Pending& qkv, const Rotation& rotation, Direction direction) = 0;
   virtual void attend(const Attention& attention) = 0;
   virtual void attend_backward(const Attention& attention, const AttentionGradients& gradients) = 0;
 
-  /// silu(left half) * right half.
-  virtual void gate(const Pending& gate_up, const Operand& output) = 0;
+  /// activation(left half) * right half. With `keep`, it also resolves `gate_up`.
+  virtual void gate(const Pending& gate_up, Activation activation, bool keep, const Operand& output) = 0;
   /// Replaces `gate_up` by its gradient.
-  virtual void gate_backward(const Pending& output_gradient, const Operand& gate_up) = 0;
+  virtual void gate_backward(const Pending& output_gradient, Activation activation, const Operand& gate_up) = 0;
 
-  virtual void drop(const Tensor& input, const Dropout& dropout, const Tensor& output, Write write) = 0;
+  virtual void drop(const Tensor& input, const Dropout& dropout, const Tensor& output) = 0;
 
   /// picked[i] = all[indices[i]], or zeros where the index is negative.
   virtual void gather_rows(const Tensor& all, const Tensor& indices, const Tensor& picked) = 0;

@@ -29,22 +29,33 @@ struct StageEconomy {
   int64_t mlp_tokens = 0;       ///< at a time. Below the token capacity only if every layer is recomputed.
 };
 
-/// Where everything runs. It changes speed and memory, and results only by rounding.
+/// Where everything runs. It changes speed and memory, and results only by rounding, which in 8 bits is coarse.
 struct Layout {
   DeviceKind device = DeviceKind::cpu;
   int stages = 1;
   int replicas = 1;
-  std::vector<int> ranks;               ///< replica by replica, and in each stage by stage
-  std::vector<LayerRange> ranges;       ///< in the model's order; a stage runs all that name it
-  std::vector<Retention> retention;     ///< one for each layer
-  std::vector<StageEconomy> economies;  ///< one for each stage
-  int64_t micro_batch_tokens = 0;       ///< what a micro-batch is filled to
-  int64_t token_capacity = 0;           ///< what it can hold, which is at least the longest example
-  int64_t token_multiple = 1;           ///< what it is rounded up to, so that all shapes are known at start-up
+  int chunks = 1;                        ///< ranges of each stage
+  DType precision = DType::f32;          ///< of activations and unquantized weights
+  bool eight_bit = false;                ///< whether there is room for frozen products in 8 bits
+  int64_t attention_length = INT32_MAX;  ///< at which an example's attention takes as long as the rest of it
+  std::vector<int> ranks;                ///< replica by replica, and in each stage by stage
+  std::vector<LayerRange> ranges;        ///< in the model's order; a stage runs all that name it
+  std::vector<Retention> retention;      ///< one for each layer
+  std::vector<StageEconomy> economies;   ///< one for each stage
+  int64_t micro_batch_tokens = 0;        ///< what a micro-batch is filled to
+  int64_t token_capacity = 0;            ///< what it can hold, which is at least the longest example
+  int64_t token_multiple = 1;            ///< what it is rounded up to, so that all shapes are known at start-up
 
+  /// An interleaved schedule has gaps unless its groups of micro-batches are full.
+  int micro_batch_multiple() const { return chunks > 1 ? stages : 1; }
   int stage_of(int rank) const { return place_of(rank) % stages; }
   int replica_of(int rank) const { return place_of(rank) / stages; }
   int rank_of(int replica, int stage) const { return ranks[replica * stages + stage]; }
+  int layers_of(int stage) const {
+    int count = 0;
+    for (const LayerRange& range : ranges) count += range.stage == stage ? range.count : 0;
+    return count;
+  }
   int stage_of_layer(int layer) const {
     auto range = ranges.begin();
     while (layer >= range->first + range->count) ++range;

@@ -2,42 +2,11 @@
 
 // The arguments of Backend's operations. A row is a token unless a comment says otherwise.
 
-#include "pptrain/core/random.hpp"
-#include "pptrain/core/tensor.hpp"
+#include "pptrain/core/frozen_product.hpp"
 
 namespace pptrain {
 
-enum class Direction : uint8_t { forward, backward };
 enum class Write : uint8_t { replace, add };
-enum class Quantization : uint8_t { nf4, int8, none };
-
-/// Quantized weights have a scale for each block of this many, which is its largest magnitude.
-inline constexpr int block_size = 64;
-constexpr int weights_per_byte(Quantization format) { return format == Quantization::nf4 ? 2 : 1; }
-
-/// The input of a product with frozen weights, in the form in which its producer leaves it for that product.
-struct Operand {
-  Tensor values;
-};
-
-/// The result of a product with frozen weights. Only the operation that consumes it may read it, and after
-/// that `sum` holds the values, so that the model does not depend on when the arithmetic finishes them.
-struct Pending {
-  Tensor sum;
-};
-
-/// A matrix of [outputs, inputs] that is not trained.
-struct FrozenMatrix {
-  Quantization quantization = Quantization::none;
-  Tensor values;  ///< the weights, or their codes as bytes
-  Tensor scales;  ///< if quantized, [outputs, inputs / 64] in the checkpoint's type
-
-  int64_t outputs() const { return values.rows; }
-  int64_t inputs() const { return values.columns * weights_per_byte(quantization); }
-  FrozenMatrix output_range(int64_t first, int64_t count) const;
-  /// Both numbers are multiples of the block size.
-  FrozenMatrix input_range(int64_t first, int64_t count) const;
-};
 
 /// One side of a matrix product.
 struct Factor {
@@ -52,9 +21,12 @@ inline Factor transpose(const Tensor& matrix) { return {matrix, true}; }
 
 void check_product(const Factor& left, const Factor& right, const Tensor& result);
 
-struct RmsNorm {
-  Tensor weight;  ///< [1, hidden] f32
+/// RMSNorm, or with `centered` a LayerNorm without bias.
+struct Norm {
+  Tensor weight;  ///< f32. Row i of the input takes row i % period, and passes unchanged if there is no such row.
   float epsilon = 0;
+  bool centered = false;
+  int period = 1;
 };
 
 /// A row of `qkv` holds the query heads, then the key heads, then the value heads.
@@ -71,9 +43,12 @@ struct HeadShape {
 
 struct Rotation {
   HeadShape heads;
-  Tensor positions;  ///< [1, tokens] i32
-  Tensor table;      ///< [positions, head size] f32: the cosines, then the sines
+  Tensor table_rows;         ///< [1, tokens] i32
+  Tensor table;              ///< f32: the cosines, then the sines. It turns as many of a head's columns as it is wide.
+  bool interleaved = false;  ///< neighbouring columns form the pairs, instead of the two halves
 };
+
+inline constexpr int no_window = INT32_MAX;
 
 /// Causal attention over packed sequences.
 struct Attention {
@@ -81,15 +56,25 @@ struct Attention {
   float scale = 0;
   Tensor positions;  ///< [1, tokens] i32; each 0 starts a sequence, and no token sees past it
   Tensor qkv;
-  Operand output;   ///< [tokens, query width]
-  Tensor log_sums;  ///< [query heads, tokens] f32: each softmax's log of its denominator
+  Tensor output;           ///< [tokens, query width]
+  Tensor log_sums;         ///< [query heads, tokens] f32: each softmax's log of its denominator
+  int window = no_window;  ///< the most keys that a query sees, its own included
+  float cap = 0;           ///< if set, a score becomes cap x tanh(score / cap)
 };
 
 struct AttentionGradients {
-  Pending output;
+  Tensor output;
   Tensor qkv;
   Tensor scratch;  ///< shaped like log_sums
 };
+
+/// x * sigmoid(linear * x + cubic * x^3)
+struct Activation {
+  float linear;
+  float cubic;
+};
+inline constexpr Activation silu{1, 0};
+inline constexpr Activation gelu_tanh{1.5957691216F, 1.5957691216F * 0.044715F};
 
 struct Dropout {
   DropoutMask mask;
@@ -102,6 +87,7 @@ struct CrossEntropy {
   Tensor losses;  ///< [1, rows] f32
   int vocabulary = 0;
   float gradient_scale = 0;
+  float cap = 0;  ///< as in attention
 };
 
 enum class Summand : uint8_t { values, squares };

@@ -6,7 +6,7 @@
 
 namespace pptrain {
 
-enum class DType : uint8_t { f32, bf16, f16, f64, i32, u8 };
+enum class DType : uint8_t { f32, bf16, f16, f64, i32, u8, i8 };
 
 int64_t size_of(DType type);
 std::string_view name_of(DType type);
@@ -31,6 +31,7 @@ struct Tensor {
 
   int64_t count() const { return rows * columns; }
   int64_t bytes() const { return count() * size_of(type); }
+  bool empty() const { return count() == 0; }
   bool dense() const { return rows <= 1 || stride == columns; }
 
   template <class T>

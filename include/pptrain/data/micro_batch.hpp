@@ -16,7 +16,7 @@ struct MicroBatch {
   int64_t rows() const { return std::ssize(tokens); }
 };
 
-/// Packs a batch into micro-batches of nearly equal size, and returns one replica's share of them.
+/// Packs a batch into micro-batches of nearly equal work, and returns one replica's share of them.
 /// `noise` differs from step to step.
 std::vector<MicroBatch> pack(const Examples& batch, const Layout& layout, int replica, RandomKey noise);
 

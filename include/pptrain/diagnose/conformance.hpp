@@ -17,6 +17,6 @@ struct Comparison {
 };
 
 /// Runs every operation against a plain reference in double precision: at one small size, or at many awkward ones.
-std::vector<Comparison> check_conformance(Backend& backend, Depth depth, uint64_t seed = 0);
+std::vector<Comparison> check_conformance(Backend& backend, DType precision, Depth depth, uint64_t seed = 0);
 
 }  // namespace pptrain

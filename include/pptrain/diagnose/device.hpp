@@ -12,6 +12,7 @@ struct Device {
   std::unique_ptr<Transport> transport;
   bool uses_nccl = false;
   Machines machines;
+  DType precision = DType::f32;
 };
 
 /// Comes before MPI starts, since MPI's first message is what would hang.

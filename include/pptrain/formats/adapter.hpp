@@ -30,7 +30,7 @@ struct AdapterTensor {
 };
 
 std::vector<std::string_view> target_names(const ModelSpec& model, const AdapterSpec& adapter);
-std::string adapter_tensor_name(const Projection& projection, int layer, LoraFactor factor);
+std::string adapter_tensor_name(const ModelSpec& model, const Projection& projection, int layer, LoraFactor factor);
 std::vector<AdapterTensor> adapter_tensors(const ModelSpec& model, const AdapterSpec& adapter);
 
 class AdapterReader {

@@ -17,6 +17,12 @@ struct RateCurve {
   double share_there = 1;     ///< the rate of that step, over what the longer run's schedule has there
 };
 
+/// In fp16, what the gradient of each target's loss is multiplied by, so that it does not underflow.
+struct LossScale {
+  double factor = 1024;
+  int64_t steady_steps = 0;
+};
+
 /// Where a run stands.
 struct Progress {
   int64_t step = 0;
@@ -25,6 +31,7 @@ struct Progress {
   int64_t best_step = 0;  ///< 0 until a trained adapter is evaluated
   double best_loss = 0;
   RateCurve curve;
+  LossScale loss_scale{};
 
   bool has_earlier_best() const { return best_step > 0 && best_step < step; }
 };
@@ -35,7 +42,8 @@ using Identity = std::map<std::string, std::string>;
 struct RunRecord {
   Progress progress;
   Identity identity;
-  std::string metrics;  ///< the content of metrics.jsonl
+  std::string metrics;               ///< the content of metrics.jsonl
+  std::vector<uint8_t> in_8_bits{};  ///< by layer, product and direction; empty if the run is exact
 };
 
 /// What is stored for each tensor of the adapter. The best adapter is there only if it is an earlier one.

@@ -17,6 +17,7 @@ class WeightSource {
   virtual ~WeightSource() = default;
 
   virtual bool has(const std::string& name) const = 0;
+  /// A weight that has tensor_names::scales_of is stored in NF4, and gives its codes as bytes.
   virtual StoredMatrix matrix(const std::string& name, int64_t rows, int64_t columns) = 0;
 };
 
@@ -25,7 +26,7 @@ class ModelWeights final : public WeightSource {
  public:
   explicit ModelWeights(ModelFiles& files);
 
-  bool has(const std::string& name) const override { return shard_of_.contains(name); }
+  bool has(const std::string& name) const override { return places_.contains(name); }
   StoredMatrix matrix(const std::string& name, int64_t rows, int64_t columns) override;
   /// The type that the weights really have; config.json is not always right about it.
   DType stored_type(const ModelSpec& spec);
@@ -34,10 +35,16 @@ class ModelWeights final : public WeightSource {
   void open_all_shards();
 
  private:
+  /// Tensors go by the names that a text-only checkpoint gives them.
+  struct Place {
+    std::string shard;
+    std::string stored_name;
+  };
+  const Place& place_of(const std::string& name) const;
   const SafetensorsReader& open(const std::string& shard);
 
   ModelFiles& files_;
-  std::map<std::string, std::string> shard_of_;
+  std::map<std::string, Place> places_;
   std::map<std::string, SafetensorsReader> shards_;
 };
 

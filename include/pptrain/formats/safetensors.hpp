@@ -32,6 +32,8 @@ class SafetensorsReader {
   const Notes& notes() const { return notes_; }
   /// Refuses a tensor that is missing, has another shape or is no float. `shape_source` is what promised the shape.
   StoredMatrix matrix(const std::string& name, int64_t rows, int64_t columns, std::string_view shape_source) const;
+  /// As one row, whatever its type and shape.
+  StoredMatrix bytes(const std::string& name, std::string_view promised_by = "index") const;
 
  private:
   struct Entry {

@@ -21,7 +21,7 @@ class AdapterStore {
   /// With `state_on_host`, only the working weights and the gradient stay on the device.
   AdapterStore(const Placement& place, int layers, bool state_on_host);
 
-  /// The A matrices of a product's projections, one below the other.
+  /// The A matrices of a product's projections, transposed and side by side.
   Parameter take_stacked_a(std::span<const Projection> projections, int layer);
   Parameter take_b(const Projection& projection, int layer);
 
@@ -38,12 +38,19 @@ class AdapterStore {
     int64_t offset;
     int64_t rows;
     int64_t columns;
+    std::optional<int64_t> first_column;  ///< of an A among those that are stacked here
+
+    int64_t index_of(int64_t row, int64_t column) const {
+      return first_column ? column * columns + *first_column + row : row * columns + column;
+    }
 
     Tensor in(const Tensor& flat) const { return flat.column_range(offset, rows * columns).reshaped(rows, columns); }
   };
   Parameter parameter_at(const Place& place) const { return {place.in(state_.working), place.in(state_.gradient)}; }
-  Place take(std::string name, int64_t rows, int64_t columns);
+  Place take(int64_t rows, int64_t columns);
+  std::vector<float> fetch(Backend& backend, const Tensor& stored) const;
 
+  const ModelSpec* spec_;
   int64_t rank_;
   TrainedState state_;
   std::vector<TrainedState> pieces_;  ///< on the device, if the state is not

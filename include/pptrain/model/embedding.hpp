@@ -13,6 +13,7 @@ class Embedding {
   void look_up(Backend& backend, std::span<const int32_t> tokens, const Tensor& output);
 
  private:
+  float scale_;
   StoredMatrix stored_;
   std::vector<std::byte> table_;
   std::vector<std::byte> rows_;

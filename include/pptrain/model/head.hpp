@@ -28,14 +28,16 @@ class Head {
 
  private:
   int vocabulary_;
-  RmsNorm norm_;
+  float logit_scale_;
+  float logit_cap_;
+  Norm norm_;
   Tensor weights_;  ///< [vocabulary rounded up with zeros, hidden]
   Tensor rows_;     ///< [1, tokens] i32
   Tensor labels_;   ///< [1, tokens] i32
   Tensor losses_;   ///< [1, tokens] f32
-  Tensor picked_;   ///< [chunk, hidden], as are the next two
+  Tensor picked_;   ///< [chunk, hidden], as is the next
   Tensor normalized_;
-  Tensor picked_gradient_;
+
   Tensor logits_;
 };
 

@@ -7,13 +7,13 @@ namespace pptrain {
 
 /// What a linear layer's backward pass needs from its forward pass.
 struct LinearInput {
-  LinearInput top(int64_t rows) const { return {{operand.values.top(rows)}, low_rank.top(rows)}; }
+  LinearInput top(int64_t rows) const { return {values.top(rows), low_rank.top(rows)}; }
 
-  Operand operand;  ///< [tokens, inputs]
+  Tensor values;    ///< [tokens, inputs]
   Tensor low_rank;  ///< [tokens, adapted projections * rank]: the input times each A
 };
 
-LinearInput with_low_rank(const Placement& place, Purpose purpose, Product product, const Operand& operand);
+LinearInput with_low_rank(const Placement& place, Purpose purpose, Product product, const Tensor& values);
 
 /// One product with frozen weights, and the LoRA adapters of the projections that are stacked in it.
 class Linear {
@@ -22,38 +22,43 @@ class Linear {
 
   void load(const Loader& loader) const;
 
+  /// What the operation before must write, for `values` to be the input or the result's gradient.
+  Operand operand(const Pass& pass, Direction direction, const Tensor& values) const;
+
   /// Fills input.low_rank. It is all that a backward pass needs, where the result is not.
   void reduce(const Pass& pass, const LinearInput& input) const;
   Pending forward(const Pass& pass, const LinearInput& input, const Tensor& result) const;
 
-  void add_adapter_gradients(const Pass& pass, const LinearInput& input, const Operand& result_gradient) const;
+  void add_adapter_gradients(const Pass& pass, const LinearInput& input, const Tensor& result_gradient) const;
   /// Adds the adapters' gradients too. `input_gradient` may be the input's own memory.
-  Pending backward(const Pass& pass, const LinearInput& input, const Operand& result_gradient,
+  Pending backward(const Pass& pass, const LinearInput& input, const Tensor& result_gradient,
                    const Tensor& input_gradient) const;
 
  private:
   struct Adapter {
     int64_t first_output;
-    int64_t first_rank;  ///< its rows in the stacked A
+    int64_t first_rank;  ///< its columns in the stacked A
     Parameter b;
     DropoutMask mask;
 
-    int64_t rank() const { return b.value.columns; }
     Tensor outputs_in(const Tensor& result) const { return result.column_range(first_output, b.value.rows); }
-    Tensor ranks_in(const Tensor& low_rank) const { return low_rank.column_range(first_rank, rank()); }
-    Tensor rows_in(const Tensor& stacked_a) const { return stacked_a.row_range(first_rank, rank()); }
+    Tensor ranks_in(const Tensor& stacked) const { return stacked.column_range(first_rank, b.value.columns); }
   };
 
   bool drops(const Pass& pass) const {
     return pass.training && !adapters_.empty() && adapters_[0].mask.probability > 0;
   }
   static Tensor dropped(const Pass& pass, const Adapter& adapter, const Tensor& input);
+  Pending multiply_frozen(const Pass& pass, Direction direction, const Tensor& values, const Tensor& result) const;
+  void measure_error(const Pass& pass, Direction direction, const Operand& input, const Tensor& result) const;
 
   std::vector<Projection> projections_;
+  Product product_;
   int layer_;
   float scale_;
   FrozenMatrix frozen_;
-  Parameter a_;
+  Tensor bias_;
+  Parameter a_;  ///< [inputs, adapted projections * rank], so that it is laid out like a B
   std::vector<Adapter> adapters_;
 };
 

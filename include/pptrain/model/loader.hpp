@@ -13,6 +13,8 @@ struct Loader {
 
   void load(const std::string& name, const Tensor& destination) const;
   void load(const std::string& name, const FrozenMatrix& destination) const;
+  /// A weight that all heads share fills each row of `destination`.
+  void load_norm(const std::string& name, const ModelSpec& spec, const Tensor& destination) const;
 };
 
 }  // namespace pptrain

@@ -27,10 +27,11 @@ struct Placement {
   Arena& arena;
   Arena& host_arena;
   DType precision;
+  bool eight_bit;
   int64_t tokens;  ///< a micro-batch's capacity
   int64_t mlp_tokens;
 
-  Placement on_host() const { return {model, host_arena, host_arena, precision, tokens, mlp_tokens}; }
+  Placement on_host() const { return {model, host_arena, host_arena, precision, eight_bit, tokens, mlp_tokens}; }
   int64_t tokens_in(Product product) const {
     return product == Product::gate_up || product == Product::down ? mlp_tokens : tokens;
   }
@@ -42,13 +43,16 @@ struct Placement {
 struct Scratch {
   Scratch(const Placement& place, int64_t expansion_bytes);
 
-  Tensor expansion;  ///< a slice of frozen weights; while loading, a slice of the checkpoint
-  Tensor branch;     ///< forward, what is added to the residual; backward, the attention output's gradient
+  ProductScratch product;
+  Operand operand;  ///< room for codes, as is the next
+  Operand residual_gradient;
+  Tensor branch;  ///< forward, what is added to the residual; backward, the attention output's gradient
   Tensor qkv_gradient;
   Tensor attention;
   Tensor low_rank_gradient;
   Tensor dropped;
-  Tensor rope_table;  ///< constant
+  Tensor rope_table;  ///< constant, as is the next
+  Tensor window_rope_table;
 };
 
 /// One micro-batch on its way through a stage.
@@ -56,10 +60,18 @@ struct Pass {
   Backend& backend;
   const Scratch& scratch;
   Tensor positions;
+  Tensor rope_rows;
   Tensor token_keys;
   bool training;
+  std::span<const uint8_t> in_8_bits{};  ///< by product, as in eight_bit.hpp; empty if none runs so
+  /// By product. If set, each runs both ways, its error in the first `measured_rows` is noted, and the exact one
+  /// counts.
+  std::span<double> errors{};
+  int64_t measured_rows = 0;
+  int64_t first_row = 0;  ///< of a part of the micro-batch
 
   int64_t rows() const { return positions.columns; }
+  Pass part(int64_t first, int64_t count) const;
   /// The start of a buffer, as one row of `width` for each token.
   Tensor view(const Tensor& buffer, int64_t width) const { return buffer.reshaped(rows(), width); }
 };

@@ -31,8 +31,15 @@ class Stage {
   void load(WeightSource& source);
   const AdapterStore& adapters() const { return memory_.adapters; }
 
-  /// Leaves the gradient of the mean loss over `batch_targets` targets, summed over the replicas.
-  StageTotals train(std::span<const MicroBatch> micro_batches, int64_t batch_targets);
+  /// The relative error in 8 bits of each of this rank's products, listed as in eight_bit.hpp.
+  std::vector<double> measure_8_bit_errors(std::span<const MicroBatch> micro_batches, float target_weight);
+  /// Until then, all products of the training run in 8 bits if the layout has room for that.
+  void choose_8_bit_products(std::vector<uint8_t> choice) { in_8_bits_ = std::move(choice); }
+
+  /// Adds the gradient of the targets' losses times `target_weight`, and sums that over the replicas.
+  StageTotals train(std::span<const MicroBatch> micro_batches, float target_weight);
+  void discard_gradient() { backend_.zero(memory_.adapters.gradient()); }
+  /// With exact products, as whoever uses the adapter will run it.
   StageTotals evaluate(std::span<const MicroBatch> micro_batches);
   void update(const AdamWStep& step) { memory_.adapters.update(backend_, step, shuttles_); }
   /// Passes are noted in `timeline` until it is null again.
@@ -69,7 +76,7 @@ class Stage {
   void run(const Schedule& schedule, std::span<const MicroBatch> micro_batches, std::optional<float> target_weight);
   void perform(const Action& action, const Work& work);
   void compute(const Action& action, const Work& work);
-  Pass pass_of(const Work& work) const;
+  Pass pass_of(const Work& work);
   bool is_offloaded(const Work& work, size_t layer) const;
   /// On the device. One past the last layer is the range's output.
   Tensor input_of(const Work& work, size_t layer) const;
@@ -78,7 +85,7 @@ class Stage {
   void run_every_shape();
   StageTotals collect_totals();
 
-  ModelSpec spec_;
+  ModelSetup model_;
   Layout layout_;
   int rank_;
   Backend& backend_;
@@ -89,6 +96,8 @@ class Stage {
   Shuttles shuttles_;
   std::map<int, Range> ranges_;
   std::optional<Embedding> embedding_;
+  std::vector<uint8_t> in_8_bits_;
+  std::vector<double> errors_;  ///< while they are measured
   std::vector<TimedAction>* timeline_ = nullptr;
 };
 

@@ -16,20 +16,10 @@ struct Slot {
   explicit Slot(const Placement& place);
 
   Tensor positions;
+  Tensor rope_rows;
   Tensor token_keys;
   std::vector<Tensor> inputs;  ///< of each layer; in host memory where it is offloaded. The first is a mailbox.
   std::vector<Activations> activations;  ///< of each layer; what it does not retain is shared
-};
-
-/// How many buffers a range has. Micro-batches take them in turn, and a transfer uses a spare one while others are in
-/// work.
-struct RingSizes {
-  RingSizes(int stages, int range, int ranges);
-
-  int slots;
-  int inputs;
-  int outputs;
-  int gradients;
 };
 
 struct RangeMemory {

@@ -13,12 +13,14 @@ namespace pptrain {
 struct Speed {
   double flops_per_second = 0;
   double bytes_per_second = 0;
+  double int8_gain = 1;  ///< how many times faster products run in 8 bits
 };
 
 struct RankDevice {
   int64_t capacity_bytes = 0;
   std::optional<Speed> speed;  ///< unless all have one, they count as equally fast
   std::string host;
+  int architecture = 89;
 };
 
 struct Machines {
@@ -26,6 +28,8 @@ struct Machines {
   std::vector<RankDevice> ranks;
   std::map<std::string, int64_t> host_bytes;  ///< for all ranks of a host together; no entry means no limit
 
+  /// The job's, given model.precision. Refuses one that a device lacks.
+  DType precision(std::optional<DType> wanted) const;
   bool speeds_known() const;
   Speed speed_of(int rank) const;
 };

@@ -19,6 +19,8 @@ struct PlanRequest {
   Workload workload;
   HardwareSettings settings;
   Machines machines;
+  std::optional<DType> precision{};  ///< as in [model], as is the next
+  std::optional<bool> eight_bit{};
 };
 
 struct StagePlan {
@@ -27,6 +29,7 @@ struct StagePlan {
   int64_t peak_bytes = 0;  ///< the arena, and the device's reserve
   int64_t capacity_bytes = 0;
   int64_t host_bytes = 0;
+  double seconds = 0;  ///< for one micro-batch, on the cost model
 };
 
 struct Plan {

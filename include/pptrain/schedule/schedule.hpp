@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -25,13 +26,29 @@ using ActionList = std::vector<Action>;
 /// A list for each stage.
 using Schedule = std::vector<ActionList>;
 
-/// 1F1B with one range a stage.
-Schedule one_forward_one_backward(int stages, int micro_batches);
-Schedule forward_only(int stages, int micro_batches);
-/// How many micro-batches a range holds between their forward and backward passes, at most.
-int in_flight(int stages, int range);
+/// With several chunks it is interleaved: range r then runs on stage r % stages.
+Schedule one_forward_one_backward(int stages, int micro_batches, int chunks = 1);
+Schedule forward_only(int stages, int micro_batches, int chunks = 1);
+
+/// How many buffers a range has. Micro-batches take them in turn, and a transfer uses a spare one while others are in
+/// work.
+struct RingSizes {
+  RingSizes(int stages, int range, int ranges);
+
+  int slots;  ///< the most micro-batches between their forward and backward passes
+  int inputs;
+  int outputs;
+  int gradients;
+};
 
 /// Throws unless every action has its input and all lists end, even if each transfer blocks both of its ends.
 void check_schedule(const Schedule& schedule);
+
+struct RangeCost {
+  double forward = 0;
+  double backward = 0;
+};
+/// When the last stage ends, if a stage's transfers run one at a time beside its passes, and meet them at the buffers.
+double seconds_of(const Schedule& schedule, std::span<const RangeCost> ranges, double transfer_seconds);
 
 }  // namespace pptrain

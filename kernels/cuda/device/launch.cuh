@@ -11,6 +11,9 @@
 
 namespace pptrain::cuda {
 
+/// Every tensor passes here on its way into a kernel.
+inline void* kernel_address(const Tensor& tensor) { return tensor.data; }
+
 template <class... Parameters>
 void launch(void (*kernel)(Parameters...), const LaunchShape& shape, std::type_identity_t<Parameters>... arguments) {
   const auto* function = reinterpret_cast<const void*>(kernel);

@@ -10,15 +10,32 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+/// sm_75 lacks cp.async, bf16 and products of depth 16.
+__device__ __forceinline__ bool is_turing() {
+#if __CUDA_ARCH__ < 800
+#define PPTRAIN_SINCE_AMPERE(...) __trap()
+  return true;
+#else
+#define PPTRAIN_SINCE_AMPERE(...) asm volatile(__VA_ARGS__)
+  return false;
+#endif
+}
+
 /// Starts a copy of 16 bytes from global to shared memory.
 __device__ __forceinline__ void copy_async(void* shared, const void* global) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
-               "l"(__cvta_generic_to_global(global))
-               : "memory");
+  PPTRAIN_SINCE_AMPERE("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
+                       "l"(__cvta_generic_to_global(global))
+                       : "memory");
 }
 
 /// Waits for the calling thread's copies only.
-__device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+__device__ __forceinline__ void wait_for_copies() { PPTRAIN_SINCE_AMPERE("cp.async.wait_all;" ::: "memory"); }
+
+/// Trades eight values with the lane whose number differs by the bit `distance`.
+__device__ __forceinline__ void exchange(float (&values)[8], int distance) {
+#pragma unroll
+  for (float& value : values) value = __shfl_xor_sync(0xffffffffU, value, distance);
+}
 
 /// Loads four 8 x 8 matrices of 16-bit values. Lane i points to row i % 8 of matrix i / 8.
 __device__ __forceinline__ void load_matrices(uint32_t (&matrices)[4], const void* row) {
@@ -35,13 +52,29 @@ __device__ __forceinline__ void load_matrices_transposed(uint32_t (&matrices)[4]
                : "memory");
 }
 
-/// sums (16 x 8, f32) += a (16 x 16, bf16) x b (16 x 8, bf16)
+// clang-format off
+#define PPTRAIN_MMA(type) PPTRAIN_SINCE_AMPERE(                                        \
+    "mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                     \
+    "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                  \
+    : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                       \
+    : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+// clang-format on
+
+/// sums (16 x 8, f32) += a (16 x 16) x b (16 x 8), in fp16 or bf16
+template <bool is_f16>
 __device__ __forceinline__ void multiply_add(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-  asm volatile(
-      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, "
-      "%3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+  if constexpr (is_f16) {
+    PPTRAIN_MMA("f16");
+  } else {
+    PPTRAIN_MMA("bf16");
+  }
+}
+
+/// sums (16 x 8, f32) += a (16 x 8, fp16) x b (8 x 8, fp16)
+__device__ __forceinline__ void multiply_add_half_depth(float (&sums)[4], uint32_t a0, uint32_t a1, uint32_t b) {
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+               : "r"(a0), "r"(a1), "r"(b));
 }
 
 /// 2^x in one instruction, to 2 ulp.

@@ -13,7 +13,7 @@ namespace {
 
 class ZeroWeights final : public WeightSource {
  public:
-  bool has(const std::string& /*name*/) const override { return true; }
+  bool has(const std::string& name) const override { return name.ends_with(".weight"); }
   StoredMatrix matrix(const std::string& /*name*/, int64_t rows, int64_t columns) override {
     return {[](int64_t /*offset*/, std::span<std::byte> /*zeros*/) {}, DType::bf16, rows, columns};
   }
@@ -22,8 +22,9 @@ class ZeroWeights final : public WeightSource {
 }  // namespace
 
 TEST_CASE("the CUDA backend conforms") {
-  for (const uint64_t seed : {0, 1}) {
-    for (const Comparison& result : check_conformance(*Device(1).backend, Depth::full, seed)) {
+  for (const DType precision : {DType::bf16, DType::f16}) {
+    for (const Comparison& result :
+         check_conformance(*Device(1).backend, precision, Depth::full, static_cast<uint64_t>(precision))) {
       CHECK_MESSAGE(result.error <= result.bound, result.name);
     }
   }
@@ -38,9 +39,21 @@ TEST_CASE("an upload that goes round the pinned memory more than once arrives wh
 }
 
 TEST_CASE("a step waits for the device once and allocates nothing, however many micro-batches it has") {
-  const ModelSetup model{{2, 64, 128, 100, {1, 1, 64}, 1e-5F, {1e4, {}}}, {4, 8, 0.1, 0b1111111}};
-  const Layout layout{DeviceKind::cuda,        1,   1,   {0}, {{0, 0, 2}}, {Retention::cheap, Retention::offload},
-                      {{true, mebibyte, 128}}, 100, 128, 128};
+  const ModelSetup model{{2, 64, 128, 100, {1, 1, 64}, 1e-5F, plain_rope(1e4, 64)}, {4, 8, 0.1, 0b1111111}};
+  const Layout layout{DeviceKind::cuda,
+                      1,
+                      1,
+                      1,
+                      DType::bf16,
+                      true,
+                      1000,
+                      {0},
+                      {{0, 0, 2}},
+                      {Retention::cheap, Retention::offload},
+                      {{true, mebibyte, 128}},
+                      100,
+                      128,
+                      128};
   const World world(300);
   const Device device(1);
   const auto transport = make_mpi_transport(world, *device.backend);
@@ -52,7 +65,7 @@ TEST_CASE("a step waits for the device once and allocates nothing, however many 
   for (int id = 0; id < 6; ++id) batch.add({tokens, tokens, id});
 
   const gpusim::Counters before = gpusim::counters();
-  const StageTotals totals = stage.train(pack(batch, layout, 0, {}), batch.targets());
+  const StageTotals totals = stage.train(pack(batch, layout, 0, {}), 1);
   CHECK(totals.loss == doctest::Approx(6 * 99 * std::log(100)));
   CHECK(gpusim::counters().host_waits == before.host_waits + 1);
   CHECK(gpusim::counters().allocations == before.allocations);

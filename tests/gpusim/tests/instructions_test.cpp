@@ -3,6 +3,7 @@
 #include <doctest/doctest.h>
 
 #include "device.hpp"
+#include "vectors.cuh"
 
 using namespace pptrain::cuda;
 using gpusim::testing::Device;
@@ -37,8 +38,18 @@ void multiply_kernel(float* result) {
   const auto a = [&](int i) { return two_bf16(a_at(place_in_a(lane, i)), a_at(place_in_a(lane, i + 1))); };
   const auto b = [&](int i) { return two_bf16(b_at(place_in_b(lane, i)), b_at(place_in_b(lane, i + 1))); };
   float sums[4] = {1000, 1000, 1000, 1000};
-  ptx::multiply_add(sums, {a(0), a(2), a(4), a(6)}, b(0), b(2));
+  ptx::multiply_add<false>(sums, {a(0), a(2), a(4), a(6)}, b(0), b(2));
   for (int i = 0; i < 4; ++i) result[place_in_c(lane, i).row * 8 + place_in_c(lane, i).column] = sums[i];
+}
+
+/// "Matrix Fragments for mma.m16n8k8" has tables of its own.
+void multiply_half_depth_kernel(float* result) {
+  const int group = group_id(lane());
+  const int pair = thread_in_group(lane()) * 2;
+  const auto a = [&](int row) { return pack(a_at({row, pair}), a_at({row, pair + 1}), true); };
+  float sums[4] = {};
+  ptx::multiply_add_half_depth(sums, a(group), a(group + 8), pack(b_at({pair, group}), b_at({pair + 1, group}), true));
+  for (int i = 0; i < 4; ++i) result[place_in_c(lane(), i).row * 8 + place_in_c(lane(), i).column] = sums[i];
 }
 
 /// Element c of row r of matrix m holds the digits m, r, c. The rows lie in reverse, since each has its own address.
@@ -64,6 +75,15 @@ TEST_CASE("mma multiplies fragments that are laid out as the manual says") {
   for (int i = 0; i < 128; ++i) {
     float wanted = 1000;
     for (int k = 0; k < 16; ++k) wanted += a_at({i / 8, k}) * b_at({k, i % 8});
+    CHECK(result[i] == wanted);
+  }
+}
+
+TEST_CASE("so does the fp16 mma of depth 8") {
+  const std::vector<float> result = Device(128).run(multiply_half_depth_kernel, 32);
+  for (int i = 0; i < 128; ++i) {
+    float wanted = 0;
+    for (int k = 0; k < 8; ++k) wanted += a_at({i / 8, k}) * b_at({k, i % 8});
     CHECK(result[i] == wanted);
   }
 }

@@ -21,6 +21,7 @@ inline void __syncthreads() { gpusim::wait_at_barrier(); }
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
 inline float __fdividef(float dividend, float divisor) { return dividend / divisor; }
+inline void atomicMax(uint32_t* address, uint32_t value) { *address = std::max(*address, value); }
 #define rsqrtf(value) (1.0F / std::sqrt(value))
 
 template <class T>
@@ -47,20 +48,23 @@ namespace gpusim {
 /// A kernel could read host memory here without a fault, so its pointers are checked.
 template <class Argument>
 void check_argument(const Argument& argument) {
-  if constexpr (std::is_pointer_v<Argument>) {
-    require_device_memory(argument, 1);
-  } else if constexpr (requires { argument.data; }) {
-    check_argument(argument.data);
-  }
+  if constexpr (std::is_pointer_v<Argument>) require_device_memory(argument, 1);
 }
 
 }  // namespace gpusim
 
 namespace pptrain::cuda {
 
+inline void* kernel_address(const Tensor& tensor) {
+  gpusim::require_device_memory(tensor.data,
+                                ((tensor.rows - 1) * tensor.stride + tensor.columns) * size_of(tensor.type));
+  gpusim::counters().bytes_of_next_launch += tensor.bytes();
+  return tensor.data;
+}
+
 template <class... Parameters>
 void launch(void (*kernel)(Parameters...), const LaunchShape& shape, std::type_identity_t<Parameters>... arguments) {
-  if (gpusim::current_card().architecture < 80 || gpusim::current_card().architecture > 129) {
+  if (gpusim::current_card().architecture < 75 || gpusim::current_card().architecture > 129) {
     check(cudaErrorNoKernelImageForDevice, shape.name);
   }
   const char* outer = std::exchange(gpusim::running(), shape.name);

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <vector>
+
+#include "pptrain/core/frozen_product.hpp"
+
+namespace pptrain::cpu {
+
+constexpr int lanes = 8;
+using Lanes = float __attribute__((vector_size(lanes * sizeof(float)), aligned(sizeof(float)), may_alias));
+
+/// A buffer of the calling thread.
+inline float* floats(int64_t count) {
+  thread_local std::vector<float> buffer;
+  if (std::ssize(buffer) < count) buffer.resize(count);
+  return buffer.data();
+}
+
+/// Writes the weights of one row of a quantized matrix.
+void expand_row(const FrozenMatrix& matrix, int64_t row, float* weights);
+/// Writes one block of `lanes` rows transposed: each of its columns lies `stride` after the one before.
+void expand_columns(const FrozenMatrix& matrix, int64_t first_row, int64_t block, float* columns, int64_t stride);
+/// Makes the codes of one row from its values, if the operand has any.
+void encode_row(const Operand& operand, int64_t row);
+
+}  // namespace pptrain::cpu

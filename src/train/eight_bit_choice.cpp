@@ -1,0 +1,71 @@
+#include "eight_bit_choice.hpp"
+
+#include <fmt/ranges.h>
+
+#include "pptrain/core/log.hpp"
+#include "pptrain/model/eight_bit.hpp"
+
+namespace pptrain {
+namespace {
+
+constexpr double tolerated_error = 0.04;
+
+template <class Visit>
+void for_each_entry(const ModelSetup& model, const Visit& visit) {
+  for (int layer = 0; layer < model.spec.layers; ++layer) {
+    for (const Product product : all_products) {
+      for (const Direction direction : {Direction::forward, Direction::backward}) visit(layer, product, direction);
+    }
+  }
+}
+
+void report_choice(const ModelSetup& model, std::vector<double> errors, std::span<const uint8_t> choice) {
+  constexpr std::array names{"qkv", "o", "gate and up", "down"};
+  std::vector<std::string> excluded;
+  for_each_entry(model, [&](int layer, Product product, Direction direction) {
+    const size_t entry = entry_of(layer, product, direction);
+    if (choice[entry] != 0) return;
+    excluded.push_back(fmt::format("layer {} {} {} ({:.1f}%)", layer, names.at(static_cast<size_t>(product)),
+                                   direction == Direction::forward ? "forward" : "backward", 100 * errors[entry]));
+  });
+  constexpr size_t most_named = 8;
+  if (excluded.size() > most_named) {
+    excluded[most_named - 1] = fmt::format("and {} more", excluded.size() + 1 - most_named);
+    excluded.resize(most_named);
+  }
+  std::ranges::sort(errors);
+  log("Products: {:.1f}% of the frozen weights run in int8; the median error is {:.1f}%{}{}",
+      100 * share_in_8_bits(model, choice), 100 * errors[errors.size() / 2],
+      excluded.empty() ? "" : ". Left exact: ", fmt::join(excluded, ", "));
+}
+
+}  // namespace
+
+Examples calibration_examples(const Examples& first_batch, int64_t longest_example) {
+  Examples chosen;
+  for (int64_t i = 0; i < first_batch.size(); ++i) {
+    if (std::ssize(chosen.tokens) + first_batch[i].length() <= longest_example) chosen.add(first_batch[i]);
+  }
+  return chosen;
+}
+
+std::vector<uint8_t> choose_products(const World& world, std::vector<double> errors, const ModelSetup& model) {
+  world.sum(errors);  // one rank has measured each
+  std::vector<uint8_t> choice(errors.size());
+  std::ranges::transform(errors, choice.begin(), [](double error) { return error <= tolerated_error; });
+  if (world.is_root()) report_choice(model, errors, choice);
+  return choice;
+}
+
+double share_in_8_bits(const ModelSetup& model, std::span<const uint8_t> choice) {
+  int64_t all = 0;
+  int64_t chosen = 0;
+  for_each_entry(model, [&](int layer, Product product, Direction direction) {
+    const int64_t weights = model.inputs(product) * model.outputs(product);
+    all += weights;
+    chosen += choice[entry_of(layer, product, direction)] * weights;
+  });
+  return static_cast<double>(chosen) / static_cast<double>(all);
+}
+
+}  // namespace pptrain

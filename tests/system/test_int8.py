@@ -1,0 +1,91 @@
+"""Frozen products in 8 bits: they agree with exact ones, check themselves, and stay as chosen."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import count_traffic
+import memory_table
+from harness import BUILD, DEVICES, ROOT, Job, needs_simulator
+from memory_table import Case
+from reference import tiny
+from reference.agreement import PeftRun
+from reference.files import read_metrics
+from runs import assert_identical, killed_after, progress_of, with_chance
+
+
+@pytest.fixture(scope="module")
+def exact(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("peft")
+    return PeftRun(folder, tiny.write_model(folder / "model", num_hidden_layers=4), longest=100)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "layout", [{"hardware__chunks": 2}, {"hardware__mlp_tokens": 128, "hardware__expansion_size": "1KiB"}]
+)
+def test_int8_agrees_with_peft(tmp_path, exact, device, layout):
+    job = Job(tmp_path, exact.settings)
+    exact.check(job.train(ranks=2, device=device, model__matmul="int8", hardware__stages=2, **layout), "int8")
+    assert {row["int8_share"] for row in read_metrics(job.output)} == {1}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_int8_with_dropout_is_close_to_exact(tmp_path, exact, device):
+    job = Job(tmp_path, {**exact.settings, "lora.dropout": 0.3, "train.steps": 1})
+    wanted, got = read_metrics(job.train()), read_metrics(job.train(device=device, model__matmul="int8"))
+    assert [row["grad_norm"] for row in got] == pytest.approx([row["grad_norm"] for row in wanted], rel=3e-2)
+    assert "int8_share" not in wanted[0]
+
+
+def with_outliers(folder):
+    """As in Llama 3 70B, a few input channels of early layers have weights hundreds of times the others."""
+    model = tiny.write_model(folder, num_hidden_layers=3)
+    tensors = load_file(model / "model.safetensors")
+    tensors["model.layers.1.self_attn.v_proj.weight"][:, 5] = 30 * torch.linspace(-1, 1, 64).sign()
+    tensors["model.layers.1.input_layernorm.weight"][5] = 1e-3
+    save_file(tensors, model / "model.safetensors")
+    return model
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_product_with_outliers_stays_exact_and_no_other(job, tmp_path, device):
+    job.settings["model.path"] = with_outliers(tmp_path / "outliers")
+    wanted = read_metrics(job.train())
+    printed = job.run(ranks=3, device=device, model__matmul="int8").stderr
+    assert "Left exact: layer 1 qkv forward" in printed
+    choice = progress_of(job.output)["in_8_bits"]
+    assert {index for index, chosen in enumerate(choice) if not chosen} <= {8, 9}
+    for row, other in zip(read_metrics(job.output), wanted):
+        assert row["loss"] == pytest.approx(other["loss"], rel=5e-3)
+        assert row["int8_share"] == pytest.approx(1 - choice.count(0) * 256 / (6 * (256 + 128 + 384 + 192)), abs=1e-4)
+
+
+def test_the_choice_is_stored_with_the_run(job, tmp_path):
+    with_chance(job, 6).settings["model.path"] = with_outliers(tmp_path / "outliers")
+    unbroken = job.train(model__matmul="int8")
+    job.run(model__matmul="int8", status=-9, **killed_after(2))
+    assert "model.matmul was int8, and is now exact" in job.refusal(output_dir=job.output, model__matmul="exact")
+    assert "Products:" not in job.run(output_dir=job.output, model__matmul="auto").stderr
+    assert_identical(job.output, unbroken)
+
+
+def test_auto_takes_int8_where_it_is_faster(job):
+    def arithmetic(*case):
+        return memory_table.plan(BUILD / "pptrain", Case(*case))["matmul"]
+
+    assert arithmetic("Llama-3.1-70B", "nf4", 16, 2048, "2xrtx4090") == "int8"
+    assert arithmetic("Llama-3.1-8B", "nf4", 16, 2048, "h100") == "int8"
+    assert arithmetic("Llama-3.1-8B", "none", 16, 2048, "h100") == "exact"
+    assert json.loads(job.run("plan", "--json", "--gpus", "rtx4090").stdout)["matmul"] == "exact"
+    assert "needs quantized weights" in job.refusal(model__matmul="int8", model__quantization="none")
+
+
+@needs_simulator
+def test_the_manual_has_the_counted_traffic():
+    assert (
+        count_traffic.row(BUILD / "pptrain-sim", "Llama-3.1-8B", "int8", "none")
+        in (ROOT / "docs/performance.md").read_text()
+    )

@@ -1,0 +1,91 @@
+"""Prints the bytes that a decoder layer moves and the kernels that it launches, as the simulator counts them.
+
+    python3 tools/count_traffic.py [build/pptrain-sim]
+
+A job runs dry with two numbers of layers and two numbers of micro-batches, so that all else cancels out.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import memory_table
+from reference.files import write_config, write_jsonl
+
+TOKENS = 4096
+LENGTH = 2048
+# Kernels that a layer without adapters would not need. In int8 it would still resolve its sums.
+FOR_ADAPTERS = {"exact": ("a thin product", "resolving"), "int8": ("a thin product",)}
+
+
+def count(simulator: Path, model: str, matmul: str, recompute: str, layers: int, batches: int) -> Counter[str]:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        config = json.loads((memory_table.write_shape(folder, model) / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps({**config, "num_hidden_layers": layers, "vocab_size": 64}))
+        settings = {
+            "output_dir": folder,
+            "model.path": folder,
+            "model.matmul": matmul,
+            "data.path": write_jsonl(folder / "unused.jsonl", []),
+            "train.max_length": LENGTH,
+            "train.tokens_per_step": batches * TOKENS,
+            "hardware.micro_batch_tokens": TOKENS,
+            "hardware.recompute": recompute,
+        }
+        dry = {"GPUSIM_DRY": "1", "GPUSIM_CARDS": "89:24576", "GPUSIM_REPORT": str(folder / "report")}
+        command = [simulator, "bench", write_config(folder / "job.toml", settings)]
+        subprocess.run(command, env={**os.environ, **dry}, check=True, capture_output=True)
+        kernels = json.loads((folder / "report.0").read_text())["kernels"]
+    totals: Counter[str] = Counter()
+    for name, traffic in kernels.items():
+        totals.update(traffic)
+        totals["adapters"] += traffic["bytes"] * (name in FOR_ADAPTERS[matmul])
+    return totals
+
+
+def floor_bytes(model: str, matmul: str) -> int:
+    """Forward and backward, each product's weights are read, expanded and read again, its input is written and read,
+    and so is its result."""
+    _, hidden, intermediate, heads, key_heads, _ = memory_table.SHAPES[model]
+    qkv = hidden + 2 * key_heads * hidden // heads
+    shapes = [(hidden, qkv), (hidden, hidden), (hidden, 2 * intermediate), (intermediate, hidden)]
+    factor, result = (1, 4) if matmul == "int8" else (2, 2)
+    weights = sum(inputs * outputs for inputs, outputs in shapes)
+    return int(2 * weights * (4.25 / 8 + 2 * factor) + TOKENS * sum(map(sum, shapes)) * 2 * (factor + result))
+
+
+def row(simulator: Path, model: str, matmul: str, recompute: str) -> str:
+    runs = {
+        (layers, batches): count(simulator, model, matmul, recompute, layers, batches)
+        for layers in (1, 2)
+        for batches in (1, 2)
+    }
+    steps = 5  # that `bench` runs
+    layer = {key: (runs[2, 2][key] - runs[2, 1][key] - runs[1, 2][key] + runs[1, 1][key]) / steps for key in runs[2, 2]}
+    floor = floor_bytes(model, matmul)
+    return (
+        f"| {model} | {matmul} | {recompute} | {layer['launches']:.0f} | {layer['bytes'] / 1e9:.2f} | {floor / 1e9:.2f} "
+        f"| {layer['adapters'] / (layer['bytes'] - layer['adapters']):.1%} |\n"
+    )
+
+
+def table(simulator: Path) -> str:
+    cases = [("Llama-3.1-8B", "none"), ("Llama-3.1-70B", "none"), ("Llama-3.1-70B", "all")]
+    rows = [row(simulator, model, matmul, recompute) for model, recompute in cases for matmul in ("exact", "int8")]
+    return (
+        "| Model | `matmul` | `recompute` | Launches | GB moved | Floor, GB | Added by LoRA |\n"
+        + "|---" * 7
+        + "|\n"
+        + "".join(rows)
+    )
+
+
+if __name__ == "__main__":
+    print(table(Path(sys.argv[1] if len(sys.argv) > 1 else "build/pptrain-sim")), end="")
