@@ -37,7 +37,8 @@ add_folder(core src/core Eigen3::Eigen PkgConfig::XXHASH)
 add_folder(cpu kernels/cpu Eigen3::Eigen OpenMP::OpenMP_CXX DNNL)
 add_folder(comm src/comm MPI::MPI_CXX OpenMP::OpenMP_CXX Threads::Threads)
 add_folder(config src/config tomlplusplus::tomlplusplus)
-add_folder(formats src/formats nlohmann_json::nlohmann_json CURL::libcurl OpenSSL::Crypto HDF5::HDF5)
+add_folder(formats src/formats nlohmann_json::nlohmann_json CURL::libcurl OpenSSL::Crypto HDF5::HDF5
+           Boost::headers)
 add_folder(text src/text nlohmann_json::nlohmann_json PkgConfig::PCRE2 PkgConfig::UTF8PROC)
 add_folder(data src/data nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
 add_folder(model src/model)
@@ -45,11 +46,16 @@ add_folder(schedule src/schedule)
 add_folder(pipeline src/pipeline)
 add_folder(plan src/plan nlohmann_json::nlohmann_json)
 add_folder(diagnose src/diagnose nlohmann_json::nlohmann_json)
-add_folder(train src/train)
+add_folder(train src/train nlohmann_json::nlohmann_json)
+add_folder(export src/export nlohmann_json::nlohmann_json)
 add_folder(cli src/cli Boost::program_options)
-target_compile_definitions(pptrain_diagnose PRIVATE PPTRAIN_VERSION="${PROJECT_VERSION}")
+set(version_header ${PROJECT_BINARY_DIR}/generated/version.hpp)
+add_custom_target(version BYPRODUCTS ${version_header} COMMAND ${CMAKE_COMMAND} -DSOURCE=${PROJECT_SOURCE_DIR}
+                  -DVERSION=${PROJECT_VERSION} -DOUTPUT=${version_header} -P ${PROJECT_SOURCE_DIR}/cmake/Version.cmake)
+add_dependencies(pptrain_diagnose version)
+target_include_directories(pptrain_diagnose PRIVATE ${PROJECT_BINARY_DIR}/generated)
 # The linker keeps the first copy of an inline function, so the code with AVX2 comes last.
-set(pptrain_libraries core comm config formats text data model schedule pipeline plan diagnose train cpu)
+set(pptrain_libraries core comm config formats text data model schedule pipeline plan diagnose train export cpu)
 list(TRANSFORM pptrain_libraries PREPEND pptrain_)
 
 # Not -march=native: clusters build on one machine and run on others. oneDNN picks its instructions at run time.
@@ -95,6 +101,8 @@ add_executable(pptrain)
 target_link_libraries(pptrain PRIVATE pptrain_cli ${device_libraries} ${pptrain_libraries})
 # Where this toolkit's cuBLASLt and NCCL are, for when they are loaded.
 set_property(TARGET pptrain PROPERTY BUILD_RPATH ${CUDAToolkit_LIBRARY_DIR} ${NCCL_INCLUDE_DIR}/../lib)
+
+include(cmake/Install.cmake)
 
 if(PPTRAIN_TESTS)
   add_subdirectory(tests)

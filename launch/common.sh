@@ -1,11 +1,14 @@
-# shellcheck shell=bash
-# Sourced by the scripts that start jobs, in a checkout or in a bundle.
+# shellcheck shell=bash disable=SC2034
+# Sourced by the scripts that start jobs, in a checkout, a bundle or an installation.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 build=${PPTRAIN_BUILD:-$root/build}
-# Where pptrain and its mpirun are.
-programs=$build
-if [[ -d $root/libexec ]]; then programs=$root/bin; fi
+pptrain=$build/pptrain mpirun=$build/mpirun
+if [[ -d $root/libexec ]]; then
+  pptrain=$root/bin/pptrain mpirun=$root/bin/mpirun
+elif [[ $root == */share/pptrain ]]; then
+  pptrain=${root%/share/pptrain}/bin/pptrain mpirun=mpirun
+fi
 
 has() { command -v "$1" >/dev/null; }
 
@@ -29,7 +32,7 @@ rank_count() {
   echo "${PPTRAIN_RANKS:-$((gpus > 0 ? gpus : 1))}"
 }
 
-require_programs() { [[ -x $programs/pptrain ]] || die "there is no $programs/pptrain. Run tools/build first"; }
+require_programs() { [[ -x $pptrain ]] || die "there is no $pptrain. Run tools/build first"; }
 
 # A script's background jobs start with SIGINT ignored, and then bash cannot trap it. Takes the script's arguments.
 regain_sigint() {

@@ -11,9 +11,9 @@ start_ranks() {
   if srun --mpi=list 2>&1 | grep -w pmix >/dev/null; then launcher=srun; fi
   if [[ ${PPTRAIN_LAUNCHER:-$launcher} == srun ]]; then
     # Some versions of srun do not inherit the cores of a task. --wait ends the others soon after one has died.
-    supervise srun --mpi=pmix --wait=10 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" "$programs/pptrain" "$@"
+    supervise srun --mpi=pmix --wait=10 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" "$pptrain" "$@"
   else
-    supervise "$programs/mpirun" --bind-to none --oversubscribe -np "$SLURM_NTASKS" "$programs/pptrain" "$@"
+    supervise "$mpirun" --bind-to none --oversubscribe -np "$SLURM_NTASKS" "$pptrain" "$@"
   fi
 }
 

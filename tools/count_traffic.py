@@ -40,7 +40,7 @@ def count(simulator: Path, model: str, matmul: str, recompute: str, layers: int,
             "hardware.recompute": recompute,
         }
         dry = {"GPUSIM_DRY": "1", "GPUSIM_CARDS": "89:24576", "GPUSIM_REPORT": str(folder / "report")}
-        command = [simulator, "bench", write_config(folder / "job.toml", settings)]
+        command: list[str | Path] = [simulator, "bench", write_config(folder / "job.toml", settings)]
         subprocess.run(command, env={**os.environ, **dry}, check=True, capture_output=True)
         kernels = json.loads((folder / "report.0").read_text())["kernels"]
     totals: Counter[str] = Counter()
@@ -71,8 +71,8 @@ def row(simulator: Path, model: str, matmul: str, recompute: str) -> str:
     layer = {key: (runs[2, 2][key] - runs[2, 1][key] - runs[1, 2][key] + runs[1, 1][key]) / steps for key in runs[2, 2]}
     floor = floor_bytes(model, matmul)
     return (
-        f"| {model} | {matmul} | {recompute} | {layer['launches']:.0f} | {layer['bytes'] / 1e9:.2f} | {floor / 1e9:.2f} "
-        f"| {layer['adapters'] / (layer['bytes'] - layer['adapters']):.1%} |\n"
+        f"| {model} | {matmul} | {recompute} | {layer['launches']:.0f} | {layer['bytes'] / 1e9:.2f} "
+        f"| {floor / 1e9:.2f} | {layer['adapters'] / (layer['bytes'] - layer['adapters']):.1%} |\n"
     )
 
 

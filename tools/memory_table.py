@@ -62,6 +62,7 @@ LONGEST = [
 
 
 def write_shape(folder: Path, model: str) -> Path:
+    folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps({"model_type": "llama", **dict(zip(FIELDS, SHAPES[model]))}))
     return folder
 

@@ -57,6 +57,20 @@ Tensor matrix_in(AlignedBuffer& buffer, int64_t rows, int64_t columns) {
   return {reinterpret_cast<std::byte*>(buffer.data()), DType::f32, rows, columns, columns};
 }
 
+void apply_cap(const Tensor& scores, float cap) {
+  for (int64_t row = 0; cap > 0 && row < scores.rows; ++row)
+    row_of(scores, row) = (row_of(scores, row) / cap).tanh() * cap;
+}
+
+/// Returns the log of its denominator.
+float softmax(Row scores) {
+  const float largest = scores.maxCoeff();
+  scores = (scores - largest).exp();
+  const float sum = scores.sum();
+  scores *= 1.0F / sum;
+  return largest + std::log(sum);
+}
+
 /// The scores of the queries from `first` on, against all keys that any of them sees.
 struct ScoreBlock {
   ScoreBlock(Backend& backend, const Attention& attention, const Qkv& qkv, int64_t first_query)
@@ -65,8 +79,7 @@ struct ScoreBlock {
         first_key(std::max<int64_t>(0, first + 1 - window)),
         scores(scores_in(std::min(block_rows, qkv.queries.rows - first))) {
     backend.multiply(for_queries(qkv.queries), transpose(for_keys(qkv.keys)), attention.scale, scores, Write::replace);
-    for (int64_t row = 0; attention.cap > 0 && row < scores.rows; ++row)
-      row_of(scores, row) = (row_of(scores, row) / attention.cap).tanh() * attention.cap;
+    apply_cap(scores, attention.cap);
   }
 
   Tensor scores_in(int64_t count) const {
@@ -101,16 +114,32 @@ void CpuBackend::attend(const Attention& attention) {
     for (int64_t first = 0; first < sequence.length; first += block_rows) {
       const ScoreBlock block(*this, attention, qkv, first);
       const Tensor& scores = block.scores;
-      for (int64_t row = 0; row < scores.rows; ++row) {
-        Row visible = block.visible(row);
-        const float largest = visible.maxCoeff();
-        visible = (visible - largest).exp();
-        const float sum = visible.sum();
-        visible *= 1.0F / sum;
-        log_sums[first + row] = largest + std::log(sum);
-      }
+      for (int64_t row = 0; row < scores.rows; ++row) log_sums[first + row] = softmax(block.visible(row));
       multiply(scores, block.for_keys(qkv.values), 1, block.for_queries(output), Write::replace);
     }
+  });
+}
+
+void CpuBackend::attend_cached(const Attention& attention, const Tensor& cache) {
+  const HeadShape& heads = attention.heads;
+  // The query heads that share a key head are the rows of one product.
+  for_each_row(attention.qkv.rows * heads.key_heads, [&](int64_t task) {
+    thread_local AlignedBuffer buffer;
+    const int64_t query = task / heads.key_heads;
+    const int64_t key_head = task % heads.key_heads;
+    const auto group_in = [&](const Tensor& tensor) {
+      const int64_t width = int64_t{heads.group()} * heads.size;
+      return tensor.row_range(query, 1).column_range(key_head * width, width).reshaped(heads.group(), heads.size);
+    };
+    const int64_t end = attention.positions.row<int32_t>()[query] + 1;
+    const Sequence seen{std::max<int64_t>(0, end - attention.window), std::min<int64_t>(end, attention.window)};
+    const Tensor scores = matrix_in(buffer, heads.group(), seen.length);
+    multiply(group_in(attention.qkv), transpose(head_of(cache, heads, seen, key_head)), attention.scale, scores,
+             Write::replace);
+    apply_cap(scores, attention.cap);
+    for (int64_t row = 0; row < scores.rows; ++row) softmax(row_of(scores, row));
+    multiply(scores, head_of(cache, heads, seen, heads.key_heads + key_head), 1, group_in(attention.output),
+             Write::replace);
   });
 }
 

@@ -55,6 +55,11 @@ class CpuBackend final : public Backend {
   void gate_backward(const Pending& output_gradient, Activation activation, const Operand& gate_up) override;
   void drop(const Tensor& input, const Dropout& dropout, const Tensor& output) override;
 
+  void attend_cached(const Attention& attention, const Tensor& cache) override;
+  void find_gains(const Tensor& weights, const Tensor& change, const Gains& gains) override;
+  void amplify(const Tensor& input, const Tensor& factors, const Tensor& output) override;
+  void add_column_products(const Tensor& left, const Tensor& right, const Tensor& factors, const Tensor& sums) override;
+
   void gather_rows(const Tensor& all, const Tensor& indices, const Tensor& picked) override;
   void scatter_rows(const Tensor& picked, const Tensor& indices, const Tensor& all) override;
   void cross_entropy(const CrossEntropy& loss) override;

@@ -45,8 +45,9 @@ void CpuBackend::cross_entropy(const CrossEntropy& loss) {
     logits = (logits - largest).exp();
     const float sum = logits.sum();
     result = std::log(sum) - chosen;
-    logits *= loss.gradient_scale / sum;
-    logits[label] -= loss.gradient_scale;
+    const float scale = loss.gradient_scale * (loss.weights.empty() ? 1 : loss.weights.row<float>()[row]);
+    logits *= scale / sum;
+    logits[label] -= scale;
     if (loss.cap > 0) logits *= slopes;
   });
 }

@@ -1,6 +1,6 @@
 // The two sides of 8-bit products. oneDNN takes one side unsigned, so an operand's codes are stored with 128 added.
 
-#include <cstring>
+#include <bit>
 
 #include "blocks.hpp"
 #include "cpu_backend.hpp"
@@ -9,38 +9,45 @@
 namespace pptrain::cpu {
 namespace {
 
-/// Sums and differences of the vectors that lie `from` and more apart.
-template <int from>
-void butterflies(Lanes* vectors, int count) {
+/// The Hadamard transform across `count` vectors that lie `stride` apart, each first passed through `prepare`.
+template <int count, class Prepare>
+[[gnu::always_inline]] inline void butterflies(const Lanes* from, Lanes* to, int64_t stride, const Prepare& prepare) {
+  Lanes own[count];  // NOLINT(modernize-avoid-c-arrays): a template would drop the type's attributes
+#pragma GCC unroll 8
+  for (int i = 0; i < count; ++i) own[i] = prepare(from[i * stride]);
 #pragma GCC unroll 3
-  for (int distance = from; distance < count; distance *= 2) {
+  for (int distance = 1; distance < count; distance *= 2) {
 #pragma GCC unroll 4
     for (int pair = 0; pair < count / 2; ++pair) {
-      Lanes& low = vectors[2 * pair - (pair & (distance - 1))];
-      Lanes& high = (&low)[distance];
-      const Lanes sum = low + high;
-      high = low - high;
-      low = sum;
+      const int low = 2 * pair - (pair & (distance - 1));
+      const Lanes sum = own[low] + own[low + distance];
+      own[low + distance] = own[low] - own[low + distance];
+      own[low] = sum;
     }
   }
+#pragma GCC unroll 8
+  for (int i = 0; i < count; ++i) to[i * stride] = own[i];
 }
 
 /// The Hadamard transform of each block of `size`, without its factor of 1 / sqrt(size).
 void rotate_blocks(const float* values, float* rotated, int64_t count, int size) {
-  for (int64_t first = 0; first < count; first += block_size) {
-    Lanes own[block_size / lanes];  // NOLINT(modernize-avoid-c-arrays): a template would drop the type's attributes
-#pragma GCC unroll 8
-    for (int i = 0; i < block_size / lanes; ++i) {
-      Lanes v = reinterpret_cast<const Lanes*>(values + first)[i];
-      v = __builtin_shufflevector(v, v, 1, 0, 3, 2, 5, 4, 7, 6) + v * Lanes{1, -1, 1, -1, 1, -1, 1, -1};
-      v = __builtin_shufflevector(v, v, 2, 3, 0, 1, 6, 7, 4, 5) + v * Lanes{1, 1, -1, -1, 1, 1, -1, -1};
-      own[i] = __builtin_shufflevector(v, v, 4, 5, 6, 7, 0, 1, 2, 3) + v * Lanes{1, 1, 1, 1, -1, -1, -1, -1};
+  constexpr int vectors = block_size / lanes;
+  static_assert(largest_rotation == 4 * block_size);
+  const auto within_vector = [](Lanes v) {
+    v = __builtin_shufflevector(v, v, 1, 0, 3, 2, 5, 4, 7, 6) + v * Lanes{1, -1, 1, -1, 1, -1, 1, -1};
+    v = __builtin_shufflevector(v, v, 2, 3, 0, 1, 6, 7, 4, 5) + v * Lanes{1, 1, -1, -1, 1, 1, -1, -1};
+    return __builtin_shufflevector(v, v, 4, 5, 6, 7, 0, 1, 2, 3) + v * Lanes{1, 1, 1, 1, -1, -1, -1, -1};
+  };
+  const auto as_it_is = [](Lanes v) { return v; };
+  for (int64_t first = 0; first < count; first += size) {
+    const auto* from = reinterpret_cast<const Lanes*>(values + first);
+    auto* to = reinterpret_cast<Lanes*>(rotated + first);
+    for (int64_t i = 0; i < size / lanes; i += vectors) butterflies<vectors>(from + i, to + i, 1, within_vector);
+    for (int i = 0; i < vectors && size > block_size; ++i) {
+      size == largest_rotation ? butterflies<4>(to + i, to + i, vectors, as_it_is)
+                               : butterflies<2>(to + i, to + i, vectors, as_it_is);
     }
-    butterflies<1>(own, block_size / lanes);
-    std::memcpy(rotated + first, own, sizeof own);
   }
-  for (int64_t first = 0; first < count; first += size)
-    butterflies<block_size / lanes>(reinterpret_cast<Lanes*>(rotated + first), size / lanes);
 }
 
 /// A NaN must reach the loss, not vanish into a code.

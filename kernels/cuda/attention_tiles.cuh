@@ -30,9 +30,7 @@ struct AttentionInput {
         head_size(attention.heads.size),
         window(attention.window),
         scale(attention.scale),
-        cap(attention.cap) {
-    expect(tokens % most_resident_rows == 0, "whole tiles of tokens");
-  }
+        cap(attention.cap) {}
 
   PPTRAIN_DEVICE int group() const { return query_heads / key_heads; }
   /// How many earlier keys a query sees.
@@ -161,6 +159,7 @@ struct TileStream {
   /// With as many resident rows as the card's shared memory holds.
   static LaunchShape shape(const char* name, cudaStream_t stream, int blocks_across, int tokens, size_t most_shared) {
     const auto bytes = [](int kept) { return sizeof(Half) * size * (resident * kept + 4 * rows); };
+    expect(tokens % most_resident_rows == 0, "whole tiles of tokens");
     int kept = most_resident_rows;
     while (bytes(kept) > most_shared && kept > rows) kept /= 2;
     return {name, stream, dim3(blocks_across, tokens / kept), static_cast<unsigned>(kept / warp_rows * warp_size),

@@ -18,8 +18,8 @@ __global__ void scatter_kernel(Cells cells, Rows<const Half> picked, Rows<const 
 }
 
 __global__ void cross_entropy_kernel(Rows<const Half> logits, int columns, int vocabulary, float cap,
-                                     Rows<const int32_t> labels, float gradient_scale, Rows<Half> gradient,
-                                     Rows<float> losses) {
+                                     Rows<const int32_t> labels, float gradient_scale, Rows<const float> weights,
+                                     Rows<Half> gradient, Rows<float> losses) {
   const int label = labels[0][blockIdx.x];
   if (label == ignored_label) {
     for_my_columns(columns, [&](int column) { store(gradient[blockIdx.x] + column, {}); });
@@ -54,7 +54,8 @@ __global__ void cross_entropy_kernel(Rows<const Half> logits, int columns, int v
       const float error = exponential(values[i] - log_sum) - (column + i == label ? 1.0F : 0.0F);
       return cap == 0 || error == 0 ? error : error * slope_of_cap(values[i], cap);
     });
-    store(gradient[blockIdx.x] + column, errors * gradient_scale);
+    store(gradient[blockIdx.x] + column,
+          errors * (weights.data ? gradient_scale * weights[0][blockIdx.x] : gradient_scale));
   });
 }
 
@@ -72,7 +73,8 @@ void CudaBackend::scatter_rows(const Tensor& picked, const Tensor& indices, cons
 
 void CudaBackend::cross_entropy(const CrossEntropy& loss) {
   launch(cross_entropy_kernel, row_blocks("computing the loss", stream(), loss.logits), loss.logits,
-         loss.logits.columns, loss.vocabulary, loss.cap, loss.labels, loss.gradient_scale, loss.logits, loss.losses);
+         loss.logits.columns, loss.vocabulary, loss.cap, loss.labels, loss.gradient_scale, loss.weights, loss.logits,
+         loss.losses);
 }
 
 }  // namespace pptrain::cuda

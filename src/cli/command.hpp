@@ -1,8 +1,10 @@
 #pragma once
 
+#include <charconv>
 #include <map>
 
 #include "pptrain/config/config.hpp"
+#include "pptrain/core/error.hpp"
 
 namespace pptrain {
 
@@ -18,6 +20,21 @@ struct Arguments {
   std::optional<std::string> value_of(const std::string& flag) const {
     return flags.contains(flag) ? std::optional(flags.at(flag)) : std::nullopt;
   }
+  const std::string& required(const std::string& flag) const {
+    if (!flags.contains(flag)) refuse("--{} is missing. See this command's --help", flag);
+    return flags.at(flag);
+  }
+  template <class Number>
+  Number number(const std::string& flag, Number fallback, Number least, Number most) const {
+    if (!flags.contains(flag)) return fallback;
+    const std::string& text = flags.at(flag);
+    Number value{};
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+    if (error == std::errc() && *end == '\0' && value >= least && value <= most) return value;
+    refuse("--{}: \"{}\" is no {}number from {} to {}", flag, text, std::is_integral_v<Number> ? "whole " : "", least,
+           most);
+  }
+  fs::path adapter(const Config& job) const { return value_of("adapter").value_or(job.output_dir / "adapter"); }
 };
 
 struct Flag {
@@ -26,6 +43,9 @@ struct Flag {
   const char* value_name = nullptr;  ///< if it takes a value
 };
 inline constexpr Flag json_flag{"json", "print the result as JSON"};
+
+inline constexpr Flag adapter_flag{"adapter", "another adapter than the run's last, such as its best_adapter", "DIR"};
+inline constexpr Flag no_adapter_flag{"no-adapter", "use the model without the adapter"};
 
 struct Command {
   std::string_view name;  ///< empty for training
@@ -41,6 +61,10 @@ Command data_command();
 Command fetch_command();
 Command doctor_command();
 Command bench_command();
+Command eval_command();
+Command sample_command();
+Command merge_command();
+Command export_command();
 Command keys_command();
 
 }  // namespace pptrain

@@ -1,6 +1,5 @@
 #include <unistd.h>
 
-#include <charconv>
 #include <iostream>
 
 #include "command.hpp"
@@ -13,19 +12,9 @@
 namespace pptrain {
 namespace {
 
-int sample_count(const Arguments& arguments) {
-  const std::string given = arguments.value_of("samples").value_or("2");
-  int count = -1;
-  if (std::from_chars(given.data(), given.data() + given.size(), count).ptr != given.data() + given.size() ||
-      count < 0) {
-    refuse("--samples is {}, but must be a whole number, 0 or more", given);
-  }
-  return count;
-}
-
 void run_data_command(const Arguments& arguments) {
   const Config config = arguments.config();
-  const int samples = sample_count(arguments);
+  const int samples = arguments.number("samples", 2, 0, INT32_MAX);
   const auto files = open_model(config.model.path);
   const Dataset data = load_dataset(config, *files, read_model_spec(config_json_of(*files)).vocabulary);
   const bool with_text = arguments.flags.contains("text");
@@ -38,7 +27,8 @@ void run_data_command(const Arguments& arguments) {
   log_line(summarize(data));
   const Tokenizer* tokenizer = with_text ? data.tokenizer.get().get() : nullptr;
   for (int64_t i = 0; i < data.train.size() && std::cout; ++i) {
-    std::cout << json_of(data.train.range(i, i + 1)[0], tokenizer) << '\n';
+    const Examples one = data.train.range(i, i + 1);
+    for (const ExampleView& half : halves_of(one[0])) std::cout << json_of(half, tokenizer) << '\n';
   }
 }
 

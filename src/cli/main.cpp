@@ -5,17 +5,27 @@
 #include "command.hpp"
 #include "pptrain/core/error.hpp"
 #include "pptrain/core/log.hpp"
+#include "pptrain/diagnose/commands.hpp"
 
 namespace pptrain {
 namespace {
 
 namespace options = boost::program_options;
 
-void print_help(const std::vector<Command>& commands, const options::options_description& described) {
-  std::cout << "pptrain fine-tunes a language model with QLoRA, split into pipeline stages across GPUs.\n\n";
-  for (const Command& command : commands)
-    std::cout << fmt::format("  pptrain {:<26}{}\n", command.usage, command.summary);
+void print_help(const std::vector<Command>& commands, const Command& chosen,
+                const options::options_description& described) {
+  const bool general = chosen.name.empty();
+  if (general)
+    std::cout << "pptrain fine-tunes a language model with QLoRA, split into pipeline stages across GPUs.\n\n";
+  for (const Command& command : commands) {
+    if (general || command.name == chosen.name)
+      std::cout << fmt::format("  pptrain {:<29}{}\n", command.usage, command.summary);
+  }
   std::cout << '\n' << described;
+  if (!general) return;
+  std::cout << "\n`pptrain COMMAND --help` lists a command's own options. On several GPUs, start one rank for each:\n"
+               "  mpirun -np 4 pptrain job.toml\n"
+               "Exit status: 0 done, 2 refused, 75 stopped by a signal and saved, 1 failed.\n";
 }
 
 options::variables_map parse(const std::vector<std::string>& words, options::options_description described) {
@@ -36,14 +46,16 @@ options::variables_map parse(const std::vector<std::string>& words, options::opt
 }
 
 void run(std::vector<std::string> words) {
-  const std::vector commands{train_command(),  plan_command(),  data_command(), fetch_command(),
-                             doctor_command(), bench_command(), keys_command()};
+  const std::vector commands{train_command(),  plan_command(),   data_command(), fetch_command(),
+                             doctor_command(), bench_command(),  eval_command(), sample_command(),
+                             merge_command(),  export_command(), keys_command()};
   const auto named = words.empty() ? commands.end() : std::ranges::find(commands, words.front(), &Command::name);
   const Command& command = named == commands.end() ? commands.front() : *named;
   if (named != commands.end()) words.erase(words.begin());
 
   options::options_description described("Options", 110);
-  described.add_options()("help,h", "show this help")(
+  described.add_options()("help,h", "show this help")("version",
+                                                      "show the commit, and the versions of CUDA, NCCL and MPI")(
       "set", options::value<std::vector<std::string>>()->value_name("table.key=value"),
       "override a key of CONFIG; may be repeated");
   for (const Flag& flag : command.flags) {
@@ -54,7 +66,8 @@ void run(std::vector<std::string> words) {
     }
   }
   const options::variables_map values = parse(words, described);
-  if (values.count("help") > 0) return print_help(commands, described);
+  if (values.count("help") > 0) return print_help(commands, command, described);
+  if (values.count("version") > 0) return void(std::cout << versions() << '\n');
 
   Arguments arguments;
   if (values.count("CONFIG") > 0) arguments.config_file = values["CONFIG"].as<std::string>();

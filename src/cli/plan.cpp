@@ -1,6 +1,5 @@
 #include "pptrain/plan/plan.hpp"
 
-#include <charconv>
 #include <iostream>
 
 #include "command.hpp"
@@ -14,14 +13,11 @@ namespace {
 Machines machines_for(const Arguments& arguments, const Config& config) {
   const auto gpus = arguments.value_of("gpus");
   const auto host_text = arguments.value_of("host-memory");
-  const std::string nodes_text = arguments.value_of("nodes").value_or("1");
+
   if (!gpus && (host_text || arguments.value_of("nodes"))) refuse("--nodes and --host-memory go with --gpus");
   if (!gpus) return local_machines(config.hardware);
   if (host_text && !parse_bytes(*host_text)) refuse("--host-memory: \"{}\" is no size such as 128GiB", *host_text);
-  int nodes = 0;
-  if (*std::from_chars(nodes_text.data(), nodes_text.data() + nodes_text.size(), nodes).ptr != '\0') {
-    refuse("--nodes: \"{}\" is no whole number", nodes_text);
-  }
+  const int nodes = arguments.number("nodes", 1, 1, 1024);
   return describe_machines(*gpus, nodes, host_text ? parse_bytes(*host_text) : std::nullopt);
 }
 

@@ -5,6 +5,8 @@
 
 namespace pptrain {
 
+std::string nccl_version() { return "no NCCL"; }
+
 std::unique_ptr<Transport> make_nccl_transport(const World& /*world*/, Backend& /*cuda_backend*/) {
   fail("this pptrain was built without NCCL");
 }

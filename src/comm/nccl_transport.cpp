@@ -108,11 +108,7 @@ class NcclTransport final : public Transport {
         operations_(cuda::stream_of(backend)),
         links_(exchange_ids(world, world.is_root())[0], world.rank(), world.size(), link_blocks) {}
 
-  std::string description() const override {
-    int version = 0;
-    check_nccl(NCCL(ncclGetVersion)(&version));
-    return fmt::format("NCCL {}.{}.{}", version / 10000, version / 100 % 100, version % 100);
-  }
+  std::string description() const override { return nccl_version(); }
 
   std::unique_ptr<Mailbox> open(const Tensor& buffer) override {
     return std::make_unique<NcclMailbox>(buffer, links_, transfers_.get(), operations_);
@@ -143,6 +139,16 @@ class NcclTransport final : public Transport {
 };
 
 }  // namespace
+
+std::string nccl_version() {
+  int version = 0;
+  try {
+    check_nccl(NCCL(ncclGetVersion)(&version));
+  } catch (const std::exception&) {
+    return "NCCL not found";
+  }
+  return fmt::format("NCCL {}.{}.{}", version / 10000, version / 100 % 100, version % 100);
+}
 
 std::unique_ptr<Transport> make_nccl_transport(const World& world, Backend& cuda_backend) {
   return std::make_unique<NcclTransport>(world, cuda_backend);

@@ -63,7 +63,17 @@ std::span<const Key<Config>> config_keys() {
        [](Config& c, const Value& v) { c.lora.dropout = v.fraction(); }},
       {"lora.targets", R"("all")", R"(The linear layers to adapt: `all`, or a list such as `["q_proj", "v_proj"]`.)",
        read_targets},
-      {"lora.init_from", "", "A PEFT adapter to start from. Rank, alpha and targets then default to its own.",
+      {"lora.first_layer", "0", "The first decoder layer to adapt, from 0. Those before it need no backward pass.",
+       [](Config& c, const Value& v) { c.lora.first_layer = v.integer(0); }},
+      {"lora.last_layer", "-1", "The last one; -1 for the model's last.",
+       [](Config& c, const Value& v) { c.lora.last_layer = v.integer(-1); }},
+      {"lora.rslora", "false", "Scales by alpha / sqrt(rank) instead.",
+       [](Config& c, const Value& v) { c.lora.rslora = v.boolean(); }},
+      {"lora.dora", "false",
+       "DoRA: also trains the length of each row of weights. It cannot have dropout or an offloaded optimizer.",
+       [](Config& c, const Value& v) { c.lora.dora = v.boolean(); }},
+      {"lora.init_from", "",
+       "A PEFT adapter to start from. Rank, alpha, targets, layers and variant then default to its own.",
        [](Config& c, const Value& v) { c.lora.init_from = v.path(); }},
 
       {"train.epochs", "1", "Passes over the data; may be a fraction.",
@@ -94,8 +104,14 @@ std::span<const Key<Config>> config_keys() {
        "There is always one before the first step and one after the last.",
        [](Config& c, const Value& v) { c.train.eval_every = v.integer_or_auto(1); }},
 
+      {"train.dpo_beta", "0.1",
+       "For [preference pairs](data.md#preference-pairs): the larger, the closer the model stays to where it started.",
+       [](Config& c, const Value& v) { c.train.dpo_beta = v.positive(); }},
+
       {"optimizer.learning_rate", "2e-4", "AdamW's peak rate.",
        [](Config& c, const Value& v) { c.optimizer.learning_rate = v.not_negative(); }},
+      {"optimizer.loraplus_ratio", "1.0", "LoRA+: the B matrices, and DoRA's magnitudes, learn this many times faster.",
+       [](Config& c, const Value& v) { c.optimizer.loraplus_ratio = v.positive(); }},
       {"optimizer.schedule", R"("cosine")", "The rate after warm-up: `cosine` or `linear` toward 0, or `constant`.",
        [](Config& c, const Value& v) {
          c.optimizer.schedule = v.choice<RateSchedule>({{"cosine", RateSchedule::cosine},

@@ -34,7 +34,8 @@ void read_record_form(DataSource& source, const Value& value) {
                                                            {"text", RecordForm::text},
                                                            {"sharegpt", RecordForm::sharegpt},
                                                            {"alpaca", RecordForm::alpaca},
-                                                           {"completion", RecordForm::completion}});
+                                                           {"completion", RecordForm::completion},
+                                                           {"preference", RecordForm::preference}});
 }
 
 void read_long_examples(DataSource& source, const Value& value) {

@@ -17,6 +17,14 @@ void check_product(const Factor& left, const Factor& right, const Tensor& result
          "factors that fit their product");
 }
 
+std::vector<float> download_floats(Backend& backend, const Tensor& source) {
+  std::vector<std::byte> bytes(source.bytes());
+  backend.download(source, bytes.data());
+  std::vector<float> values(source.count());
+  convert(bytes.data(), source.type, values.data(), DType::f32, source.count());
+  return values;
+}
+
 void upload_as(Backend& backend, const void* source, DType source_type, const Tensor& destination) {
   if (source_type == destination.type) return backend.upload(source, destination);
   std::vector<std::byte> converted(destination.bytes());

@@ -1,11 +1,10 @@
 #include "pptrain/data/dataset.hpp"
 
-#include <fmt/chrono.h>
-
 #include <algorithm>
 
 #include "data_files.hpp"
 #include "pptrain/core/error.hpp"
+#include "pptrain/text/chat.hpp"
 #include "pptrain/text/unicode.hpp"
 #include "prepared_set.hpp"
 
@@ -13,19 +12,6 @@ namespace pptrain {
 namespace {
 
 constexpr double tolerated_loss = 0.05;
-
-fs::path date_file_of(const Config& config) { return config.output_dir / ".template_date"; }
-
-std::string date_for_templates(const Config& config) {
-  std::tm day{};
-  std::error_code no_run_yet;
-  const fs::path file = date_file_of(config);
-  if (!fs::exists(file, no_run_yet) || !strptime(read_file(file).c_str(), "%Y-%m-%d", &day)) {
-    const std::time_t now = std::time(nullptr);
-    localtime_r(&now, &day);
-  }
-  return fmt::format("{:%Y-%m-%d}", day);
-}
 
 void check_losses(const NamedSet& set, const TrainSettings& settings) {
   const SetReport& report = set.report;
@@ -108,12 +94,13 @@ void add_examples(NamedSet& set, PreparedSet prepared, uint64_t seed, Dataset& d
 
 }  // namespace
 
-Dataset load_dataset(const Config& config, ModelFiles& model, int vocabulary) {
+Dataset load_dataset(const Config& config, ModelFiles& model, int vocabulary,
+                     const std::optional<std::string>& first_date) {
   Dataset dataset;
   dataset.tokenizer = std::async(std::launch::deferred, [&model] { return std::make_unique<const Tokenizer>(model); });
   dataset.sets = list_sets(config);
   dataset.used_tokens.resize(vocabulary);
-  const std::string date = date_for_templates(config);
+  const std::string date = first_date.value_or(today());
   for (NamedSet& set : dataset.sets) {
     PreparedSet prepared =
         prepare_set(set, config, model, {set.source, dataset.tokenizer, vocabulary, set.own_template, date});
@@ -121,15 +108,13 @@ Dataset load_dataset(const Config& config, ModelFiles& model, int vocabulary) {
     set.from_cache = prepared.from_cache;
     if (prepared.used_date) dataset.template_date = date;
     check_usable(set, config.train);
+    if (set.report.pairs != (dataset.has_pairs() ? set.report.records - set.report.skipped : 0)) {
+      refuse("{}: the job mixes preference pairs with other records. Train on one kind at a time",
+             set.source.path.string());
+    }
     add_examples(set, std::move(prepared), config.train.seed, dataset);
   }
   return dataset;
-}
-
-void keep_template_date(const Config& config, const Dataset& dataset) {
-  if (dataset.template_date && !fs::exists(date_file_of(config))) {
-    replace_file(date_file_of(config), *dataset.template_date + "\n");
-  }
 }
 
 std::vector<WeightedRange> Dataset::mixture() const {

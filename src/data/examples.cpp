@@ -7,7 +7,14 @@
 namespace pptrain {
 
 int64_t ExampleView::targets() const {
-  return labels.empty() ? 0 : length() - 1 - std::ranges::count(labels.subspan(1), ignored_label);
+  return labels.empty() ? 0 : std::ranges::count_if(labels.subspan(1), [](int32_t label) { return label >= 0; });
+}
+
+std::vector<ExampleView> halves_of(const ExampleView& example) {
+  const int64_t cut = std::ranges::find(example.labels, rejected_label) - example.labels.begin();
+  if (cut == example.length()) return {example};
+  return {{example.tokens.first(cut), example.labels.first(cut), 2 * example.id},
+          {example.tokens.subspan(cut), example.labels.subspan(cut), 2 * example.id + 1}};
 }
 
 ExampleView Examples::operator[](int64_t index) const {

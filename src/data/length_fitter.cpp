@@ -34,6 +34,24 @@ void LengthFitter::add(const Example& part) {
   }
 }
 
+void LengthFitter::add_pair(const Example& chosen, const Example& rejected) {
+  bool usable = true;
+  for (const Example* half : {&chosen, &rejected}) {
+    const ExampleView whole{half->tokens, half->labels};
+    const int64_t length = std::min(whole.length(), max_length_);
+    const ExampleView kept{whole.tokens.first(length), whole.labels.first(length)};
+    const size_t start = pending_.labels.size();
+    append(kept);
+    usable = usable && kept.targets() > 0;
+    if (usable && half == &rejected) pending_.labels[start] = rejected_label;
+    length_ = std::max(length_, whole.length());
+    targets_ += whole.targets();
+  }
+  if (!usable) pending_ = {};
+  ++report_.pairs;
+  end();
+}
+
 void LengthFitter::end() {
   const bool too_long = length_ > max_length_;
   report_.targets += targets_;

@@ -18,6 +18,8 @@ class LengthFitter {
   void begin(LongExamples policy, std::span<const int32_t> start_tokens);
   void add(const Example& part);
   void end();
+  /// In place of `add` and `end`. Each half is cut on its own, and the pair stays only if both keep a target.
+  void add_pair(const Example& chosen, const Example& rejected);
 
  private:
   void append(const ExampleView& part);

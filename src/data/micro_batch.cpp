@@ -62,16 +62,28 @@ void round_out(const Layout& layout, MicroBatch& packed) {
   const int64_t targets = round_up(std::ssize(packed.target_rows), traits_of(layout.device).row_multiple);
   packed.target_rows.resize(targets, -1);
   packed.target_labels.resize(targets, ignored_label);
+  packed.target_examples.resize(targets, 0);
 }
 
 }  // namespace
+
+MicroBatch pack_continuation(std::span<const int32_t> tokens, int64_t first_position, const Layout& layout) {
+  MicroBatch packed;
+  append({tokens, std::vector(tokens.size(), ignored_label)}, {}, packed);
+  for (int32_t& position : packed.positions) position += static_cast<int32_t>(first_position);
+  round_out(layout, packed);
+  return packed;
+}
 
 std::vector<MicroBatch> pack(const Examples& batch, const Layout& layout, int replica, RandomKey noise) {
   const std::vector<Group> groups = group_examples(batch, layout);
   std::vector<MicroBatch> micro_batches;
   for (size_t group = replica; group < groups.size() && !groups[group].empty(); group += layout.replicas) {
     MicroBatch& packed = micro_batches.emplace_back();
-    for (const int64_t example : groups[group]) append(batch[example], noise, packed);
+    for (const int64_t example : groups[group]) {
+      append(batch[example], noise, packed);
+      packed.target_examples.resize(packed.target_rows.size(), static_cast<int32_t>(example));
+    }
     round_out(layout, packed);
   }
   return micro_batches;

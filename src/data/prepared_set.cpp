@@ -8,8 +8,9 @@
 
 namespace pptrain {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SetReport, file_types, forms, records, chats, cut, dropped, split, without_targets,
-                                   skipped, longest, targets, lost_targets, first_skipped_file, first_skipped)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SetReport, file_types, forms, records, chats, pairs, cut, dropped, split,
+                                   without_targets, skipped, longest, targets, lost_targets, first_skipped_file,
+                                   first_skipped)
 
 namespace {
 

@@ -88,29 +88,38 @@ Example RecordEncoder::encode_chat(const ChatContent& chat, const RenderedChat& 
 
 std::vector<Encoded> RecordEncoder::encode(std::span<const Record> records) {
   std::vector<Encoded> results(records.size());
-  std::vector<std::pair<Encoded*, ChatContent>> chats;
+  struct WaitingChat {
+    Encoded& result;
+    Example& example;
+    ChatContent content;
+  };
+  std::vector<WaitingChat> chats;
   std::vector<std::string> questions;
   for (size_t i = 0; i < records.size(); ++i) {
     Encoded& result = results[i];
+    const auto encode_into = [&](Example& example, Content::Body& body) {
+      if (auto* ready = std::get_if<Example>(&body)) {
+        example = std::move(*ready);
+      } else if (const auto* plain = std::get_if<PlainContent>(&body)) {
+        result.is_document = plain->is_document;
+        example = encode_plain(*plain, records[i].passage);
+      } else {
+        result.is_chat = true;
+        chats.push_back({result, example, std::get<ChatContent>(std::move(body))});
+        questions.push_back(std::move(chats.back().content.json));
+      }
+    };
     note_fault(result, [&] {
       Content content = content_in(records[i]);
       result.form = content.form;
-      if (auto* example = std::get_if<Example>(&content.body)) {
-        result.example = std::move(*example);
-      } else if (const auto* plain = std::get_if<PlainContent>(&content.body)) {
-        result.is_document = plain->is_document;
-        result.example = encode_plain(*plain, records[i].passage);
-      } else {
-        result.is_chat = true;
-        auto& chat = chats.emplace_back(&result, std::get<ChatContent>(std::move(content.body))).second;
-        questions.push_back(std::move(chat.json));
-      }
+      encode_into(result.example, content.body);
+      if (content.rejected) encode_into(result.rejected.emplace(), *content.rejected);
     });
   }
   std::vector<RenderedChat> rendered;
-  if (!chats.empty()) note_fault(*chats.front().first, [&] { rendered = render(questions); });
+  if (!chats.empty()) note_fault(chats.front().result, [&] { rendered = render(questions); });
   for (size_t i = 0; i < rendered.size(); ++i) {
-    note_fault(*chats[i].first, [&] { chats[i].first->example = encode_chat(chats[i].second, rendered[i]); });
+    note_fault(chats[i].result, [&] { chats[i].example = encode_chat(chats[i].content, rendered[i]); });
   }
   note_progress();
   return results;

@@ -10,6 +10,7 @@ namespace pptrain {
 /// What became of one record.
 struct Encoded {
   Example example;
+  std::optional<Example> rejected;  ///< of a preference pair
   std::string_view form;
   bool is_document = false;  ///< raw text, which may be split anywhere
   bool is_chat = false;

@@ -95,17 +95,47 @@ Content read_completion(const Fields& record, const FormContext& context) {
   return {"prompt and completion, as a chat", conversation.finish()};
 }
 
+/// One answer of a pair: a text, a turn, or a list of turns, which may hold the prompt too.
+Content::Body read_answer(Fields record, const char* name, const FormContext& context) {
+  const char* prompt = first_present(record, {"conversations", "prompt", "question", "instruction", "input"});
+  const Fields answer = value_of(record, name);
+  const bool has_turns = value_of(record, prompt).is_array();
+  const auto question = [&] {
+    const std::string input = std::string_view(prompt) == "instruction" ? optional_text_of(record, "input") : "";
+    return text_of(record, prompt) + (input.empty() ? "" : "\n\n" + input);
+  };
+  if (!has_turns && !answer.is_structured() &&
+      (context.source.as_chat ? !*context.source.as_chat : !context.has_template())) {
+    return plain_exchange(record, question(), text_of(record, name), context.source);
+  }
+  if (answer.is_object()) record[name] = Fields::array({answer});
+  if (!answer.is_structured())
+    record[name] = Fields::array({{{"role", "assistant"}, {"content", text_of(record, name)}}});
+  record["only_last"] = true;
+  Conversation conversation(record, context.source);
+  const bool holds_prompt = record[name].size() > 1;
+  if (!holds_prompt && !has_turns) record[prompt] = Fields::array({{{"role", "user"}, {"content", question()}}});
+  if (!holds_prompt) conversation.add_turns(record, prompt);
+  conversation.add_turns(record, name);
+  return conversation.finish();
+}
+
+Content read_pair(const Fields& record, const FormContext& context) {
+  require_fields(record, {"chosen", "rejected"});
+  return {"preference pairs", read_answer(record, "chosen", context), read_answer(record, "rejected", context)};
+}
+
 struct Form {
   RecordForm form;
   const char* sign;  ///< the field that tells it
   Content (*read)(const Fields&, const FormContext&);
-  bool despite_pair = false;  ///< it is complete even beside `chosen` and `rejected`
 };
 
 /// The first that fits decides. To add a form, add its reader and a row.
-constexpr auto record_forms = std::to_array<Form>({{RecordForm::tokens, "input_ids", read_tokens, true},
-                                                   {RecordForm::messages, "messages", read_messages, true},
-                                                   {RecordForm::text, "text", read_document, true},
+constexpr auto record_forms = std::to_array<Form>({{RecordForm::tokens, "input_ids", read_tokens},
+                                                   {RecordForm::messages, "messages", read_messages},
+                                                   {RecordForm::text, "text", read_document},
+                                                   {RecordForm::preference, "rejected", read_pair},
                                                    {RecordForm::messages, "interactions", read_messages},
                                                    {RecordForm::sharegpt, "conversations", read_sharegpt},
                                                    {RecordForm::sharegpt, "conversation", read_sharegpt},
@@ -122,14 +152,9 @@ const Form& form_of(const Fields& record, const DataSource& source) {
   });
   if (chosen != record_forms.end()) return *chosen;
 
-  const auto* found =
-      std::ranges::find_if(record_forms, [&](const Form& form) { return has_any(record, {form.sign}); });
-  if (found != record_forms.end() && found->despite_pair) return *found;
-  if (has_any(record, {"chosen"}) && has_any(record, {"rejected"})) {
-    refuse(
-        "it is a preference pair (chosen and rejected), which pptrain cannot train yet. Give the chosen answers as "
-        "chats");
-  }
+  const auto* found = std::ranges::find_if(record_forms, [&](const Form& form) {
+    return has_any(record, {form.sign}) && (form.form != RecordForm::preference || has_any(record, {"chosen"}));
+  });
   if (found == record_forms.end() || (found->form == RecordForm::text && has_any(record, {"role"}))) {
     refuse(
         "it has no field that pptrain knows, such as messages, conversations, instruction, prompt or text. {}. Name "

@@ -18,7 +18,9 @@ struct PlainContent {
 /// What a record says, whichever fields it says it with.
 struct Content {
   std::string_view form;  ///< for the report
-  std::variant<Example, PlainContent, ChatContent> body;
+  using Body = std::variant<Example, PlainContent, ChatContent>;
+  Body body;
+  std::optional<Body> rejected{};  ///< of a preference pair
 };
 
 struct FormContext {

@@ -121,8 +121,10 @@ std::string describe(const Dataset& dataset, const SampleStyle& samples) {
 std::string json_of(const ExampleView& example, const Tokenizer* tokenizer) {
   const std::string text =
       tokenizer ? ", \"text\": " + Json(tokenizer->decode(example.tokens)).dump(-1, ' ', true) : "";
+  std::vector<int32_t> labels(example.labels.begin(), example.labels.end());
+  std::ranges::replace(labels, rejected_label, ignored_label);
   return fmt::format("{{\"input_ids\": [{}], \"labels\": [{}]{}}}", fmt::join(example.tokens, ", "),
-                     fmt::join(example.labels, ", "), text);
+                     fmt::join(labels, ", "), text);
 }
 
 }  // namespace pptrain

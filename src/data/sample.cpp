@@ -24,7 +24,7 @@ std::string decoded_within(const Tokenizer& tokenizer, std::span<const int32_t> 
 }
 
 std::string with_brackets(const ExampleView& example, const Spelling& spell, bool in_colour) {
-  const auto is_target = [&](size_t at) { return at > 0 && example.labels[at] != ignored_label; };
+  const auto is_target = [&](size_t at) { return at > 0 && example.labels[at] >= 0; };
   std::string text;
   for (size_t begin = 0, end = 0; begin < example.tokens.size(); begin = end) {
     while (end < example.tokens.size() && is_target(end) == is_target(begin)) ++end;

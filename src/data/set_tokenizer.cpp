@@ -131,6 +131,7 @@ class Collector {
                     true);
     }
     if (starts) begin(record, encoded);
+    if (encoded.rejected) return fitter_.add_pair(encoded.example, *encoded.rejected);
     fitter_.add(encoded.example);
     record.passage.ends ? fitter_.end() : void(open_file_ = record.file);
   }

@@ -59,7 +59,8 @@ class StepTimer {
     const Stopwatch clock;
     start_ = backend_.stamp();
     stage_.train(pack(batch_, layout_, layout_.replica_of(world_.rank()), {}), 1);
-    stage_.update({1, 1, 0.1F, 0.001F, 1e-5F, 1, 1e-8F});
+    const AdamWStep small{1, 1, 0.1F, 0.001F, 1e-5F, 1, 1e-8F};
+    stage_.update(small, small);
     backend_.finish();
     world_.barrier();
     return clock.seconds();
@@ -139,6 +140,7 @@ BenchReport measure(World& world, const Config& config, Device& device) {
       if (plan.layout.stage_of_layer(tensor.layer) == own_stage)
         stage.adapters().write(backend, &TrainedState::master, tensor.shape, initial_values(tensor, 0));
     }
+    stage.adopt_adapter(true);
     StepTimer timer(world, backend, stage, plan.layout, batch);
     timer.step();  // touches all memory, and warms the clocks
     own.operations = timer.time_operations(own.ceilings);

@@ -89,6 +89,23 @@ void check_case(Trial& trial, HeadShape heads, std::vector<int32_t> lengths, int
   trial.backend.attend_backward(attention,
                                 {trial.put(incoming), gradient, trial.blank(heads.query_heads, tokens, DType::f32)});
   trial.compare("gradient", gradient, reference.gradient, 12);
+
+  // The last queries of the first sequence once more, as sampling runs them.
+  const int64_t count = std::min(lengths[0], 3);
+  const int64_t first = lengths[0] - count;
+  const Attention last{heads,
+                       scale,
+                       attention.positions.column_range(first, count),
+                       attention.qkv.row_range(first, count),
+                       trial.blank(count, heads.query_width()),
+                       {},
+                       window,
+                       cap};
+  trial.backend.attend_cached(last, attention.qkv.column_range(heads.query_width(), 2 * heads.key_width()));
+  trial.compare(
+      "cached", last.output,
+      {count, heads.query_width(), [&](int64_t row, int64_t column) { return reference.output(first + row, column); }},
+      4);
 }
 
 }  // namespace

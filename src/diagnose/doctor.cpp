@@ -51,7 +51,7 @@ void check_job(const World& world, const Config& config, Checks& checks) {
 }
 
 void print_table(const Checks& checks) {
-  std::cout << version_text() << "\n\n";
+  std::cout << versions() << "\n\n";
   for (const Finding& finding : checks.findings()) {
     const std::string finders = checks.finders_of(finding);
     std::cout << fmt::format("{:<8} {:<14} {}{}{}\n", level_names.at(static_cast<size_t>(finding.level)), finding.topic,
@@ -67,15 +67,11 @@ void print_json(const World& world, const Checks& checks, bool passed) {
                         {"ranks", finding.ranks},
                         {"text", finding.text}});
   }
-  const Json report{{"passed", passed}, {"version", version_text()}, {"hosts", world.hosts()}, {"findings", findings}};
+  const Json report{{"passed", passed}, {"version", versions()}, {"hosts", world.hosts()}, {"findings", findings}};
   std::cout << report.dump(2, ' ', false, Json::error_handler_t::replace) << '\n';
 }
 
 }  // namespace
-
-std::string version_text() {
-  return fmt::format("pptrain {}; {}; {}", PPTRAIN_VERSION, cuda_versions(), mpi_version());
-}
 
 void run_doctor(World& world, const Config& config, bool as_json) {
   Checks checks(world);

@@ -72,22 +72,6 @@ std::optional<Device> examine_machine(World& world, const Config& config, Depth 
   return device;
 }
 
-Plan settle_plan(World& world, PlanRequest request, Device& device) {
-  Plan plan = make_plan(request);
-  if (plan.layout.replicas > 1) {
-    const int64_t before = device.backend->free_bytes();
-    join_replicas(world, request.settings, plan.layout, device);
-    // NCCL's buffers for the sum can outgrow the reserve, so the same stages are planned again with what is left.
-    const auto taken = world.all_gather(std::to_string(device.uses_nccl ? before - device.backend->free_bytes() : 0));
-    for (int rank = 0; rank < world.size(); ++rank)
-      request.machines.ranks[rank].capacity_bytes -= std::stoll(taken[rank]);
-    request.settings.stages = plan.layout.stages;
-    plan = make_plan(request);
-  }
-  if (world.is_root()) log_line(plan.summary());
-  return plan;
-}
-
 Device open_device(World& world, const Config& config) {
   Checks checks(world);
   std::optional<Device> device = examine_machine(world, config, Depth::quick, checks);

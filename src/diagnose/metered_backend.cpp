@@ -102,6 +102,19 @@ void MeteredBackend::drop(const Tensor& input, const Dropout& dropout, const Ten
   meter("dropout", 2 * input.bytes(), [&] { inner_.drop(input, dropout, output); });
 }
 
+void MeteredBackend::find_gains(const Tensor& weights, const Tensor& change, const Gains& gains) {
+  meter("DoRA", 2 * weights.bytes(), [&] { inner_.find_gains(weights, change, gains); });
+}
+
+void MeteredBackend::amplify(const Tensor& input, const Tensor& factors, const Tensor& output) {
+  meter("DoRA", 2 * input.bytes(), [&] { inner_.amplify(input, factors, output); });
+}
+
+void MeteredBackend::add_column_products(const Tensor& left, const Tensor& right, const Tensor& factors,
+                                         const Tensor& sums) {
+  meter("DoRA", 2 * left.bytes(), [&] { inner_.add_column_products(left, right, factors, sums); });
+}
+
 void MeteredBackend::gather_rows(const Tensor& all, const Tensor& indices, const Tensor& picked) {
   meter("pick targets", 2 * picked.bytes(), [&] { inner_.gather_rows(all, indices, picked); });
 }

@@ -38,6 +38,10 @@ class MeteredBackend final : public Backend {
   void name_range(const std::string& name) override { inner_.name_range(name); }
   void quantize(const Tensor& weights, const FrozenMatrix& matrix) override { inner_.quantize(weights, matrix); }
 
+  void attend_cached(const Attention& attention, const Tensor& cache) override {
+    inner_.attend_cached(attention, cache);
+  }
+
   void zero(const Tensor& tensor) override;
   void expand(const FrozenMatrix& matrix, const Tensor& weights) override;
   void measure_rotated(const FrozenMatrix& matrix, Direction direction) override {
@@ -58,6 +62,9 @@ class MeteredBackend final : public Backend {
   void gate_backward(const Pending& output_gradient, Activation activation, const Operand& gate_up) override;
   void drop(const Tensor& input, const Dropout& dropout, const Tensor& output) override;
 
+  void find_gains(const Tensor& weights, const Tensor& change, const Gains& gains) override;
+  void amplify(const Tensor& input, const Tensor& factors, const Tensor& output) override;
+  void add_column_products(const Tensor& left, const Tensor& right, const Tensor& factors, const Tensor& sums) override;
   void gather_rows(const Tensor& all, const Tensor& indices, const Tensor& picked) override;
   void scatter_rows(const Tensor& picked, const Tensor& indices, const Tensor& all) override;
   void cross_entropy(const CrossEntropy& loss) override;

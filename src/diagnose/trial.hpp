@@ -68,6 +68,7 @@ std::pair<Pending, Matrix> random_pending(Trial& trial, int64_t rows, int64_t co
 
 void check_products(Trial& trial, Depth depth);
 void check_row_operations(Trial& trial, Depth depth);
+void check_magnitudes(Trial& trial, Depth depth);
 void check_attention(Trial& trial, Depth depth);
 void check_loss_and_optimizer(Trial& trial, Depth depth);
 

@@ -14,8 +14,8 @@ constexpr const char* weights_name = "adapter_model.safetensors";
 
 AdapterSpec to_adapter_spec(const Json& config) {
   if (field(config, "peft_type") != "LORA") refuse("peft_type is not \"LORA\". Start from a LoRA adapter");
-  for (const char* variant : {"use_dora", "use_rslora", "use_qalora", "rank_pattern", "alpha_pattern", "lora_bias",
-                              "layer_replication", "alora_invocation_tokens", "fan_in_fan_out"}) {
+  for (const char* variant : {"use_qalora", "rank_pattern", "alpha_pattern", "lora_bias", "layer_replication",
+                              "alora_invocation_tokens", "fan_in_fan_out"}) {
     const Json& value = field(config, variant);
     if (!value.empty() && value != false) refuse("{} is set. Start from a plain LoRA adapter", variant);
   }
@@ -26,17 +26,27 @@ AdapterSpec to_adapter_spec(const Json& config) {
       refuse("init_lora_weights is {}. Convert the adapter to plain LoRA with PEFT first", initialization);
     }
   }
-  const AdapterSpec spec{config.at("r"), config.at("lora_alpha"), 0, {}};
+  const AdapterSpec spec{config.at("r"),
+                         config.at("lora_alpha"),
+                         0,
+                         {},
+                         field_or(config, "use_rslora", false),
+                         field_or(config, "use_dora", false)};
   if (spec.rank < 1 || spec.rank > 1024 || spec.alpha <= 0) refuse("r must be 1 to 1024, and lora_alpha above 0");
   return spec;
 }
 
 std::string config_text(const std::string& base, const ModelSpec& model, const AdapterSpec& adapter) {
   // Plain names would match the layers of the vision tower too.
-  const Json targets =
-      model.multimodal
-          ? Json(fmt::format(R"(.*language_model\..*\.({}))", fmt::join(target_names(model, adapter), "|")))
-          : Json(target_names(model, adapter));
+  std::vector<int> layers;
+  for (int layer = 0; layer < model.layers; ++layer) {
+    if (adapter.covers(layer)) layers.push_back(layer);
+  }
+  const bool listed = std::ssize(layers) < model.layers && !model.multimodal;
+  const Json targets = model.multimodal
+                           ? Json(fmt::format(R"(.*language_model\.layers\.({})\..*\.({}))", fmt::join(layers, "|"),
+                                              fmt::join(target_names(model, adapter), "|")))
+                           : Json(target_names(model, adapter));
   const bool whole_alpha = adapter.alpha == std::floor(adapter.alpha);  // some readers want an integer
   const Json config{{"peft_type", "LORA"},
                     {"task_type", "CAUSAL_LM"},
@@ -45,6 +55,9 @@ std::string config_text(const std::string& base, const ModelSpec& model, const A
                     {"lora_alpha", whole_alpha ? Json(std::llround(adapter.alpha)) : Json(adapter.alpha)},
                     {"lora_dropout", adapter.dropout},
                     {"target_modules", targets},
+                    {"layers_to_transform", listed ? Json(layers) : Json()},
+                    {"use_rslora", adapter.rslora},
+                    {"use_dora", adapter.dora},
                     {"bias", "none"},
                     {"fan_in_fan_out", false},
                     {"inference_mode", true}};
@@ -74,23 +87,36 @@ std::vector<std::string_view> target_names(const ModelSpec& model, const Adapter
 std::string adapter_tensor_name(const ModelSpec& model, const Projection& projection, int layer, LoraFactor factor) {
   const std::string path =
       projection.path(layer).insert(std::strlen("model."), model.multimodal ? "language_model." : "");
-  return fmt::format("base_model.model.{}.lora_{}.weight", path, factor == LoraFactor::a ? 'A' : 'B');
+  constexpr std::array endings{"A.weight", "B.weight", "magnitude_vector"};
+  return fmt::format("base_model.model.{}.lora_{}", path, endings.at(static_cast<size_t>(factor)));
+}
+
+std::vector<AdapterTensor> adapter_tensors_of(const ModelSpec& model, const AdapterSpec& adapter, int layer,
+                                              size_t projection) {
+  std::vector<AdapterTensor> tensors;
+  if (!adapter.covers(layer) || !adapter.targets[projection]) return tensors;
+  const Projection own = model.projections()[projection];
+  const auto add = [&](LoraFactor factor, int64_t rows, int64_t columns) {
+    tensors.push_back({{adapter_tensor_name(model, own, layer, factor), rows, columns}, layer, projection, factor});
+  };
+  add(LoraFactor::a, adapter.rank, own.inputs);
+  add(LoraFactor::b, own.outputs, adapter.rank);
+  if (adapter.dora) add(LoraFactor::magnitudes, 1, own.outputs);
+  return tensors;
 }
 
 std::vector<AdapterTensor> adapter_tensors(const ModelSpec& model, const AdapterSpec& adapter) {
-  const std::vector<Projection> projections = model.projections();
   std::vector<AdapterTensor> tensors;
   for (int layer = 0; layer < model.layers; ++layer) {
-    for (size_t i = 0; i < projections.size(); ++i) {
-      if (!adapter.targets[i]) continue;
-      const auto add = [&](LoraFactor factor, int64_t rows, int64_t columns) {
-        tensors.push_back({{adapter_tensor_name(model, projections[i], layer, factor), rows, columns}, layer, factor});
-      };
-      add(LoraFactor::a, adapter.rank, projections[i].inputs);
-      add(LoraFactor::b, projections[i].outputs, adapter.rank);
-    }
+    for (size_t i = 0; i < model.projections().size(); ++i)
+      std::ranges::move(adapter_tensors_of(model, adapter, layer, i), std::back_inserter(tensors));
   }
   return tensors;
+}
+
+void require_adapter(const fs::path& folder) {
+  if (!fs::exists(folder / config_name))
+    refuse("there is no adapter in {}. Train first, or name one with --adapter DIR", folder.string());
 }
 
 AdapterReader::AdapterReader(const fs::path& folder, const ModelSpec& model)
@@ -99,16 +125,23 @@ AdapterReader::AdapterReader(const fs::path& folder, const ModelSpec& model)
   const std::vector<std::string> names = weights_.names();
   std::set<std::string> unused(names.begin(), names.end());
   const std::vector<Projection> projections = model.projections();
-  for (size_t i = 0; i < projections.size(); ++i) {
-    spec_.targets[i] = unused.contains(adapter_tensor_name(model, projections[i], 0, LoraFactor::a));
+  for (int layer = 0; layer < model.layers; ++layer) {
+    for (size_t i = 0; i < projections.size(); ++i) {
+      if (!unused.contains(adapter_tensor_name(model, projections[i], layer, LoraFactor::a))) continue;
+      if (spec_.targets.none()) spec_.first_layer = layer;
+      spec_.targets.set(i);
+      spec_.last_layer = layer;
+    }
   }
   for (const AdapterTensor& tensor : adapter_tensors(model, spec_)) {
     stored(tensor);
     unused.erase(tensor.shape.name);
   }
   if (!unused.empty() || spec_.targets.none()) {
-    refuse("{} holds {}. Start from an adapter of this model that has the same linear layers in every decoder layer",
-           (folder / weights_name).string(), unused.empty() ? "no tensors" : *unused.begin());
+    refuse(
+        "{} holds {}. Start from an adapter of this model that has the same linear layers in one range of decoder "
+        "layers",
+        (folder / weights_name).string(), unused.empty() ? "no tensors" : *unused.begin());
   }
 }
 
@@ -125,11 +158,14 @@ void write_adapter(const fs::path& folder, ModelFiles& base, const std::optional
   make_folder(partial);
 
   const std::vector<AdapterTensor> tensors = adapter_tensors(model, adapter);
-  std::vector<MatrixShape> shapes;
-  shapes.reserve(tensors.size());
-  for (const AdapterTensor& tensor : tensors) shapes.push_back(tensor.shape);
+  std::vector<TensorEntry> entries;
+  for (const auto& [shape, layer, projection, factor] : tensors) {
+    const auto sizes =
+        factor == LoraFactor::magnitudes ? std::vector{shape.columns} : std::vector{shape.rows, shape.columns};
+    entries.emplace_back(TensorEntry{shape.name, {}, sizes}).set_type(DType::f32);
+  }
   File weights(partial / weights_name, File::Mode::replace);
-  weights.write(safetensors_header(shapes, {{"step", std::to_string(step)}}));
+  weights.write(safetensors_header(entries, {{"step", std::to_string(step)}}));
   for (const AdapterTensor& tensor : tensors) {
     const std::vector<float> values = values_of(tensor);
     weights.write(std::as_bytes(std::span(values)));

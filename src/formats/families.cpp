@@ -175,6 +175,7 @@ ModelSpec to_spec(const Json& whole) {
   spec.norm_epsilon = static_cast<float>(positive_field(config, "rms_norm_eps", 1e-6));
   spec.rope = read_rope(rope_settings(config), config, spec.heads.size);
   spec.tied_embeddings = field_or(whole, "tie_word_embeddings", field_or(config, "tie_word_embeddings", false));
+  spec.family = family.model_type;
   spec.multimodal = multimodal;
   spec.prequantized = is_prequantized(field(whole, "quantization_config"));
   spec.stored_type = read_stored_type(whole);

@@ -32,7 +32,8 @@ std::string text_name_of(const std::string& stored) {
 
 ModelWeights::ModelWeights(ModelFiles& files) : files_(files) {
   const auto add = [&](const std::string& stored, const std::string& shard) {
-    if (const std::string name = text_name_of(stored); !name.empty()) places_[name] = {shard, stored};
+    shard_of_[stored] = shard;
+    if (const std::string name = text_name_of(stored); !name.empty()) stored_names_[name] = stored;
   };
   // Like transformers, prefer the single file: an index beside it is left over from an earlier save.
   if (const auto index = files.find_local(single_file) ? std::nullopt : files.find(index_file)) {
@@ -50,26 +51,26 @@ const SafetensorsReader& ModelWeights::open(const std::string& shard) {
 }
 
 void ModelWeights::open_all_shards() {
-  for (const auto& [name, place] : places_) open(place.shard);
+  for (const auto& [name, shard] : shard_of_) open(shard);
 }
 
-const ModelWeights::Place& ModelWeights::place_of(const std::string& name) const {
+const std::string& ModelWeights::stored_name(const std::string& name) const {
   if (!has(name)) {
     refuse("the model {} has no tensor {}. Check that its config.json belongs to its weights", files_.name(), name);
   }
-  return places_.at(name);
+  return stored_names_.at(name);
 }
 
 StoredMatrix ModelWeights::matrix(const std::string& name, int64_t rows, int64_t columns) {
   const std::string weight = name.ends_with(tensor_names::scales_of("")) ? name.substr(0, name.rfind('.')) : name;
   if (!has(tensor_names::scales_of(weight))) {
-    const Place& place = place_of(name);
-    return open(place.shard).matrix(place.stored_name, rows, columns, "config.json");
+    const std::string& stored = stored_name(name);
+    return open(shard_of_.at(stored)).matrix(stored, rows, columns, "config.json");
   }
   // The parts of one weight may lie in different shards.
   const QuantizedParts parts = [&](const std::string& ending) {
-    const Place& place = place_of(weight + ending);
-    return open(place.shard).bytes(place.stored_name);
+    const std::string& stored = stored_name(weight + ending);
+    return open(shard_of_.at(stored)).bytes(stored);
   };
   return (name == weight ? quantized_codes : quantized_scales)(weight, parts, rows, columns);
 }
@@ -99,11 +100,11 @@ void ModelWeights::check_all_used(const ModelSpec& spec) const {
       }
     }
   }
-  for (const auto& [name, place] : places_) {
+  for (const auto& [name, stored] : stored_names_) {
     // Early conversions stored RoPE's frequencies, which follow from the config.
     if (used.contains(name) || name.ends_with("rotary_emb.inv_freq")) continue;
     refuse("the model {} has a tensor {}, which its config.json gives no place. Check that they belong together",
-           files_.name(), place.stored_name);
+           files_.name(), stored);
   }
 }
 

@@ -15,6 +15,8 @@ static_assert(std::endian::native == std::endian::little, "safetensors files are
 constexpr int64_t length_bytes = sizeof(uint64_t);
 constexpr uint64_t longest_header = 100'000'000;  // the format's own limit
 
+const std::map<std::string, DType> float_types{{"F32", DType::f32}, {"BF16", DType::bf16}, {"F16", DType::f16}};
+
 [[noreturn]] void refuse_damaged(const fs::path& path, std::string_view reason) {
   refuse("{} is not a whole safetensors file: {}. Download it again (in a git clone, with `git lfs pull`)",
          path.string(), reason);
@@ -52,7 +54,7 @@ SafetensorsReader::SafetensorsReader(const fs::path& path) : file_(path, File::M
       if (name == "__metadata__") continue;
       const auto [begin, end] = entry.at("data_offsets").get<std::pair<int64_t, int64_t>>();
       if (begin < 0 || begin > end || end > size - start) refuse("{} lies past its end", name);
-      entries_[name] = {entry.at("dtype"), entry.at("shape"), start + begin, start + end};
+      entries_[name] = {{name, entry.at("dtype"), entry.at("shape"), end - begin}, start + begin};
     }
   } catch (const Json::exception& error) {
     refuse_damaged(path, reason_of(error));
@@ -68,43 +70,53 @@ std::vector<std::string> SafetensorsReader::names() const {
   return names;
 }
 
-StoredMatrix SafetensorsReader::bytes(const std::string& name, std::string_view promised_by) const {
-  const auto found = entries_.find(name);
-  if (found == entries_.end()) {
+const TensorEntry& SafetensorsReader::entry(const std::string& name, std::string_view promised_by) const {
+  if (!entries_.contains(name)) {
     refuse("{} has no tensor {}. Check that it belongs to the {} beside it", file_.path().string(), name, promised_by);
   }
-  const Entry& entry = found->second;
-  const auto read = [this, &entry](int64_t offset, std::span<std::byte> part) {
-    file_.read(entry.begin + offset, part);
+  return entries_.at(name).first;
+}
+
+StoredMatrix SafetensorsReader::bytes(const std::string& name) const {
+  const int64_t count = entry(name).bytes;
+  const auto read = [this, begin = entries_.at(name).second](int64_t offset, std::span<std::byte> part) {
+    file_.read(begin + offset, part);
   };
-  return {read, DType::u8, 1, entry.end - entry.begin};
+  return {read, DType::u8, 1, count};
 }
 
 StoredMatrix SafetensorsReader::matrix(const std::string& name, int64_t rows, int64_t columns,
                                        std::string_view shape_source) const {
-  static const std::map<std::string, DType> types{{"F32", DType::f32}, {"BF16", DType::bf16}, {"F16", DType::f16}};
   const std::string path = file_.path().string();
-  const StoredMatrix stored = bytes(name, shape_source);
-  const Entry& entry = entries_.at(name);
-  if (!types.contains(entry.type)) {
-    refuse("{}: {} has the type {}. Use weights in bf16, fp16 or fp32", path, name, entry.type);
-  }
-  if (entry.shape != std::vector{rows, columns} && (rows != 1 || entry.shape != std::vector{columns})) {
+  const TensorEntry& stored = entry(name, shape_source);
+  if (!stored.float_type())
+    refuse("{}: {} has the type {}. Use weights in bf16, fp16 or fp32", path, name, stored.type);
+  if (stored.shape != std::vector{rows, columns} && (rows != 1 || stored.shape != std::vector{columns})) {
     refuse("{}: {} has the shape [{}], but {} asks for [{}, {}]. Check that they belong to the same model", path, name,
-           fmt::join(entry.shape, ", "), shape_source, rows, columns);
+           fmt::join(stored.shape, ", "), shape_source, rows, columns);
   }
-  StoredMatrix matrix{stored.read, types.at(entry.type), rows, columns};
-  if (entry.end - entry.begin != rows * matrix.row_bytes()) refuse_damaged(path, name + " has the wrong size");
+  StoredMatrix matrix{bytes(name).read, *stored.float_type(), rows, columns};
+  if (stored.bytes != rows * matrix.row_bytes()) refuse_damaged(path, name + " has the wrong size");
   return matrix;
 }
 
-std::string safetensors_header(const std::vector<MatrixShape>& matrices, Notes notes) {
+std::optional<DType> TensorEntry::float_type() const {
+  return float_types.contains(type) ? std::optional(float_types.at(type)) : std::nullopt;
+}
+
+void TensorEntry::set_type(DType wanted) {
+  type = std::ranges::find(float_types, wanted, &decltype(float_types)::value_type::second)->first;
+  bytes = size_of(wanted);
+  for (const int64_t size : shape) bytes *= size;
+}
+
+std::string safetensors_header(const std::vector<TensorEntry>& entries, Notes notes) {
   notes["format"] = "pt";
   Json tensors{{"__metadata__", notes}};
   int64_t end = 0;
-  for (const auto& [name, rows, columns] : matrices) {
-    const int64_t begin = std::exchange(end, end + rows * columns * size_of(DType::f32));
-    tensors[name] = {{"dtype", "F32"}, {"shape", {rows, columns}}, {"data_offsets", {begin, end}}};
+  for (const auto& [name, type, shape, bytes] : entries) {
+    const int64_t begin = std::exchange(end, end + bytes);
+    tensors[name] = {{"dtype", type}, {"shape", shape}, {"data_offsets", {begin, end}}};
   }
   std::string header = tensors.dump();
   header.resize(round_up(std::ssize(header), length_bytes), ' ');

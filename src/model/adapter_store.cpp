@@ -17,7 +17,9 @@ constexpr std::array movable{&TrainedState::master, &TrainedState::mean, &Traine
 AdapterStore::AdapterStore(const Placement& place, int layers, bool state_on_host)
     : spec_(&place.model.spec), rank_(place.model.stored_rank()) {
   // Rounded to the arena's alignment, so that every layer costs the same.
-  const int64_t per_layer = round_up(place.model.trained_per_layer(), 128);
+  const auto [a, others] = place.model.trained_by_rate();
+  const int64_t per_layer = round_up(a, 128) + round_up(others, 128);
+  taken_for_others_ = a_count_ = layers * round_up(a, 128);
   const auto flat = [&](Arena& arena, DType type) { return arena.take(Purpose::adapter, type, 1, layers * per_layer); };
   for (const auto member : movable) state_.*member = flat(state_on_host ? place.host_arena : place.arena, DType::f32);
   state_.gradient = flat(place.arena, DType::f32);
@@ -30,12 +32,19 @@ AdapterStore::AdapterStore(const Placement& place, int layers, bool state_on_hos
   }
 }
 
-void AdapterStore::update(Backend& backend, const AdamWStep& step, const Shuttles& shuttles) const {
-  if (pieces_.empty()) return backend.update(state_, step);
+void AdapterStore::update(Backend& backend, const AdamWStep& for_a, const AdamWStep& for_others,
+                          const Shuttles& shuttles) const {
+  update_part(backend, state_.part(0, a_count_), for_a, shuttles);
+  update_part(backend, state_.part(a_count_, state_.master.columns - a_count_), for_others, shuttles);
+}
+
+void AdapterStore::update_part(Backend& backend, const TrainedState& state, const AdamWStep& step,
+                               const Shuttles& shuttles) const {
+  if (pieces_.empty()) return backend.update(state, step);
   const int64_t size = pieces_[0].master.columns;
-  const int64_t count = divide_up(state_.master.columns, size);
+  const int64_t count = divide_up(state.master.columns, size);
   const auto stored = [&](int64_t index) {
-    return state_.part(index * size, std::min(size, state_.master.columns - index * size));
+    return state.part(index * size, std::min(size, state.master.columns - index * size));
   };
   const auto on_device = [&](int64_t index) {
     TrainedState part = stored(index);
@@ -56,12 +65,12 @@ void AdapterStore::update(Backend& backend, const AdamWStep& step, const Shuttle
   for (const auto& shuttle : shuttles) shuttle->acquire();
 }
 
-AdapterStore::Place AdapterStore::take(int64_t rows, int64_t columns) {
-  return {std::exchange(taken_, taken_ + rows * columns), rows, columns, std::nullopt};
+AdapterStore::Place AdapterStore::take(int64_t& taken, int64_t rows, int64_t columns) {
+  return {std::exchange(taken, taken + rows * columns), rows, columns, std::nullopt};
 }
 
 Parameter AdapterStore::take_stacked_a(std::span<const Projection> projections, int layer) {
-  Place stacked = take(projections.empty() ? 0 : projections[0].inputs, std::ssize(projections) * rank_);
+  Place stacked = take(taken_for_a_, projections.empty() ? 0 : projections[0].inputs, std::ssize(projections) * rank_);
   for (int64_t i = 0; i < std::ssize(projections); ++i) {
     stacked.first_column = i * rank_;
     places_[adapter_tensor_name(*spec_, projections[i], layer, LoraFactor::a)] = stacked;
@@ -71,7 +80,13 @@ Parameter AdapterStore::take_stacked_a(std::span<const Projection> projections, 
 
 Parameter AdapterStore::take_b(const Projection& projection, int layer) {
   return parameter_at(places_[adapter_tensor_name(*spec_, projection, layer, LoraFactor::b)] =
-                          take(projection.outputs, rank_));
+                          take(taken_for_others_, projection.outputs, rank_));
+}
+
+Parameter AdapterStore::take_magnitudes(const Projection& projection, int layer) {
+  const Place place = places_[adapter_tensor_name(*spec_, projection, layer, LoraFactor::magnitudes)] =
+      take(taken_for_others_, 1, projection.outputs);
+  return {place.in(state_.master), place.in(state_.gradient)};
 }
 
 void AdapterStore::clear(Backend& backend) const {
@@ -121,7 +136,7 @@ std::vector<float> AdapterStore::read(Backend& backend, StateMember member, cons
 
 std::vector<float> initial_values(const AdapterTensor& tensor, uint64_t seed) {
   std::vector<float> values(tensor.shape.rows * tensor.shape.columns);
-  if (tensor.factor == LoraFactor::b) return values;
+  if (tensor.factor != LoraFactor::a) return values;
   const RandomKey key = random_key(seed, tensor.shape.name);
   const float bound = 1.0F / std::sqrt(static_cast<float>(tensor.shape.columns));
   for (size_t i = 0; i < values.size(); ++i) values[i] = key.with(i).uniform() * bound;

@@ -73,6 +73,8 @@ Norm take_norm(const Placement& place, bool present) {
 DecoderLayer::DecoderLayer(const Placement& place, AdapterStore& store, int index)
     : spec_(&place.model.spec),
       index_(index),
+      needs_input_gradient_(index > place.model.adapter.first_layer),
+      cache_(place.arena.take(Purpose::activations, place.precision, place.cache_tokens, 2 * spec_->heads.key_width())),
       attention_norm_(take_norm(place)),
       mlp_norm_(take_norm(place)),
       attention_post_norm_(take_norm(place, spec_->post_norms)),
@@ -95,7 +97,7 @@ void DecoderLayer::load(const Loader& loader) const {
     load_norm(LayerNorm::queries, head_norm_.weight.top(spec_->heads.query_heads));
     load_norm(LayerNorm::keys, head_norm_.weight.row_range(spec_->heads.query_heads, spec_->heads.key_heads));
   }
-  for (const Linear* linear : {&qkv_, &output_, &gate_up_, &down_}) linear->load(loader);
+  for (const Linear* linear : linears()) linear->load(loader);
 }
 
 Attention DecoderLayer::attention(const Pass& pass, const Activations& saved) const {
@@ -115,6 +117,14 @@ Rotation DecoderLayer::rotation(const Pass& pass) const {
   return {spec_->heads, pass.rope_rows, pass.scratch.rope_table, spec_->rope.interleaved};
 }
 
+void DecoderLayer::attend(const Pass& pass, const Activations& saved) const {
+  if (pass.cached_rows == 0) return pass.backend.attend(attention(pass, saved));
+  const Attention fresh = attention(pass.part(0, pass.cached_rows), saved.top(pass.cached_rows));
+  pass.backend.scatter_rows(fresh.qkv.column_range(spec_->heads.query_width(), cache_.columns), fresh.positions,
+                            cache_);
+  pass.backend.attend_cached(fresh, cache_);
+}
+
 void DecoderLayer::attention_forward(const Pass& pass, const Tensor& input, const Activations& saved) const {
   Backend& backend = pass.backend;
   backend.normalize(input, attention_norm_, qkv_.operand(pass, Direction::forward, saved.attention_input.values));
@@ -124,7 +134,7 @@ void DecoderLayer::attention_forward(const Pass& pass, const Tensor& input, cons
     backend.normalize(by_head(saved.raw_qkv), head_norm_, {by_head(saved.qkv)});
   }
   backend.rotate(qkv, rotation(pass), Direction::forward);
-  backend.attend(attention(pass, saved));
+  attend(pass, saved);
   backend.encode(output_.operand(pass, Direction::forward, saved.attended.values));
   add_branch(pass, output_, saved.attended, attention_post_norm_, saved.attention_branch, input, saved.middle);
 }
@@ -148,7 +158,7 @@ void DecoderLayer::attention_backward(const Pass& pass, const Activations& saved
 void DecoderLayer::qkv_backward(const Pass& pass, const Tensor& input, const Activations& saved,
                                 const Operand& gradient) const {
   const Tensor incoming = pass.view(pass.scratch.qkv_gradient, spec_->heads.qkv_width());
-  if (index_ == 0) return qkv_.add_adapter_gradients(pass, saved.attention_input, incoming);
+  if (!needs_input_gradient_) return qkv_.add_adapter_gradients(pass, saved.attention_input, incoming);
   pass.backend.encode(qkv_.operand(pass, Direction::backward, incoming));
   backward_to_residual(pass, qkv_, saved.attention_input, incoming, attention_norm_, input, gradient);
 }
@@ -167,7 +177,7 @@ void DecoderLayer::mlp_again(const MlpSlice& slice, Retention retention) const {
     pass.backend.gate({slice.gate_up}, spec_->activation, true, {slice.gated.values});
   } else if (slice.branch.empty()) {
     mlp_to_gate(slice, true, {slice.gated.values});
-    down_.reduce(pass, slice.gated);  // only a norm after it would need the last product's result
+    down_.prepare_backward(pass, slice.gated);  // only a norm after it would need the last product's result
   } else {
     mlp_to_gate(slice, true, down_.operand(pass, Direction::forward, slice.gated.values));
     pass.backend.resolve(down_.forward(pass, slice.gated, slice.branch));
@@ -188,7 +198,7 @@ void DecoderLayer::forward(const Pass& pass, const Tensor& input, const Activati
                            const Tensor& output) const {
   attention_forward(pass, input, saved);
   for (const MlpSlice& slice : mlp_slices(pass, input, saved)) {
-    mlp_to_gate(slice, pass.training && retention < Retention::recompute,
+    mlp_to_gate(slice, pass.kind.training && retention < Retention::recompute,
                 down_.operand(slice.pass, Direction::forward, slice.gated.values));
     add_branch(slice.pass, down_, slice.gated, mlp_post_norm_, slice.branch, slice.of(saved.middle), slice.of(output));
   }

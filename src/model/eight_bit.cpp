@@ -10,10 +10,7 @@ RowSample::RowSample(Backend& backend, const Tensor& result) : columns_(result.c
   const int64_t step = std::max(run_rows, divide_up(result.rows, runs));
   for (int64_t first = 0; first < result.rows; first += step) {
     const Tensor run = result.row_range(first, std::min(run_rows, result.rows - first));
-    std::vector<std::byte> bytes(run.bytes());
-    backend.download(run, bytes.data());
-    values_.resize(values_.size() + run.count());
-    convert(bytes.data(), run.type, &*(values_.end() - run.count()), DType::f32, run.count());
+    std::ranges::copy(download_floats(backend, run), std::back_inserter(values_));
   }
 }
 

@@ -19,6 +19,7 @@ Head::Head(const Placement& place)
   rows_ = arena.take(Purpose::scratch, DType::i32, 1, place.tokens);
   labels_ = arena.take(Purpose::scratch, DType::i32, 1, place.tokens);
   losses_ = arena.take(Purpose::scratch, DType::f32, 1, place.tokens);
+  target_weights_ = arena.take(Purpose::scratch, DType::f32, 1, place.tokens);
   for (Tensor* buffer : {&picked_, &normalized_}) {
     *buffer = arena.take(Purpose::scratch, place.precision, std::min(chunk_tokens, place.tokens), hidden);
   }
@@ -31,24 +32,45 @@ void Head::load(const Loader& loader, const ModelSpec& spec) const {
   loader.backend.zero(weights_.row_range(vocabulary_, weights_.rows - vocabulary_));
 }
 
+Tensor Head::project(Backend& backend, const Tensor& hidden, const Tensor& rows) const {
+  const int64_t count = rows.columns;
+  backend.gather_rows(hidden, rows, picked_.top(count));
+  backend.normalize(picked_.top(count), norm_, {normalized_.top(count)});
+  backend.multiply(normalized_.top(count), transpose(weights_), logit_scale_, logits_.top(count), Write::replace);
+  return logits_.top(count);
+}
+
+std::vector<float> Head::losses(Backend& backend, int64_t targets) const {
+  return download_floats(backend, losses_.column_range(0, targets));
+}
+
+std::vector<float> Head::logits(Backend& backend, const Tensor& hidden, int32_t row) const {
+  const Tensor rows = rows_.column_range(0, traits_of(backend.kind()).row_multiple);
+  backend.upload(std::vector(rows.columns, row).data(), rows);
+  std::vector<float> values =
+      download_floats(backend, project(backend, hidden, rows).top(1).column_range(0, vocabulary_));
+  for (float& value : values) value = logit_cap_ > 0 ? logit_cap_ * std::tanh(value / logit_cap_) : value;
+  return values;
+}
+
 void Head::run(Backend& backend, const Tensor& hidden, std::span<const int32_t> target_rows,
                std::span<const int32_t> target_labels, const Tensor& total,
                const std::optional<LossGradient>& gradient) const {
   const int64_t targets = std::ssize(target_rows);
   backend.upload(target_rows.data(), rows_.column_range(0, targets));
   backend.upload(target_labels.data(), labels_.column_range(0, targets));
+  const bool weighted = gradient && !gradient->weights.empty();
+  if (weighted) backend.upload(gradient->weights.data(), target_weights_.column_range(0, targets));
   if (gradient) backend.zero(gradient->hidden);
   for (int64_t first = 0; first < targets; first += logits_.rows) {
     const int64_t count = std::min(logits_.rows, targets - first);
     const Tensor rows = rows_.column_range(first, count);
     const Tensor picked = picked_.top(count);
     const Tensor normalized = normalized_.top(count);
-    const Tensor logits = logits_.top(count);
-    backend.gather_rows(hidden, rows, picked);
-    backend.normalize(picked, norm_, {normalized});
-    backend.multiply(normalized, transpose(weights_), logit_scale_, logits, Write::replace);
+    const Tensor logits = project(backend, hidden, rows);
     backend.cross_entropy({logits, labels_.column_range(first, count), losses_.column_range(first, count), vocabulary_,
-                           gradient ? gradient->scale : 0, logit_cap_});
+                           gradient ? gradient->scale : 0, logit_cap_,
+                           weighted ? target_weights_.column_range(first, count) : Tensor{}});
     if (!gradient) continue;
     backend.multiply(logits, weights_, logit_scale_, normalized, Write::replace);
     backend.normalize_backward(picked, norm_, normalized, {normalized}, Write::replace);

@@ -21,7 +21,9 @@ FrozenMatrix take_frozen(const Placement& place, int64_t outputs, int64_t inputs
 
 LinearInput with_low_rank(const Placement& place, Purpose purpose, Product product, const Tensor& values) {
   const int64_t width = std::ssize(place.model.adapted(product)) * place.model.stored_rank();
-  return {values, place.arena.take(purpose, place.precision, values.rows, width)};
+  return {values, place.arena.take(purpose, place.precision, values.rows, width),
+          place.arena.take(purpose, place.precision, values.rows,
+                           place.model.adapter.dora && width > 0 ? place.model.outputs(product) : 0)};
 }
 
 Linear::Linear(const Placement& place, AdapterStore& store, Product product, int layer)
@@ -33,12 +35,16 @@ Linear::Linear(const Placement& place, AdapterStore& store, Product product, int
       bias_(place.arena.take(Purpose::weights, DType::f32, 1,
                              place.model.spec.has_bias(product) ? frozen_.outputs() : 0)) {
   std::erase_if(projections_, [&](const Projection& projection) { return projection.product != product; });
-  const std::vector<Projection> adapted = place.model.adapted(product);
+  const AdapterSpec& lora = place.model.adapter;
+  for (Tensor* list : {&gains_, &inverse_norms_})
+    *list = place.arena.take(Purpose::adapter, DType::f32, 1, lora.dora ? frozen_.outputs() : 0);
+  const std::vector<Projection> adapted = lora.covers(layer) ? place.model.adapted(product) : std::vector<Projection>();
   a_ = store.take_stacked_a(adapted, layer);
   for (const Projection& projection : adapted) {
     const DropoutMask mask{RandomKey{}.with(projection.path(layer)), static_cast<float>(place.model.adapter.dropout)};
     adapters_.push_back({projection.first_output, std::ssize(adapters_) * place.model.stored_rank(),
-                         store.take_b(projection, layer), mask});
+                         store.take_b(projection, layer), mask,
+                         lora.dora ? store.take_magnitudes(projection, layer) : Parameter{}});
   }
 }
 
@@ -48,6 +54,8 @@ void Linear::load(const Loader& loader) const {
     if (!bias_.empty())
       loader.load(projection.path(layer_) + ".bias", bias_.column_range(projection.first_output, projection.outputs));
   }
+  if (!gains_.empty())
+    loader.backend.upload(std::vector(gains_.columns, 1.0F).data(), gains_);  // for projections without an adapter
   for (const Direction direction : {Direction::forward, Direction::backward}) {
     if (!frozen_.largest_for(direction).empty()) loader.backend.measure_rotated(frozen_, direction);
   }
@@ -110,16 +118,39 @@ void Linear::reduce(const Pass& pass, const LinearInput& input) const {
   }
 }
 
-Pending Linear::forward(const Pass& pass, const LinearInput& input, const Tensor& result) const {
+Pending Linear::adapted_product(const Pass& pass, const LinearInput& input, const Tensor& result) const {
   reduce(pass, input);
   Pending pending = multiply_frozen(pass, Direction::forward, input.values, result);
-  pending.bias = bias_;
   for (const Adapter& adapter : adapters_)
     pending.terms.push_back({adapter.ranks_in(input.low_rank), adapter.b.value, adapter.first_output});
   return pending;
 }
 
+void Linear::prepare_backward(const Pass& pass, const LinearInput& input) const {
+  if (!has_magnitudes()) return reduce(pass, input);
+  pass.backend.encode(operand(pass, Direction::forward, input.values));
+  pass.backend.resolve(adapted_product(pass, input, input.before_gains));
+}
+
+Pending Linear::forward(const Pass& pass, const LinearInput& input, const Tensor& result) const {
+  Pending pending{result};
+  if (!pass.kind.adapted) {
+    pending = multiply_frozen(pass, Direction::forward, input.values, result);
+  } else if (has_magnitudes()) {
+    pass.backend.resolve(adapted_product(pass, input, input.before_gains));
+    pass.backend.amplify(input.before_gains, gains_, result);
+  } else {
+    pending = adapted_product(pass, input, result);
+  }
+  pending.bias = bias_;
+  return pending;
+}
+
 void Linear::add_adapter_gradients(const Pass& pass, const LinearInput& input, const Tensor& result_gradient) const {
+  add_factor_gradients(pass, input, through_gains(pass, input, result_gradient));
+}
+
+void Linear::add_factor_gradients(const Pass& pass, const LinearInput& input, const Tensor& result_gradient) const {
   Backend& backend = pass.backend;
   const Tensor low_rank_gradient = pass.view(pass.scratch.low_rank_gradient, a_.value.columns);
   for (const Adapter& adapter : adapters_) {
@@ -139,8 +170,9 @@ void Linear::add_adapter_gradients(const Pass& pass, const LinearInput& input, c
 
 Pending Linear::backward(const Pass& pass, const LinearInput& input, const Tensor& result_gradient,
                          const Tensor& input_gradient) const {
-  add_adapter_gradients(pass, input, result_gradient);
-  Pending pending = multiply_frozen(pass, Direction::backward, result_gradient, input_gradient);
+  const Tensor incoming = through_gains(pass, input, result_gradient);
+  add_factor_gradients(pass, input, incoming);
+  Pending pending = multiply_frozen(pass, Direction::backward, incoming, input_gradient);
   const Tensor low_rank_gradient = pass.view(pass.scratch.low_rank_gradient, a_.value.columns);
   if (drops(pass)) {
     pending.token_keys = pass.token_keys;

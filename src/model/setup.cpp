@@ -21,7 +21,7 @@ int64_t largest(const Size& size_of_product) {
 
 int64_t expansion_count(const Placement& place, int64_t wanted_bytes) {
   const ModelSetup& model = place.model;
-  if (model.quantization == Quantization::none) return 0;
+  if (model.quantization == Quantization::none && !model.adapter.dora) return 0;
   const int64_t whole = largest([&](Product p) { return model.inputs(p) * model.outputs(p); });
   const int64_t thinnest = block_size * largest([&](Product p) { return std::max(model.inputs(p), model.outputs(p)); });
   return std::max(thinnest, std::min(whole, wanted_bytes / size_of(place.precision)));
@@ -45,13 +45,15 @@ int64_t ModelSetup::outputs(Product product) const {
   return last.first_output + last.outputs;
 }
 
-int64_t ModelSetup::trained_per_layer() const {
-  int64_t count = 0;
+std::pair<int64_t, int64_t> ModelSetup::trained_by_rate() const {
+  std::pair<int64_t, int64_t> counts;
   for (const Product product : all_products) {
-    for (const Projection& projection : adapted(product))
-      count += stored_rank() * (projection.inputs + projection.outputs);
+    for (const Projection& projection : adapted(product)) {
+      counts.first += stored_rank() * projection.inputs;
+      counts.second += (stored_rank() + (adapter.dora ? 1 : 0)) * projection.outputs;
+    }
   }
-  return count;
+  return counts;
 }
 
 Scratch::Scratch(const Placement& place, int64_t expansion_bytes) {
@@ -79,7 +81,7 @@ Scratch::Scratch(const Placement& place, int64_t expansion_bytes) {
   low_rank_gradient = place.per_token(Purpose::scratch, most_adapted * model.stored_rank());
   dropped = place.arena.take(Purpose::scratch, place.precision, 1, model.adapter.dropout > 0 ? largest_input : 0);
   const auto table_for = [&](const RopeSpec& rope) {
-    return place.arena.take(Purpose::scratch, DType::f32, rope_table_rows(rope, place.tokens),
+    return place.arena.take(Purpose::scratch, DType::f32, rope_table_rows(rope, place.positions()),
                             2 * std::ssize(rope.frequencies));
   };
   rope_table = table_for(model.spec.rope);

@@ -63,47 +63,14 @@ void Stage::load(WeightSource& source) {
   note_progress("loading the embedding or the head");
   if (ranges_.contains(0)) embedding_.emplace(source, model_.spec);
   if (memory_.head) memory_.head->load(loader, model_.spec);
-  backend_.upload(rope_table(model_.spec.rope, layout_.token_capacity).data(), memory_.scratch.rope_table);
+  backend_.upload(rope_table(model_.spec.rope, positions()).data(), memory_.scratch.rope_table);
   if (const auto& rope = model_.spec.window_rope)
-    backend_.upload(rope_table(*rope, layout_.token_capacity).data(), memory_.scratch.window_rope_table);
+    backend_.upload(rope_table(*rope, positions()).data(), memory_.scratch.window_rope_table);
 
   memory_.adapters.clear(backend_);
   backend_.zero(memory_.totals);
   if (layout_.device == DeviceKind::cuda) run_every_shape();
   backend_.finish();
-}
-
-/// CUDA loads a kernel at its first launch, and that can deadlock against a transfer that waits on the device.
-/// So two layers, the head and the optimizer run at every size before the first transfer.
-void Stage::run_every_shape() {
-  note_progress("running each kernel once");
-  const int64_t row_multiple = traits_of(layout_.device).row_multiple;
-  for (int64_t rows = layout_.token_multiple; rows <= layout_.token_capacity; rows += layout_.token_multiple) {
-    const std::vector<int32_t> zeros(rows);
-    // The head's few sizes come round in turn.
-    const int64_t targets = (rows / layout_.token_multiple - 1) * row_multiple % Head::chunk_tokens + row_multiple;
-    const MicroBatch blank{zeros, zeros, std::vector<uint32_t>(rows), std::vector(targets, -1),
-                           std::vector(targets, ignored_label)};
-    for (const auto& [index, range] : ranges_) {
-      const size_t layers = std::min<size_t>(range.memory.layers.size(), index == 0 ? 2 : 1);
-      const Work training{range, blank, 0, 0.0F};
-      for (const Ring* ring : {&range.inputs, &range.outputs, &range.gradients}) backend_.zero(training.in(*ring));
-      forward({range, blank, 0, std::nullopt}, layers);
-      // Any product may have to stay exact, so both arithmetics run.
-      std::vector<uint8_t> other;
-      for (int turn = 0; turn < (layout_.eight_bit ? 2 : 1); ++turn) {
-        forward(training, layers);
-        backward(training, layers);
-        in_8_bits_.swap(other);
-      }
-    }
-    backend_.finish();
-  }
-  backend_.accumulate(memory_.adapters.gradient(), Summand::squares, memory_.totals.column_range(1, 1));
-  update({0, 1, 0, 0, 0, 1, 1});
-  memory_.adapters.clear(backend_);
-  backend_.zero(memory_.totals);
-  if (layout_.replicas > 1) transport_.sum_replicas(memory_.adapters.gradient());
 }
 
 std::vector<double> Stage::measure_8_bit_errors(std::span<const MicroBatch> micro_batches, float target_weight) {
@@ -115,7 +82,7 @@ std::vector<double> Stage::measure_8_bit_errors(std::span<const MicroBatch> micr
 
 StageTotals Stage::train(std::span<const MicroBatch> micro_batches, float target_weight) {
   run(one_forward_one_backward(layout_.stages, static_cast<int>(micro_batches.size()), layout_.chunks), micro_batches,
-      target_weight);
+      {{true, true}, target_weight});
   note_progress("summing the gradients");
   const Tensor& gradient = memory_.adapters.gradient();
   if (layout_.replicas > 1) transport_.sum_replicas(gradient);
@@ -124,10 +91,49 @@ StageTotals Stage::train(std::span<const MicroBatch> micro_batches, float target
   return collect_totals();
 }
 
-StageTotals Stage::evaluate(std::span<const MicroBatch> micro_batches) {
-  run(forward_only(layout_.stages, static_cast<int>(micro_batches.size()), layout_.chunks), micro_batches,
-      std::nullopt);
-  return collect_totals();
+void Stage::for_each_linear(const std::function<void(const Linear&)>& visit) const {
+  for (const RangeMemory& range : memory_.ranges) {
+    for (const DecoderLayer& layer : range.layers) {
+      for (const Linear* linear : layer.linears()) visit(*linear);
+    }
+  }
+}
+
+void Stage::update(const AdamWStep& for_a, const AdamWStep& for_others) {
+  memory_.adapters.update(backend_, for_a, for_others, shuttles_);
+  adopt_adapter(false);
+}
+
+void Stage::adopt_adapter(bool is_new) {
+  for_each_linear([&](const Linear& linear) {
+    linear.refresh_gains(backend_, memory_.scratch.product.expansion);
+    if (!is_new) return;
+    linear.reset_magnitudes(backend_);
+    linear.refresh_gains(backend_, memory_.scratch.product.expansion);
+  });
+}
+
+void Stage::run_forward_only(std::span<const MicroBatch> micro_batches, const Task& task) {
+  run(forward_only(layout_.stages, static_cast<int>(micro_batches.size()), layout_.chunks), micro_batches, task);
+}
+
+double Stage::evaluate(std::span<const MicroBatch> micro_batches, PassKind kind) {
+  run_forward_only(micro_batches, {kind});
+  return collect_totals().loss;
+}
+
+std::vector<double> Stage::score(std::span<const MicroBatch> micro_batches, int64_t examples, PassKind kind) {
+  std::vector<double> losses(examples);
+  run_forward_only(micro_batches, {kind, {}, losses});
+  collect_totals();
+  return losses;
+}
+
+std::vector<float> Stage::predict(const Continuation& continuation) {
+  const std::array micro_batches{pack_continuation(continuation.tokens, continuation.first_position, layout_)};
+  run_forward_only(micro_batches, {{false, continuation.adapted}, {}, {}, &continuation});
+  backend_.finish();
+  return std::exchange(logits_, {});
 }
 
 StageTotals Stage::collect_totals() {
@@ -137,12 +143,11 @@ StageTotals Stage::collect_totals() {
   return {totals[0], totals[1], stop_requested()};
 }
 
-void Stage::run(const Schedule& schedule, std::span<const MicroBatch> micro_batches,
-                std::optional<float> target_weight) {
+void Stage::run(const Schedule& schedule, std::span<const MicroBatch> micro_batches, const Task& task) {
   check_schedule(schedule);
   for (const Action& action : schedule[layout_.stage_of(rank_)]) {
     note_progress(fmt::format("at \"{}\" in the schedule", action.label()));
-    perform(action, {ranges_.at(action.range), micro_batches[action.micro_batch], action.micro_batch, target_weight});
+    perform(action, {ranges_.at(action.range), micro_batches[action.micro_batch], action.micro_batch, task});
   }
   for (const auto& [index, range] : ranges_) {
     range.outputs.acquire_all();
@@ -186,76 +191,6 @@ void Stage::compute(const Action& action, const Work& work) {
   if (timeline_) timeline_->back().end = backend_.stamp();
   backend_.name_range("");
   for (Mailbox* mailbox : mailboxes) mailbox->release();
-}
-
-Pass Stage::pass_of(const Work& work) {
-  const Slot& slot = work.slot();
-  Pass pass{backend_, memory_.scratch, slot.positions, slot.rope_rows, slot.token_keys, work.target_weight.has_value()};
-  if (pass.training) pass.in_8_bits = in_8_bits_;
-  if (!errors_.empty()) {
-    pass.errors = errors_;
-    pass.measured_rows = std::ranges::max(work.tokens.target_rows) + 1;
-  }
-  return pass.part(0, work.tokens.rows());
-}
-
-bool Stage::is_offloaded(const Work& work, size_t layer) const {
-  const std::vector<DecoderLayer>& layers = work.range.memory.layers;
-  return layer < layers.size() && layout_.retention[layers[layer].index()] == Retention::offload;
-}
-
-Tensor Stage::input_of(const Work& work, size_t layer) const {
-  if (layer == 0) return work.in(work.range.inputs);
-  if (layer == work.range.memory.layers.size()) return work.in(work.range.outputs);
-  return (is_offloaded(work, layer) ? memory_.transit[layer % 2] : work.slot().inputs[layer]).top(work.tokens.rows());
-}
-
-void Stage::forward(const Work& work, size_t layers) {
-  const Range& range = work.range;
-  const Pass pass = pass_of(work);
-  backend_.upload(work.tokens.positions.data(), pass.positions);
-  backend_.upload(rope_rows(model_.spec.rope, layout_.token_capacity, work.tokens.positions).data(), pass.rope_rows);
-  backend_.upload(work.tokens.token_keys.data(), pass.token_keys);
-
-  if (range.memory.index == 0) embedding_->look_up(backend_, work.tokens.tokens, input_of(work, 0));
-  for (size_t layer = 0; layer < layers; ++layer) {
-    if (stop_requested()) return;  // the transfers go on, so that the ranks stay in step
-    note_progress();
-    const Tensor input = input_of(work, layer);
-    if (is_offloaded(work, layer) && pass.training)
-      shuttles_[layer % 2]->copy(input, work.slot().inputs[layer].top(input.rows));
-    if (is_offloaded(work, layer + 1)) shuttles_[(layer + 1) % 2]->acquire();  // before its buffer is written again
-    const DecoderLayer& decoder = range.memory.layers[layer];
-    decoder.forward(pass, input, work.slot().activations[layer].top(input.rows), layout_.retention[decoder.index()],
-                    input_of(work, layer + 1));
-  }
-  if (!ends_model(range)) return;
-
-  std::optional<LossGradient> gradient;
-  if (work.target_weight) gradient = {work.in(range.gradients), *work.target_weight};
-  memory_.head->run(backend_, work.in(range.outputs), work.tokens.target_rows, work.tokens.target_labels,
-                    memory_.totals.column_range(0, 1), gradient);
-}
-
-void Stage::backward(const Work& work, size_t layers) {
-  const Range& range = work.range;
-  const Pass pass = pass_of(work);
-  const auto start_fetching = [&](size_t layer) {
-    if (is_offloaded(work, layer))
-      shuttles_[layer % 2]->copy(work.slot().inputs[layer].top(pass.rows()), input_of(work, layer));
-  };
-  const Tensor gradient = work.in(range.gradients);
-  start_fetching(layers - 1);
-  backend_.encode(range.memory.layers[layers - 1].gradient_operand(pass, gradient));
-  for (size_t layer = layers; layer-- > 0 && !stop_requested();) {
-    note_progress();
-    if (layer > 0) start_fetching(layer - 1);
-    if (is_offloaded(work, layer)) shuttles_[layer % 2]->acquire();
-    const DecoderLayer& decoder = range.memory.layers[layer];
-    decoder.backward(pass, input_of(work, layer), work.slot().activations[layer].top(pass.rows()),
-                     layout_.retention[decoder.index()],
-                     layer > 0 ? range.memory.layers[layer - 1].gradient_operand(pass, gradient) : Operand{gradient});
-  }
 }
 
 }  // namespace pptrain

@@ -15,8 +15,14 @@ std::vector<Tensor> take_hidden_states(const Placement& place, int count) {
 }  // namespace
 
 Placement placement_for(const ModelSetup& model, const Layout& layout, const StageEconomy& economy, Arenas& arenas) {
-  return {
-      model, arenas.device, arenas.host, layout.precision, layout.eight_bit, layout.token_capacity, economy.mlp_tokens};
+  return {model,
+          arenas.device,
+          arenas.host,
+          layout.precision,
+          layout.eight_bit,
+          layout.token_capacity,
+          economy.mlp_tokens,
+          layout.cache_tokens};
 }
 
 Tensor take_hidden_state(const Placement& place) {

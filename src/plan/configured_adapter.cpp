@@ -10,7 +10,13 @@ namespace pptrain {
 AdapterSpec configured_adapter(const LoraSettings& settings, const ModelSpec& model) {
   std::vector<std::string> names;
   for (const Projection& projection : model.projections()) names.emplace_back(projection.name);
-  AdapterSpec adapter{settings.rank, settings.alpha, settings.dropout, {}};
+  AdapterSpec adapter{settings.rank,        settings.alpha,
+                      settings.dropout,     {},
+                      settings.rslora,      settings.dora,
+                      settings.first_layer, settings.last_layer < 0 ? model.layers - 1 : settings.last_layer};
+  if (adapter.last_layer >= model.layers || adapter.first_layer > adapter.last_layer) {
+    refuse("lora.first_layer and lora.last_layer must be in order, from 0 to {}", model.layers - 1);
+  }
   for (const std::string& target : settings.targets.value_or(names)) {
     const auto found = std::ranges::find(names, target);
     if (found == names.end()) {
@@ -29,6 +35,10 @@ AdapterSpec inherited_adapter(AdapterSpec stored, const AdapterSpec& configured,
   };
   check("lora.rank", stored.rank == configured.rank);
   check("lora.targets", stored.targets == configured.targets);
+  check("lora.rslora", stored.rslora == configured.rslora);
+  check("lora.dora", stored.dora == configured.dora);
+  check("lora.first_layer", stored.first_layer == configured.first_layer);
+  check("lora.last_layer", stored.last_layer == configured.last_layer);
   if (config.given.contains("lora.alpha")) stored.alpha = configured.alpha;
   stored.dropout = configured.dropout;
   return stored;

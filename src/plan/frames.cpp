@@ -70,6 +70,11 @@ void check_settings(const PlanRequest& request) {
         "hardware.micro_batch_tokens is {}, but the longest example has {} tokens. Raise it, or lower train.max_length",
         *settings.micro_batch_tokens, request.workload.longest_example);
   }
+  const AdapterSpec& adapter = request.model.adapter;
+  if (adapter.dora && adapter.dropout > 0)
+    refuse("DoRA with dropout would need every frozen product twice. Set lora.dropout = 0");
+  if (adapter.dora && settings.offload_optimizer == true)
+    refuse("DoRA reads its magnitudes on the device. Remove hardware.offload_optimizer");
   if (settings.memory_limits.size() > 1 && std::ssize(settings.memory_limits) != ranks) {
     refuse("hardware.memory_limit lists {} sizes for {} ranks. Give one, or one for each rank",
            settings.memory_limits.size(), ranks);
@@ -105,6 +110,7 @@ std::vector<Layout> candidate_frames(const PlanRequest& request) {
   Layout frame;
   frame.device = request.machines.device;
   frame.ranks = ranks_by_host(hosts);
+  frame.cache_tokens = request.cache_tokens;
   frame.precision = request.machines.precision(request.precision);
   frame.chunks = static_cast<int>(request.settings.chunks.value_or(1));
   std::vector<Layout> frames;

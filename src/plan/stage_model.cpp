@@ -31,7 +31,7 @@ std::vector<StageEconomy> list_economies(const PlanRequest& request, const Layou
                        whole_rows(settings.mlp_tokens.value_or(frame.token_capacity))};
   std::vector economies{economy};
   // On the CPU, host memory is the device's.
-  if (!settings.offload_optimizer && frame.device == DeviceKind::cuda) {
+  if (!settings.offload_optimizer && frame.device == DeviceKind::cuda && !request.model.adapter.dora) {
     economy.optimizer_on_host = true;
     economies.push_back(economy);
   }

@@ -15,33 +15,39 @@ void append(const Action& action, Schedule& schedule) {
   if (action.is_transfer()) schedule[action.counterpart().range % schedule.size()].push_back(action.counterpart());
 }
 
-/// In each round a stage runs one pass forward and then one backward, and sends each result at once. Micro-batches go
-/// in groups of `stages`: as the last of a group enters a chunk, the first comes round to the next. Unlike in plain
+/// The passes of one direction in one round. Micro-batches go in groups of `stages`: as the last of a group enters a
+/// chunk, the first comes round to the next.
+std::vector<Action> passes_in_round(Kind pass, int round, int stages, int micro_batches, int chunks) {
+  const bool forward = pass == Kind::forward;
+  const int ranges = stages * chunks;
+  std::vector<Action> passes;
+  // Every other stage first, so that the transfers do not wait for each other in a chain.
+  for (const int parity : {0, 1}) {
+    for (int stage = parity; stage < stages; stage += 2) {
+      const int turn = round - (forward ? stage : ranges - 1 + stages - 1 - stage);
+      const int micro_batch = turn / ranges * stages + turn % stages;
+      const int chunk = forward ? turn % ranges / stages : chunks - 1 - turn % ranges / stages;
+      if (turn >= 0 && micro_batch < micro_batches) passes.push_back({pass, micro_batch, chunk * stages + stage});
+    }
+  }
+  return passes;
+}
+
+/// In each round a stage runs one pass forward and then one backward, and sends each result at once. Unlike in plain
 /// 1F1B, a message has the other direction's pass to travel in.
 Schedule by_rounds(int stages, int micro_batches, int chunks, bool with_backward) {
   Schedule schedule(stages);
   const int ranges = stages * chunks;
-  const auto add_all = [&](Kind pass, int round) {
-    const bool forward = pass == Kind::forward;
-    std::vector<Action> passes;
-    // Every other stage first, so that the transfers do not wait for each other in a chain.
-    for (const int parity : {0, 1}) {
-      for (int stage = parity; stage < stages; stage += 2) {
-        const int turn = round - (forward ? stage : ranges - 1 + stages - 1 - stage);
-        const int micro_batch = turn / ranges * stages + turn % stages;
-        const int chunk = forward ? turn % ranges / stages : chunks - 1 - turn % ranges / stages;
-        if (turn >= 0 && micro_batch < micro_batches)
-          append(passes.emplace_back(Action{pass, micro_batch, chunk * stages + stage}), schedule);
-      }
-    }
+  const auto add_all = [&](Kind pass, Kind send, int last_range, int round) {
+    const std::vector<Action> passes = passes_in_round(pass, round, stages, micro_batches, chunks);
+    for (const Action& action : passes) append(action, schedule);
     for (const Action& done : passes) {
-      if (done.range != (forward ? ranges - 1 : 0))
-        append({forward ? Kind::send_output : Kind::send_gradient, done.micro_batch, done.range}, schedule);
+      if (done.range != last_range) append({send, done.micro_batch, done.range}, schedule);
     }
   };
   for (int round = 0; round < (micro_batches / stages + 3) * ranges; ++round) {
-    add_all(Kind::forward, round);
-    if (with_backward) add_all(Kind::backward, round);
+    add_all(Kind::forward, Kind::send_output, ranges - 1, round);
+    if (with_backward) add_all(Kind::backward, Kind::send_gradient, 0, round);
   }
   return schedule;
 }

@@ -1,5 +1,6 @@
 #include "pptrain/text/chat.hpp"
 
+#include <fmt/chrono.h>
 #include <fmt/ranges.h>
 
 #include "pptrain/formats/json.hpp"
@@ -34,6 +35,8 @@ RenderedChat rendered_from(const Json& reply) {
 }
 
 }  // namespace
+
+std::string today() { return fmt::format("{:%Y-%m-%d}", fmt::localtime(std::time(nullptr))); }
 
 std::string find_python_with_jinja() { return find_python("jinja2", "chat data"); }
 

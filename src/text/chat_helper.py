@@ -7,8 +7,10 @@ message or the rendered text in parts, of which every second one is an assistant
 from __future__ import annotations
 
 import json
+import os
 import re
 import sys
+import time
 from datetime import datetime
 from typing import Any, Dict, List, NoReturn, Optional, Tuple
 
@@ -265,7 +267,7 @@ class Renderer:
 
     def reply_to(self, chat: dict[str, Any]) -> list[str] | str:
         try:
-            return self.parts(**chat)
+            return [self.render(chat["messages"], None, True)] if "open" in chat else self.parts(**chat)
         except ChatError as error:
             return str(error)
         except Exception as error:  # a template can fail in any way
@@ -287,7 +289,13 @@ def main() -> None:
         return
     answer(None)
     for line in sys.stdin.buffer:
-        answer([renderer.reply_to(chat) for chat in json.loads(line)])
+        replies, last_sign = [], time.monotonic()
+        for chat in json.loads(line):
+            replies.append(renderer.reply_to(chat))
+            if time.monotonic() > last_sign + 0.2:
+                os.write(sys.stdout.fileno(), b" ")  # shows that a slow template makes progress
+                last_sign = time.monotonic()
+        answer(replies)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@
 #include <csignal>
 #include <cstring>
 
+#include "pptrain/core/activity.hpp"
 #include "pptrain/core/error.hpp"
 
 namespace pptrain {
@@ -52,6 +53,7 @@ std::optional<std::string> Subprocess::ask(std::string_view line) {
     const ssize_t count = TEMP_FAILURE_RETRY(recv(socket_, piece.data(), piece.size(), 0));
     if (count <= 0) return std::nullopt;
     answer.append(piece.data(), count);
+    note_progress();
   }
   return answer;
 }

@@ -58,13 +58,15 @@ Identity StartingAdapter::identity() const {
 
 void StartingAdapter::write_to(const AdapterExchange& exchange) const {
   if (config_.lora.init_from) {
-    return exchange.scatter(StatePart::weights, [&](const AdapterTensor& tensor) { return stored_->read(tensor); });
+    exchange.scatter(StatePart::weights, [&](const AdapterTensor& tensor) { return stored_->read(tensor); });
+    return exchange.stage.adopt_adapter(false);
   }
   for (const AdapterTensor& tensor : exchange.tensors) {
     if (exchange.layout.stage_of_layer(tensor.layer) != exchange.layout.stage_of(exchange.world.rank())) continue;
     exchange.stage.adapters().write(exchange.backend, &TrainedState::master, tensor.shape,
                                     initial_values(tensor, config_.train.seed));
   }
+  exchange.stage.adopt_adapter(true);
 }
 
 }  // namespace pptrain

@@ -10,7 +10,7 @@ namespace pptrain {
 
 struct AdapterExchange {
   const World& world;
-  const Stage& stage;
+  Stage& stage;
   Backend& backend;
   const Layout& layout;
   std::vector<AdapterTensor> tensors;

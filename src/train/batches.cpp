@@ -18,17 +18,20 @@ Course plan_course(const Dataset& data, const StepPlan& steps, const TrainSettin
   return {steps.steps(),
           settings.eval_every.value_or(affordable),
           eval_batches,
-          {std::max(data.train.longest(), data.eval.longest()), divide_up(data.train.token_count(), data.train.size()),
-           steps.most_tokens()}};
+          {std::min(settings.max_length, std::max(data.train.longest(), data.eval.longest())),
+           divide_up(data.train.token_count(), data.train.size() * (data.has_pairs() ? 2 : 1)), steps.most_tokens()},
+          data.has_pairs()};
 }
 
 }  // namespace
 
-Batches::Batches(const World& world, const Config& config, ModelFiles& files, int vocabulary) : world_(world) {
+Batches::Batches(const World& world, const Config& config, ModelFiles& files, int vocabulary,
+                 const std::optional<std::string>& first_date)
+    : world_(world) {
   note_progress("waiting for the data");
   if (world.is_root()) {
-    dataset_ = load_dataset(config, files, vocabulary);
-    keep_template_date(config, dataset_);
+    dataset_ = load_dataset(config, files, vocabulary, first_date);
+
     plan_evaluation();
     course_ = plan_course(dataset_, steps_.emplace(dataset_.train, config.train, dataset_.mixture()), config.train,
                           std::ssize(eval_batches_));
@@ -61,7 +64,9 @@ SetLosses Batches::losses_by_set(std::span<const double> batch_losses) const {
     const NamedSet& set = *eval_batches_[index].set;
     double sum = 0;
     while (index < eval_batches_.size() && eval_batches_[index].set == &set) sum += batch_losses[index++];
-    losses.emplace_back(set.name, sum / static_cast<double>(dataset_.eval.targets_in(set.eval.begin, set.eval.end)));
+    const int64_t terms =
+        course_.pairs ? set.eval.end - set.eval.begin : dataset_.eval.targets_in(set.eval.begin, set.eval.end);
+    losses.emplace_back(set.name, sum / static_cast<double>(terms));
   }
   return losses;
 }
@@ -72,7 +77,12 @@ Examples Batches::shared(Examples batch) const {
   world_.broadcast(batch.labels);
   world_.broadcast(batch.ends);
   world_.broadcast(batch.ids);
-  return batch;
+  if (!course_.pairs) return batch;
+  Examples halves;
+  for (int64_t i = 0; i < batch.size(); ++i) {
+    for (const ExampleView& half : halves_of(batch[i])) halves.add(half);
+  }
+  return halves;
 }
 
 }  // namespace pptrain

@@ -13,6 +13,7 @@ struct Course {
   int64_t eval_every = 0;
   int64_t eval_batches = 0;  ///< 0 without evaluation data
   Workload workload;
+  bool pairs = false;  ///< then each chosen answer in a batch is followed by its rejected one
 };
 
 /// The mean loss of each set that is evaluated, by its name.
@@ -21,7 +22,8 @@ using SetLosses = std::vector<std::pair<std::string, double>>;
 /// The data of a job. Only rank 0 reads it, and it sends each batch to the others.
 class Batches {
  public:
-  Batches(const World& world, const Config& config, ModelFiles& files, int vocabulary);
+  Batches(const World& world, const Config& config, ModelFiles& files, int vocabulary,
+          const std::optional<std::string>& first_date = {});
 
   const Course& course() const { return course_; }
   /// On rank 0.

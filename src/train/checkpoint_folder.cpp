@@ -45,6 +45,17 @@ int64_t CheckpointFolder::stored_bytes() const {
   return bytes;
 }
 
+Identity CheckpointFolder::newest_identity() const {
+  for (const fs::path& path : newest_first()) {
+    try {
+      return CheckpointReader(path).record().identity;
+    } catch (const std::exception&) {
+      continue;  // open_newest_intact reports it
+    }
+  }
+  return {};
+}
+
 std::unique_ptr<CheckpointReader> CheckpointFolder::open_newest_intact(
     const std::vector<AdapterTensor>& tensors, const std::function<void(const RunRecord&)>& accept) {
   for (const fs::path& path : newest_first()) {

@@ -17,6 +17,8 @@ class CheckpointFolder {
 
   fs::path path_for(int64_t step) const { return folder_ / fmt::format("step-{:06}.h5", step); }
   int64_t stored_bytes() const;
+  /// Empty if no checkpoint can be read.
+  Identity newest_identity() const;
 
   /// Null if there is none at all. `accept` refuses the record of another run, before its tensors are verified.
   std::unique_ptr<CheckpointReader> open_newest_intact(const std::vector<AdapterTensor>& tensors,

@@ -39,8 +39,7 @@ void report_choice(const ModelSetup& model, std::vector<double> errors, std::spa
       excluded.empty() ? "" : ". Left exact: ", fmt::join(excluded, ", "));
 }
 
-}  // namespace
-
+/// The start of the first batch, as far as a micro-batch of any layout holds it.
 Examples calibration_examples(const Examples& first_batch, int64_t longest_example) {
   Examples chosen;
   for (int64_t i = 0; i < first_batch.size(); ++i) {
@@ -49,11 +48,20 @@ Examples calibration_examples(const Examples& first_batch, int64_t longest_examp
   return chosen;
 }
 
-std::vector<uint8_t> choose_products(const World& world, std::vector<double> errors, const ModelSetup& model) {
+}  // namespace
+
+std::vector<uint8_t> choose_products(const World& world, LoadedModel& model, const Examples& first_batch,
+                                     int64_t longest_example) {
+  constexpr float target_weight = 16;    // within fp16's range; the errors are relative
+  Layout in_one_piece = model.layout();  // so that every layout measures the same
+  in_one_piece.replicas = in_one_piece.chunks = 1;
+  in_one_piece.micro_batch_tokens = in_one_piece.token_capacity;
+  const auto sample = pack(calibration_examples(first_batch, longest_example), in_one_piece, model.replica(), {});
+  std::vector<double> errors = model.stage().measure_8_bit_errors(sample, target_weight);
   world.sum(errors);  // one rank has measured each
   std::vector<uint8_t> choice(errors.size());
   std::ranges::transform(errors, choice.begin(), [](double error) { return error <= tolerated_error; });
-  if (world.is_root()) report_choice(model, errors, choice);
+  if (world.is_root()) report_choice(model.setup(), errors, choice);
   return choice;
 }
 

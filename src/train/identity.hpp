@@ -11,6 +11,8 @@
 
 namespace pptrain {
 
+inline constexpr const char* template_date_key = "the chat template's date";
+
 /// All but the data, lora.init_from and the frozen weights.
 Identity identity_of(const Config& config, ModelFiles& files, const ModelSetup& model);
 /// Passes over the stored digests of the frozen weights unless `current` has them too.

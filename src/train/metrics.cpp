@@ -20,6 +20,7 @@ Metrics::Metrics(const fs::path& path, std::string rows, int64_t steps)
 void Metrics::append(const std::string& row) {
   file_.write(row + "\n");
   rows_ += row + "\n";
+  watching_->add(row);
 }
 
 void Metrics::record(const StepResult& result) {
@@ -48,6 +49,7 @@ void Metrics::record_evaluation(int64_t step, double loss, const std::vector<std
 void Metrics::finish() {
   bar_.reset();
   file_.sync();
+  if (watching_) watching_->finish();
   if (tokens_ == 0) return;
   log("Trained on {} tokens in {}, at {:.0f} tokens/s", tokens_, format_duration(seconds_),
       static_cast<double>(tokens_) / seconds_);

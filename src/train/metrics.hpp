@@ -5,6 +5,7 @@
 
 #include "pptrain/core/files.hpp"
 #include "pptrain/core/log.hpp"
+#include "watching.hpp"
 
 namespace pptrain {
 
@@ -24,6 +25,10 @@ class Metrics {
   /// The file then holds `rows`, which are those of the checkpoint, and nothing else.
   Metrics(const fs::path& path, std::string rows, int64_t steps);
 
+  /// From here on, the rows also reach TensorBoard and report.html.
+  void watch(RunDescription run) { watching_.emplace(file_.path().parent_path(), std::move(run), rows_); }
+  void show_ranks(std::vector<RankView> ranks) { watching_->show_ranks(std::move(ranks)); }
+
   const std::string& rows() const { return rows_; }
   /// The time left is estimated from the first call on.
   void show_progress(int64_t steps_done) {
@@ -41,6 +46,7 @@ class Metrics {
   File file_;
   int64_t steps_;
   std::optional<ProgressBar> bar_;
+  std::optional<Watching> watching_;
   int64_t tokens_ = 0;
   double seconds_ = 0;
 };

@@ -7,10 +7,16 @@
 
 namespace pptrain {
 
+std::optional<std::string> RunFolder::first_date() const {
+  const Identity stored = checkpoints_.newest_identity();
+  const auto found = stored.find(template_date_key);
+  return found == stored.end() ? std::nullopt : std::optional(found->second);
+}
+
 Progress RunFolder::find_start(Identity identity, const ModelSetup& model, int64_t steps, bool evaluates) {
   identity_ = std::move(identity);
   const std::vector<AdapterTensor> tensors = adapter_tensors(model.spec, model.adapter);
-  checkpoints_.fetch();
+
   resumed_ = checkpoints_.open_newest_intact(tensors, [&](const RunRecord& stored) {
     require_same_run(stored.identity, identity_, config_);
     if (const bool had = !stored.in_8_bits.empty(); config_.model.eight_bit.value_or(had) != had) {

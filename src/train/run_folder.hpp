@@ -9,7 +9,12 @@ namespace pptrain {
 /// output_dir through the life of a job. Only rank 0 has one.
 class RunFolder {
  public:
-  explicit RunFolder(const Config& config) : config_(config), claim_(config.output_dir), checkpoints_(config) {}
+  explicit RunFolder(const Config& config) : config_(config), claim_(config.output_dir), checkpoints_(config) {
+    checkpoints_.fetch();
+  }
+
+  /// The date that the run's chat template was given, if there is a run and it asked.
+  std::optional<std::string> first_date() const;
 
   /// Where the job starts. Refuses a folder that holds another run, or lacks the room for this one.
   Progress find_start(Identity identity, const ModelSetup& model, int64_t steps, bool evaluates);

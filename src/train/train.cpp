@@ -1,16 +1,13 @@
 #include "pptrain/train/train.hpp"
 
-#include <numeric>
-
-#include "adapter_exchange.hpp"
-#include "batches.hpp"
 #include "eight_bit_choice.hpp"
 #include "identity.hpp"
+#include "objective.hpp"
 #include "pptrain/core/activity.hpp"
 #include "pptrain/core/error.hpp"
 #include "pptrain/core/stop.hpp"
-#include "pptrain/diagnose/device.hpp"
 #include "pptrain/train/optimizer.hpp"
+#include "rank_views.hpp"
 #include "run_folder.hpp"
 #include "untrained_tokens.hpp"
 
@@ -24,22 +21,18 @@ class Trainer {
       : world_(world),
         config_(config),
         folder_(world.is_root() ? std::make_unique<RunFolder>(config) : nullptr),
-        device_(open_device(world, config)),
-        files_(open_model(config.model.path)),
-        model_{read_model_spec(config_json_of(*files_)), {}, config.model.quantization},
-        start_(world, config, model_.spec),
-        batches_(world, config, *files_, model_.spec.vocabulary) {
-    model_.adapter = start_.spec();
-    require_same_model(world, *files_);
-  }
+        model_(world, config),
+        batches_(world, config, model_.files(), model_.setup().spec.vocabulary,
+                 folder_ ? folder_->first_date() : std::nullopt),
+        objective_(world, config, model_, batches_) {}
 
   void run() {
     resume();
-    while (!stopping_) {
+    for (int64_t turn = 0; !stopping_; ++turn) {
       const bool improved = evaluation_is_due() && evaluate();
       if (stopping_ || is_finished()) break;
       if (improved || save_is_due()) save();
-      train_step();
+      turn < 2 ? observe_step() : train_step();  // the first step is slow, but the second may be a long way off
     }
     if (unsaved_) save();
     if (folder_) close();
@@ -47,13 +40,6 @@ class Trainer {
 
  private:
   const Course& course() const { return batches_.course(); }
-  PlanRequest request() const {
-    const auto eight_bit = progress_.step > 0 ? std::optional(!in_8_bits_.empty()) : config_.model.eight_bit;
-    return {model_, course().workload, config_.hardware, device_.machines, config_.model.precision, eight_bit};
-  }
-  AdapterExchange exchange() const {
-    return {world_, *stage_, *device_.backend, layout_, adapter_tensors(model_.spec, model_.adapter)};
-  }
 
   bool evaluation_is_due() const {
     return course().eval_batches > 0 && progress_.evaluated_step < progress_.step &&
@@ -69,10 +55,12 @@ class Trainer {
   void resume() {
     bool same_revision = false;
     if (folder_) {
-      Identity identity = identity_of(config_, *files_, model_);
-      identity.merge(start_.identity());
+      Identity identity = identity_of(config_, model_.files(), model_.setup());
+      identity.merge(model_.starting_adapter().identity());
       identity.merge(Identity(batches_.identity()));
-      progress_ = folder_->find_start(identity, model_, course().steps, course().eval_batches > 0);
+      if (const auto& date = batches_.dataset().template_date) identity[template_date_key] = *date;
+      progress_ = folder_->find_start(identity, model_.setup(), course().steps, course().eval_batches > 0);
+
       if (folder_->resumed()) in_8_bits_ = folder_->resumed()->record().in_8_bits;
       same_revision = folder_->resumed() && shares_revision(folder_->resumed()->record().identity, identity);
     }
@@ -82,7 +70,7 @@ class Trainer {
     // Without a revision, only reading the weights shows that a finished run is this one.
     if (!is_finished() || !same_revision) load();
     if (!is_finished()) fill_adapter();
-    if (!is_finished() && layout_.eight_bit) choose_8_bit_products();
+    if (!is_finished() && model_.layout().eight_bit) choose_8_bit_products();
     note_progress("waiting for the other ranks to load");
     world_.barrier();
     take_charge_of_stopping();
@@ -92,50 +80,36 @@ class Trainer {
     } else if (progress_.step > 0) {
       log("Resuming after step {}, from {}", progress_.step, folder_->resumed()->path().string());
     }
-    folder_->open(*files_, batches_.dataset().own_template(), model_, course().steps);
+    folder_->open(model_.files(), batches_.dataset().own_template(), model_.setup(), course().steps);
+    if (is_finished() && Watching::has_page(config_.output_dir)) return;
+    const std::string split = is_finished() ? "" : "\n" + model_.plan().summary();
+    folder_->metrics().watch({config_.output_dir, config_.model.path + split, course().steps, {}});
   }
 
   void load() {
-    make_plan(request());  // a job that cannot fit is refused before any weights are downloaded
-    note_progress("opening the model's weights");
-    ModelWeights weights(*files_);
-    weights.check_all_used(model_.spec);
-    if (world_.is_root()) model_.spec.stored_type = weights.stored_type(model_.spec);
-    world_.broadcast(model_.spec.stored_type);
-    layout_ = settle_plan(world_, request(), device_).layout;
-    DigestedWeights digested(weights);
-    stage_.emplace(model_, layout_, world_.rank(), *device_.backend, *device_.transport).load(digested);
-    if (world_.is_root()) warn_of_untrained_tokens(batches_.dataset(), weights, model_.spec);
-    note_progress("waiting for the other ranks to load");
-    const Identity tensors = digested.gather(world_);
+    PlanRequest request = model_.request(course().workload);
+    if (progress_.step > 0) request.eight_bit = !in_8_bits_.empty();
+    const Identity tensors = model_.load(request, [&](WeightSource& weights) {
+      warn_of_untrained_tokens(batches_.dataset(), weights, model_.setup().spec);
+    });
     if (folder_) folder_->add_identity(tensors);
   }
 
   void fill_adapter() {
     note_progress("loading the adapter");
-    if (progress_.step == 0) return start_.write_to(exchange());
+    if (progress_.step == 0) return model_.starting_adapter().write_to(model_.exchange());
     for (const StatePart part : trained_parts) {
-      exchange().scatter(part,
-                         [&](const AdapterTensor& tensor) { return folder_->resumed()->read(part, tensor.shape); });
+      model_.exchange().scatter(
+          part, [&](const AdapterTensor& tensor) { return folder_->resumed()->read(part, tensor.shape); });
     }
+    model_.stage().adopt_adapter(false);
   }
 
   void choose_8_bit_products() {
-    if (in_8_bits_.empty()) {
-      const Examples sample = calibration_examples(batches_.for_step(1), course().workload.longest_example);
-      Layout in_one_piece = layout_;  // so that every layout measures the same
-      in_one_piece.replicas = in_one_piece.chunks = 1;
-      in_one_piece.micro_batch_tokens = layout_.token_capacity;
-      const auto micro_batches = pack(sample, in_one_piece, layout_.replica_of(world_.rank()), {});
-      in_8_bits_ = choose_products(world_, stage_->measure_8_bit_errors(micro_batches, 16), model_);
-    }
-    stage_->choose_8_bit_products(in_8_bits_);
-    int8_share_ = share_in_8_bits(model_, in_8_bits_);
-  }
-
-  std::vector<MicroBatch> share_of(const Examples& batch, int64_t step) const {
-    return pack(batch, layout_, layout_.replica_of(world_.rank()),
-                random_key(config_.train.seed, "dropout").with(step));
+    if (in_8_bits_.empty())
+      in_8_bits_ = choose_products(world_, model_, batches_.for_step(1), course().workload.longest_example);
+    model_.stage().choose_8_bit_products(in_8_bits_);
+    int8_share_ = share_in_8_bits(model_.setup(), in_8_bits_);
   }
 
   /// Adds up the ranks' totals. With them travels all else that the ranks must decide alike.
@@ -153,43 +127,43 @@ class Trainer {
     if (folder_) folder_->metrics().show_progress(progress_.step);
     const Stopwatch clock;
     const Examples batch = batches_.for_step(step);
-    const auto targets = static_cast<double>(batch.targets());
-    const bool scaled = layout_.precision == DType::f16;
-    const double weight = scaled ? progress_.loss_scale.factor : 1 / targets;
-    const StageTotals totals = agree_on(stage_->train(share_of(batch, step), static_cast<float>(weight)));
+    const auto terms = static_cast<double>(objective_.terms_of(batch));
+    const bool scaled = model_.layout().precision == DType::f16;
+    const double weight = scaled ? progress_.loss_scale.factor : 1 / terms;
+    const StageTotals totals = agree_on(objective_.train(batch, step, weight));
     if (totals.abandoned) return;
-    const double loss = totals.loss / targets;
-    const double unit = scaled ? 1 / (weight * targets) : 1;
+    const double loss = totals.loss / terms;
+    const double unit = scaled ? 1 / (weight * terms) : 1;
     const double norm = std::sqrt(totals.gradient_squares) * unit;
     // The step then runs again, so that an overflow costs no data.
     if (scaled && std::isfinite(loss) && !std::isfinite(norm) && lower(progress_.loss_scale))
-      return stage_->discard_gradient();
+      return model_.stage().discard_gradient();
     if (scaled) note_steady(progress_.loss_scale);
     check_finite("loss", loss, step);
     check_finite("gradient norm", norm, step);
     const double rate = learning_rate_at(config_.optimizer, progress_.curve, step);
-    stage_->update(adamw_step(config_.optimizer, step, rate, norm, unit));
+    model_.stage().update(adamw_step(config_.optimizer, step, rate, norm, unit),
+                          adamw_step(config_.optimizer, step, rate * config_.optimizer.loraplus_ratio, norm, unit));
     progress_.step = step;
     progress_.examples += batch.size();
     unsaved_ = true;
     if (folder_) folder_->record({step, loss, norm, rate, std::ssize(batch.tokens), clock.seconds(), int8_share_});
   }
 
+  void observe_step() {
+    std::vector<RankView> ranks = observe(world_, model_, [&] { train_step(); });
+    if (folder_ && !stopping_) folder_->metrics().show_ranks(std::move(ranks));
+  }
+
   /// True if this is the best adapter so far.
   bool evaluate() {
     const int64_t step = progress_.step;
-    std::vector<double> batch_losses;
-    int64_t targets = 0;
-    for (int64_t index = 0; index < course().eval_batches; ++index) {
-      const Examples batch = batches_.for_evaluation(index);
-      const StageTotals totals = agree_on(stage_->evaluate(share_of(batch, step)));
-      if (totals.abandoned) return false;
-      batch_losses.push_back(totals.loss);
-      targets += batch.targets();
-    }
-    const double loss = std::accumulate(batch_losses.begin(), batch_losses.end(), 0.0) / static_cast<double>(targets);
+    const std::optional<Evaluation> found = objective_.evaluate();
+    stopping_ = !found;
+    if (stopping_) return false;
+    const double loss = found->loss;
     check_finite("evaluation loss", loss, step);
-    if (folder_) folder_->metrics().record_evaluation(step, loss, batches_.losses_by_set(batch_losses));
+    if (folder_) folder_->metrics().record_evaluation(step, loss, found->by_set);
     progress_.evaluated_step = step;
     unsaved_ = step > 0;
     if (step == 0 || (progress_.best_step > 0 && loss >= progress_.best_loss)) return false;
@@ -202,7 +176,7 @@ class Trainer {
     if (folder_) folder_->begin_saving(progress_, in_8_bits_);
     note_progress("saving a checkpoint");
     for (const StatePart part : trained_parts) {
-      exchange().gather(part, [&](std::vector<float> values) { folder_->saver().add(std::move(values)); });
+      model_.exchange().gather(part, [&](std::vector<float> values) { folder_->saver().add(std::move(values)); });
     }
     unsaved_ = false;
   }
@@ -223,19 +197,16 @@ class Trainer {
     fail("the {} at step {} is not finite ({}). {}{}", what, step, value,
          progress_.step > 0 ? "Lower optimizer.learning_rate, in a new output_dir"
                             : "Check the weights of model.path and lora.init_from for NaN",
-         layout_.precision == DType::f16 ? ". Some models, such as Gemma 3, overflow in fp16 and need bf16" : "");
+         model_.layout().precision == DType::f16 ? ". Some models, such as Gemma 3, overflow in fp16 and need bf16"
+                                                 : "");
   }
 
   World& world_;
   const Config& config_;
   std::unique_ptr<RunFolder> folder_;
-  Device device_;
-  std::unique_ptr<ModelFiles> files_;
-  ModelSetup model_;
-  StartingAdapter start_;
+  LoadedModel model_;
   Batches batches_;
-  Layout layout_;
-  std::optional<Stage> stage_;
+  Objective objective_;
   Progress progress_;
   std::vector<uint8_t> in_8_bits_;
   std::optional<double> int8_share_;

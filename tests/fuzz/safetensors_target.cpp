@@ -17,7 +17,8 @@ bool check_safetensors(std::string_view input) {
 }
 
 std::vector<std::string> safetensors_seeds() {
-  return {safetensors_header({{"a", 1, 4}, {"b", 2, 4}}) + std::string(12 * sizeof(float), '\1')};
+  return {safetensors_header({{"a", "F32", {1, 4}, 16}, {"b", "F32", {2, 4}, 32}}) +
+          std::string(12 * sizeof(float), '\1')};
 }
 
 }  // namespace

@@ -31,7 +31,9 @@ struct Member {
 
 int own_process() {
   int process = 0;
-  MPI_Comm_rank(MPI_COMM_WORLD, &process);
+  int started = 0;
+  MPI_Initialized(&started);
+  if (started != 0) MPI_Comm_rank(MPI_COMM_WORLD, &process);
   return process;
 }
 

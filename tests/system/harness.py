@@ -5,6 +5,7 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -39,6 +40,12 @@ def run(command, env=None, status=0, **options):
     )
     assert result.returncode == status, result.stderr
     return result
+
+
+def peak_bytes(command, env=None):
+    """Of resident memory, measured from a small parent, since a child starts with its parent's."""
+    measure = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True); print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"  # noqa: E501
+    return 1024 * int(run([sys.executable, "-c", measure, *command], env).stdout.split()[-1])
 
 
 needs_namespaces = pytest.mark.skipif(

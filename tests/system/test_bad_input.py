@@ -37,7 +37,7 @@ GOOD = '{"input_ids": [1, 2, 3]}\n'
         ),
         ('{"system": "a", "messages": [{"role": "system", "content": "b"}]}', "system prompt both"),
         ('{"conversations": [{"from": "human"}]}', "conversations[0].value must be a string"),
-        ('{"conversations": [], "chosen": "a", "rejected": "b"}', "preference pair"),
+        ('{"prompt": [], "chosen": [{"role": "judge"}], "rejected": "b"}', 'chosen[0].role is "judge"'),
         ('{"prompt": "a", "completion": "b", "label": false}', "its label is false"),
         ('{"instruction": "a", "response": "b"}', 'output is missing. It has "instruction", "response"'),
         ('{"role": "user", "content": "a"}', "no field that pptrain knows"),
@@ -116,7 +116,7 @@ def test_three_ranks_refuse_with_one_message(job, options, message):
     [
         ({"model_type": "mamba"}, '"mamba"'),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, '"dynamic"'),
-        ({"attention_bias": True}, "attention_bias"),
+        ({"attention_dropout": 0.1}, "attention_dropout"),
         ({"quantization_config": {}}, "already quantized"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"intermediate_size": 256}, "has the shape [192, 128]"),
@@ -134,7 +134,7 @@ def test_an_error_on_the_last_rank_alone_ends_all(job, tmp_path, model):
     copy = shutil.copytree(model, tmp_path / "cut")
     shard = copy / "model-3-of-3.safetensors"
     shard.write_bytes(shard.read_bytes()[:-100])
-    error = job.refusal(ranks=2, hardware__stages=2, model__path=copy)
+    error = job.refusal(ranks=2, hardware__stages=2, hardware__chunks=1, model__path=copy)
     assert "rank 1" in error and str(shard) in error and "Download it again" in error
 
 
@@ -153,5 +153,5 @@ def test_a_starting_adapter_must_suit_the_config(job):
     assert "lora.rank differs" in job.refusal(lora__init_from=start, lora__rank=8)
     assert "lora.rank differs" in job.refusal("plan", lora__init_from=start, lora__rank=8)
     settings = start / "adapter_config.json"
-    settings.write_text(json.dumps({**json.loads(settings.read_text()), "use_dora": True}))
-    assert "use_dora" in job.refusal(lora__init_from=start)
+    settings.write_text(json.dumps({**json.loads(settings.read_text()), "lora_bias": True}))
+    assert "lora_bias" in job.refusal(lora__init_from=start)

@@ -1,6 +1,5 @@
 """A chat gets the ids of apply_chat_template, and the targets are what the assistant says."""
 
-import datetime
 import json
 
 import pytest
@@ -193,11 +192,12 @@ def test_another_template_is_used_and_saved_with_the_adapter(job, chat_model, tm
 def test_a_run_keeps_the_date_that_its_template_was_first_given(job, chat_model):
     data = write_jsonl(job.folder / "chats.jsonl", [chat("a", "b")])
     options = {"model__path": chat_model("{{ strftime_now('%d %b %Y') }}" + TURNS), "data__path": data}
-    before = datetime.date.today()
-    kept = job.train(**options) / ".template_date"
-    assert before <= datetime.date.fromisoformat(kept.read_text().strip()) <= datetime.date.today()
-    kept.write_text("2020-02-29\n")
-    assert '"text": "29 Feb 2020<s>' in job.run("data", "--text", output_dir=kept.parent, **options).stdout
+    # These two zones never have the same date.
+    job.run(env={"TZ": "WEST+12"}, **options)
+    output = job.output
+    assert "already finished" in job.run(env={"TZ": "EAST-14"}, output_dir=output, **options).stderr
+    west, east = (job.run("data", "--dump", env={"TZ": zone}, **options).stdout for zone in ("WEST+12", "EAST-14"))
+    assert west != east
 
 
 def shared_chats():
@@ -275,7 +275,7 @@ def test_real_templates_on_real_chats(job, tmp_path, name, terminator, usable):
     tokenizer.chat_template = (SHARED / f"data/chat_templates/{name}.jinja").read_text()
     tokenizer.save_pretrained(model)
     options = {"data__bad_records": "skip", "data__cache_dir": tmp_path, "train__max_length": 100_000}
-    dumped = job.dump(model__path=model, data__path=SHARED / "data/datasets/*.json*", **options)
+    dumped = job.dump(model__path=model, data__path=SHARED / "data/datasets/[!d]*.json*", **options)  # no DPO
     records = [record for record in shared_chats() if is_shown_whole(tokenizer, record)]
     assert len(dumped) == len(records) == usable
     for record, example in zip(records, dumped):

@@ -118,6 +118,7 @@ def test_bench_needs_only_the_config_and_traces_the_schedule(job, tmp_path, weig
         "data__path": "absent",
         "train__max_length": 64,
         "hardware__micro_batch_tokens": 64,
+        "hardware__chunks": 1,
     }
     result = job.run(
         "bench", "--json", "--trace", tmp_path / "trace.json", ranks=2, device=device, hardware__stages=2, **options

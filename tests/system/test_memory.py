@@ -5,12 +5,11 @@ import math
 import re
 import shutil
 import struct
-import sys
 
 import pytest
 
 import memory_table
-from harness import BUILD, DEVICES, MPIRUN, PRECISIONS, ROOT, SHARED, Job, needs_simulator, run, the_error
+from harness import BUILD, DEVICES, MPIRUN, PRECISIONS, ROOT, SHARED, Job, needs_simulator, peak_bytes, run, the_error
 from memory_table import Case
 from reference import tiny
 from reference.agreement import PeftRun
@@ -114,7 +113,7 @@ def six_layers(tmp_path_factory):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_every_strategy_agrees_with_peft(tmp_path, six_layers, strategy, device):
     job, (options, shown) = Job(tmp_path, six_layers.settings), STRATEGIES[strategy]
-    assert job.run(ranks=2, device=device, hardware__stages=2, **options).stderr.count(shown) == 2
+    assert job.run(ranks=2, device=device, hardware__stages=2, hardware__chunks=1, **options).stderr.count(shown) == 2
     six_layers.check(job.output, PRECISIONS[device])
 
 
@@ -191,19 +190,14 @@ def test_the_70b_config_runs_dry_on_eight_cards_within_its_plan(tmp_path):
 
 @needs_simulator
 def test_host_memory_while_loading_does_not_grow_with_the_layers(job, tmp_path):
-    measure = "import resource as r, subprocess, sys; subprocess.run(sys.argv[1:], check=True); print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"  # noqa: E501
-
     def peak_beyond_plan(layers):
-        options = {"model__path": write_hollow_model(tmp_path / str(layers), "Llama-3.1-8B", layers), "train__steps": 1}
+        options = {"model__path": write_hollow_model(tmp_path / str(layers), "Llama-3.1-8B", layers)}
         [stage] = json.loads(job.run("plan", "--json", "--gpus", "80GiB", **options).stdout)["stages"]
-        result = run(
-            [sys.executable, "-c", measure, *job.command(device="cuda", **options)],
-            {"GPUSIM_CARDS": "90:81920", "GPUSIM_DRY": "1"},
-        )
-        print(
-            f"{layers} layers: peak {int(result.stdout) / 1024:.0f} MiB, planned {stage['host_bytes'] / 2**20:.0f} MiB"
-        )
-        return int(result.stdout) * 1024 - stage["host_bytes"]
+        # An evaluation loads as a training does, but has no save, which may take spare memory.
+        command = job.command("eval", "--no-adapter", device="cuda", data__eval_fraction=0.2, **options)
+        peak = peak_bytes(command, {"GPUSIM_CARDS": "90:81920", "GPUSIM_DRY": "1"})
+        print(f"{layers} layers: peak {peak / 2**20:.0f} MiB, planned {stage['host_bytes'] / 2**20:.0f} MiB")
+        return peak - stage["host_bytes"]
 
     few, many = peak_beyond_plan(8), peak_beyond_plan(80)
     assert many < 2 * GIB and many - few < 64 * 2**20

@@ -105,7 +105,7 @@ def nodes(tmp_path_factory, bundle):
 
 @pytest.fixture
 def unbroken(job):
-    with_chance(job, 150).settings["hardware.stages"] = 2
+    with_chance(job, 150).settings.update({"hardware.stages": 2, "hardware.chunks": 1})
     return job.train(ranks=2, env={"OMP_NUM_THREADS": "1"})
 
 

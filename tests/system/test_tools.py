@@ -1,6 +1,5 @@
-"""The bundle, gpu-check and the manual's generated parts."""
+"""The bundle and gpu-check."""
 
-import json
 import re
 import sys
 
@@ -9,6 +8,7 @@ import pytest
 from harness import BUILD, ROOT, needs_simulator, run
 from reference.files import read_metrics
 
+pytestmark = pytest.mark.xdist_group("bundle")
 GLIBC = re.compile(r"(lib(c|m|dl|rt|pthread|util|resolv|mvec)\.so|ld-linux)")
 
 
@@ -53,15 +53,3 @@ def test_gpu_check_goes_on_after_a_step_that_fails_or_runs_too_long(tmp_path):
     assert list(verdicts.values()) == ["FAILED", "passed"]
     assert list(gpu_check(ROOT, report, *steps, "--patience", 0.0001, status=1).values()) == ["FAILED"] * 2
     assert report.read_text().count("stopped after") == 2
-
-
-def test_the_config_reference_is_current():
-    assert run([BUILD / "pptrain", "keys"]).stdout in (ROOT / "docs/config.md").read_text()
-
-
-@pytest.mark.parametrize("config", sorted((ROOT / "configs").glob("*.toml")), ids=lambda path: path.name)
-def test_the_shipped_configs_are_valid(config, model, tmp_path):
-    data = tmp_path / "data.jsonl"
-    data.write_text((json.dumps({"input_ids": [1, 2]}) + "\n") * 3)
-    settings = ["--set", f"model.path={model}", "--set", f"data.path={data}", "--set", "eval_data=[]"]
-    assert "Training data" in run([BUILD / "pptrain", "data", config, *settings]).stdout

@@ -10,7 +10,7 @@ namespace {
 const std::vector<float> values{1, -2, 3.5F, 4, 5, 6, 7, 8, 9, 10};
 
 std::string two_matrices() {
-  return safetensors_header({{"b", 2, 3}, {"a", 1, 4}}) +
+  return safetensors_header({{"b", "F32", {2, 3}, 24}, {"a", "F32", {1, 4}, 16}}) +
          std::string(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float));
 }
 

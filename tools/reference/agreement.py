@@ -7,6 +7,7 @@ from typing import Any
 
 import peft
 import torch
+from peft.optimizers import create_loraplus_optimizer
 from safetensors.torch import load_file
 
 from reference import peer, tiny
@@ -25,22 +26,38 @@ OPTIMIZER: dict[str, Any] = {"lr": 0.03, "betas": (0.7, 0.9), "eps": 0.02, "weig
 CLIP_NORM = 0.3
 
 
+def write_random_adapter(folder: Path, model: Path, quantization: str, **lora: Any) -> Any:
+    torch.manual_seed(0)
+    options = {"r": 6, "lora_alpha": 10, "target_modules": peer.LINEAR_LAYERS, "task_type": "CAUSAL_LM", **lora}
+    adapted = peft.get_peft_model(peer.load_exact(model, quantization), peft.LoraConfig(**options))
+    for name, weight in adapted.named_parameters():
+        if "lora_B" in name:
+            weight.data.normal_(std=0.04)
+    adapted.save_pretrained(folder)
+    return adapted
+
+
 class PeftRun:
     """Two full steps and a short one, from an adapter whose B is not zero, so that every gradient counts at once."""
 
-    def __init__(self, folder: Path, model: Path, quantization: str = "nf4", longest: int = 60, **lora: Any) -> None:
-        torch.manual_seed(0)
+    def __init__(
+        self,
+        folder: Path,
+        model: Path,
+        quantization: str = "nf4",
+        longest: int = 60,
+        loraplus_ratio: float = 1,
+        **lora: Any,
+    ) -> None:
         examples = tiny.random_examples(2 * EXAMPLES_PER_STEP + 4, longest)
         held_out = tiny.random_examples(3, longest, seed=1)
-        options = {"r": 6, "lora_alpha": 10, "target_modules": peer.LINEAR_LAYERS, "task_type": "CAUSAL_LM", **lora}
-        adapted = peft.get_peft_model(peer.load_exact(model, quantization), peft.LoraConfig(**options))
-        for name, weight in adapted.named_parameters():
-            if "lora_B" in name:
-                weight.data.normal_(std=0.04)
-        adapted.save_pretrained(folder / "start")
+        adapted = write_random_adapter(folder / "start", model, quantization, **lora)
         self.start = load_file(folder / "start/adapter_model.safetensors")
 
         optimizer = torch.optim.AdamW(peer.trained_weights(adapted), **OPTIMIZER)
+        if loraplus_ratio != 1:
+            plus = {"loraplus_lr_ratio": loraplus_ratio, "loraplus_weight_decay": OPTIMIZER["weight_decay"]}
+            optimizer = create_loraplus_optimizer(adapted, torch.optim.AdamW, **plus, **OPTIMIZER)
         batches = [examples[at : at + EXAMPLES_PER_STEP] for at in range(0, len(examples), EXAMPLES_PER_STEP)]
         self.steps = [peer.train_step(adapted, optimizer, batch, 1, CLIP_NORM) for batch in batches]
         self.eval_loss = peer.mean_loss(adapted, held_out)
@@ -54,6 +71,7 @@ class PeftRun:
             "train.examples_per_step": EXAMPLES_PER_STEP,
             "train.shuffle": False,
             "optimizer.learning_rate": OPTIMIZER["lr"],
+            "optimizer.loraplus_ratio": loraplus_ratio,
             "optimizer.betas": OPTIMIZER["betas"],
             "optimizer.epsilon": OPTIMIZER["eps"],
             "optimizer.weight_decay": OPTIMIZER["weight_decay"],

@@ -70,7 +70,7 @@ def train_step(model: Any, optimizer: Any, batch: list[Example], at_once: int, c
         loss = summed_loss(model, ordered[first : first + at_once]) / count_targets(batch)
         loss.backward()
         losses.append(loss.detach())
-    norm = torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], clip_norm)
+    norm = torch.nn.utils.clip_grad_norm_(trained_weights(model), clip_norm)
     optimizer.step()
     optimizer.zero_grad()
     return float(sum(losses)), float(norm)

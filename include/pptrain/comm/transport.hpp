@@ -44,6 +44,9 @@ class Transport {
   virtual void sum_replicas(const Tensor& tensor) = 0;
 };
 
+/// "NCCL 2.28.3", or why there is none.
+std::string nccl_version();
+
 /// Through host memory, for any backend.
 std::unique_ptr<Transport> make_mpi_transport(const World& world, Backend& backend);
 std::unique_ptr<Transport> make_nccl_transport(const World& world, Backend& cuda_backend);

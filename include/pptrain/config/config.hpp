@@ -26,6 +26,10 @@ struct LoraSettings {
   double dropout{};
   std::optional<std::vector<std::string>> targets;  ///< empty for "all"
   std::optional<fs::path> init_from;
+  bool rslora{};
+  bool dora{};
+  int first_layer{};
+  int last_layer{};  ///< -1 for the model's last
 };
 
 struct TrainSettings {
@@ -38,6 +42,7 @@ struct TrainSettings {
   bool shuffle{};
   uint64_t seed{};
   std::optional<int64_t> eval_every;
+  double dpo_beta{};
 };
 
 enum class RateSchedule : uint8_t { cosine, linear, constant };
@@ -50,6 +55,7 @@ struct OptimizerSettings {
   double epsilon{};
   double weight_decay{};
   double clip_norm{};
+  double loraplus_ratio{};
 };
 
 struct CheckpointSettings {

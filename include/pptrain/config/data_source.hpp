@@ -8,7 +8,7 @@
 namespace pptrain {
 
 enum class FileType : uint8_t { json, csv, parquet, text };
-enum class RecordForm : uint8_t { tokens, messages, text, sharegpt, alpaca, completion };
+enum class RecordForm : uint8_t { tokens, messages, text, sharegpt, alpaca, completion, preference };
 enum class TrainOn : uint8_t { assistant, last, all };
 enum class LongExamples : uint8_t { cut, drop, split, refuse };
 

@@ -99,12 +99,23 @@ class Backend {
   virtual void attend(const Attention& attention) = 0;
   virtual void attend_backward(const Attention& attention, const AttentionGradients& gradients) = 0;
 
+  /// Over the keys and values in `cache`, whose rows are positions. The queries belong to that one sequence.
+  virtual void attend_cached(const Attention& attention, const Tensor& cache) = 0;
+
   /// activation(left half) * right half. With `keep`, it also resolves `gate_up`.
   virtual void gate(const Pending& gate_up, Activation activation, bool keep, const Operand& output) = 0;
   /// Replaces `gate_up` by its gradient.
   virtual void gate_backward(const Pending& output_gradient, Activation activation, const Operand& gate_up) = 0;
 
   virtual void drop(const Tensor& input, const Dropout& dropout, const Tensor& output) = 0;
+
+  /// From the norms of the rows of weights + change.
+  virtual void find_gains(const Tensor& weights, const Tensor& change, const Gains& gains) = 0;
+  /// Multiplies each column by its factor.
+  virtual void amplify(const Tensor& input, const Tensor& factors, const Tensor& output) = 0;
+  /// Adds the dot product of each two columns, times its factor.
+  virtual void add_column_products(const Tensor& left, const Tensor& right, const Tensor& factors,
+                                   const Tensor& sums) = 0;
 
   /// picked[i] = all[indices[i]], or zeros where the index is negative.
   virtual void gather_rows(const Tensor& all, const Tensor& indices, const Tensor& picked) = 0;
@@ -118,6 +129,7 @@ class Backend {
   virtual void update(const TrainedState& state, const AdamWStep& step) = 0;
 };
 
+std::vector<float> download_floats(Backend& backend, const Tensor& source);
 /// Converts on the host, then uploads.
 void upload_as(Backend& backend, const void* source, DType source_type, const Tensor& destination);
 

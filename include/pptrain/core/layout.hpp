@@ -45,6 +45,7 @@ struct Layout {
   int64_t micro_batch_tokens = 0;        ///< what a micro-batch is filled to
   int64_t token_capacity = 0;            ///< what it can hold, which is at least the longest example
   int64_t token_multiple = 1;            ///< what it is rounded up to, so that all shapes are known at start-up
+  int64_t cache_tokens = 0;              ///< whose keys and values each layer has room for, when sampling
 
   /// An interleaved schedule has gaps unless its groups of micro-batches are full.
   int micro_batch_multiple() const { return chunks > 1 ? stages : 1; }

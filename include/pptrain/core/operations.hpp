@@ -87,7 +87,15 @@ struct CrossEntropy {
   Tensor losses;  ///< [1, rows] f32
   int vocabulary = 0;
   float gradient_scale = 0;
-  float cap = 0;  ///< as in attention
+  float cap = 0;     ///< as in attention
+  Tensor weights{};  ///< [1, rows] f32, if each row's gradient has a factor of its own
+};
+
+/// DoRA's numbers for some rows of weights, each as [1, rows] f32.
+struct Gains {
+  Tensor magnitudes;
+  Tensor inverse_norms;
+  Tensor factors;  ///< the product of the two
 };
 
 enum class Summand : uint8_t { values, squares };

@@ -20,6 +20,7 @@ struct SetReport {
   Counts forms;
   int64_t records = 0;
   int64_t chats = 0;
+  int64_t pairs = 0;
   int64_t cut = 0;  ///< these three at train.max_length
   int64_t dropped = 0;
   int64_t split = 0;
@@ -58,14 +59,16 @@ struct Dataset {
   std::optional<std::string> template_date;
   LazyTokenizer tokenizer;
 
+  /// Then every example is a preference pair.
+  bool has_pairs() const { return sets.front().report.pairs > 0; }
   std::vector<WeightedRange> mixture() const;
   /// The template that the first trained chats went through, unless that is the model's own.
   std::optional<std::string> own_template() const;
 };
 
 /// `model` must outlive the result.
-Dataset load_dataset(const Config& config, ModelFiles& model, int vocabulary);
-/// Makes later starts of this run give templates the same date, so that it can be resumed on another day.
-void keep_template_date(const Config& config, const Dataset& dataset);
+/// Templates are told `first_date` instead of today's, so that a run can be resumed on another day.
+Dataset load_dataset(const Config& config, ModelFiles& model, int vocabulary,
+                     const std::optional<std::string>& first_date = {});
 
 }  // namespace pptrain

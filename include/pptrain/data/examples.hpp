@@ -6,6 +6,9 @@
 
 namespace pptrain {
 
+/// A preference pair is kept as one example, so that nothing parts it. This label starts its rejected half.
+inline constexpr int32_t rejected_label = -101;
+
 /// Labels follow Hugging Face's convention: not shifted, and ignored_label where nothing is trained.
 struct ExampleView {
   std::span<const int32_t> tokens;
@@ -16,6 +19,9 @@ struct ExampleView {
   /// The first label has no token before it to be predicted from.
   int64_t targets() const;
 };
+
+/// The chosen and the rejected half of a pair, or else the example alone.
+std::vector<ExampleView> halves_of(const ExampleView& example);
 
 struct Examples;
 

@@ -12,9 +12,14 @@ struct MicroBatch {
   std::vector<uint32_t> token_keys;  ///< for dropout
   std::vector<int32_t> target_rows;  ///< the tokens that predict a target; rounded up with -1
   std::vector<int32_t> target_labels;
+  std::vector<int32_t> target_examples{};  ///< places in the batch
+  std::vector<float> target_weights{};     ///< if the targets differ in weight
 
   int64_t rows() const { return std::ssize(tokens); }
 };
+
+/// The next tokens of one sequence, for sampling.
+MicroBatch pack_continuation(std::span<const int32_t> tokens, int64_t first_position, const Layout& layout);
 
 /// Packs a batch into micro-batches of nearly equal work, and returns one replica's share of them.
 /// `noise` differs from step to step.

@@ -26,6 +26,6 @@ void require_same_model(const World& world, ModelFiles& files);
 /// For one process alone: what a job with a rank for each of this machine's GPUs would find.
 Machines local_machines(const HardwareSettings& settings);
 /// For rank 0 alone. Refuses a folder that cannot be made, written to, or hold `bytes`. Returns its state.
-std::string check_output_folder(const fs::path& folder, int64_t bytes);
+std::string check_output_folder(const fs::path& folder, int64_t bytes, std::string_view setting = "output_dir");
 
 }  // namespace pptrain

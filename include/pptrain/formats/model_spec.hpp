@@ -51,6 +51,7 @@ struct ModelSpec {
   RopeSpec rope;
   bool tied_embeddings = false;
 
+  std::string_view family = "llama";  ///< config.json's model_type
   Activation activation = silu;
   std::array<bool, all_products.size()> biases{};
   bool fused_projections = false;  ///< the checkpoint has qkv_proj and gate_up_proj

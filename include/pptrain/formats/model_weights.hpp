@@ -26,7 +26,7 @@ class ModelWeights final : public WeightSource {
  public:
   explicit ModelWeights(ModelFiles& files);
 
-  bool has(const std::string& name) const override { return places_.contains(name); }
+  bool has(const std::string& name) const override { return stored_names_.contains(name); }
   StoredMatrix matrix(const std::string& name, int64_t rows, int64_t columns) override;
   /// The type that the weights really have; config.json is not always right about it.
   DType stored_type(const ModelSpec& spec);
@@ -34,17 +34,15 @@ class ModelWeights final : public WeightSource {
   void check_all_used(const ModelSpec& spec) const;
   void open_all_shards();
 
- private:
-  /// Tensors go by the names that a text-only checkpoint gives them.
-  struct Place {
-    std::string shard;
-    std::string stored_name;
-  };
-  const Place& place_of(const std::string& name) const;
+  // The checkpoint as it is stored, with all its parts.
+  const std::map<std::string, std::string>& shard_by_stored_name() const { return shard_of_; }
+  const std::string& stored_name(const std::string& name) const;
   const SafetensorsReader& open(const std::string& shard);
 
+ private:
   ModelFiles& files_;
-  std::map<std::string, Place> places_;
+  std::map<std::string, std::string> shard_of_;
+  std::map<std::string, std::string> stored_names_;  ///< by the names that a text-only checkpoint has
   std::map<std::string, SafetensorsReader> shards_;
 };
 

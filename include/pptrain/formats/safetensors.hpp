@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <map>
+#include <optional>
 #include <vector>
 
 #include "pptrain/core/files.hpp"
@@ -24,27 +25,33 @@ struct StoredMatrix {
 /// A file's free metadata.
 using Notes = std::map<std::string, std::string>;
 
+/// What a header says about one tensor.
+struct TensorEntry {
+  std::string name;
+  std::string type;  ///< "BF16"
+  std::vector<int64_t> shape;
+  int64_t bytes = 0;
+
+  std::optional<DType> float_type() const;
+  /// Sets the bytes too.
+  void set_type(DType wanted);
+};
+
 class SafetensorsReader {
  public:
   explicit SafetensorsReader(const fs::path& path);
 
   std::vector<std::string> names() const;
+  const TensorEntry& entry(const std::string& name, std::string_view promised_by = "index") const;
   const Notes& notes() const { return notes_; }
   /// Refuses a tensor that is missing, has another shape or is no float. `shape_source` is what promised the shape.
   StoredMatrix matrix(const std::string& name, int64_t rows, int64_t columns, std::string_view shape_source) const;
   /// As one row, whatever its type and shape.
-  StoredMatrix bytes(const std::string& name, std::string_view promised_by = "index") const;
+  StoredMatrix bytes(const std::string& name) const;
 
  private:
-  struct Entry {
-    std::string type;
-    std::vector<int64_t> shape;
-    int64_t begin;
-    int64_t end;
-  };
-
   File file_;
-  std::map<std::string, Entry> entries_;
+  std::map<std::string, std::pair<TensorEntry, int64_t>> entries_;  ///< with where each starts
   Notes notes_;
 };
 
@@ -54,7 +61,7 @@ struct MatrixShape {
   int64_t columns = 0;
 };
 
-/// The start of a file whose f32 matrices follow in this order.
-std::string safetensors_header(const std::vector<MatrixShape>& matrices, Notes notes = {});
+/// The start of a file whose tensors follow in this order.
+std::string safetensors_header(const std::vector<TensorEntry>& entries, Notes notes = {});
 
 }  // namespace pptrain

@@ -25,10 +25,13 @@ class AdapterStore {
   Parameter take_stacked_a(std::span<const Projection> projections, int layer);
   Parameter take_b(const Projection& projection, int layer);
 
+  /// As [1, outputs] in f32, since they start far from 0 and change little.
+  Parameter take_magnitudes(const Projection& projection, int layer);
+
   const Tensor& gradient() const { return state_.gradient; }
   void clear(Backend& backend) const;
   /// State that is on the host passes the device in pieces, on the two shuttles in turn.
-  void update(Backend& backend, const AdamWStep& step, const Shuttles& shuttles) const;
+  void update(Backend& backend, const AdamWStep& for_a, const AdamWStep& for_others, const Shuttles& shuttles) const;
   /// Both use the shape that PEFT stores. `member` is the master weights or one of AdamW's moments.
   void write(Backend& backend, StateMember member, const MatrixShape& tensor, std::span<const float> values) const;
   std::vector<float> read(Backend& backend, StateMember member, const MatrixShape& tensor) const;
@@ -47,14 +50,17 @@ class AdapterStore {
     Tensor in(const Tensor& flat) const { return flat.column_range(offset, rows * columns).reshaped(rows, columns); }
   };
   Parameter parameter_at(const Place& place) const { return {place.in(state_.working), place.in(state_.gradient)}; }
-  Place take(int64_t rows, int64_t columns);
+  static Place take(int64_t& taken, int64_t rows, int64_t columns);
+  void update_part(Backend& backend, const TrainedState& part, const AdamWStep& step, const Shuttles& shuttles) const;
   std::vector<float> fetch(Backend& backend, const Tensor& stored) const;
 
   const ModelSpec* spec_;
   int64_t rank_;
   TrainedState state_;
   std::vector<TrainedState> pieces_;  ///< on the device, if the state is not
-  int64_t taken_ = 0;
+  int64_t a_count_ = 0;               ///< the A matrices come first
+  int64_t taken_for_a_ = 0;
+  int64_t taken_for_others_ = 0;
   std::map<std::string, Place> places_;
 };
 

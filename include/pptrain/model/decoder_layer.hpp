@@ -12,13 +12,14 @@ class DecoderLayer {
 
   int index() const { return index_; }
   void load(const Loader& loader) const;
+  std::array<const Linear*, 4> linears() const { return {&qkv_, &output_, &gate_up_, &down_}; }
 
   void forward(const Pass& pass, const Tensor& input, const Activations& saved, Retention retention,
                const Tensor& output) const;
   /// How `backward` wants its output's gradient to be written.
   Operand gradient_operand(const Pass& pass, const Tensor& gradient) const;
   /// Turns `gradient` from the output's into the input's, which it writes as the layer below wants it. It first makes
-  /// again what `saved` did not retain. The model's first layer leaves out what only the input's gradient would need.
+  /// again what `saved` did not retain. The first adapted layer leaves out what only the input's gradient would need.
   void backward(const Pass& pass, const Tensor& input, const Activations& saved, Retention retention,
                 const Operand& gradient) const;
 
@@ -33,6 +34,7 @@ class DecoderLayer {
   void mlp_again(const MlpSlice& slice, Retention retention) const;
   void mlp_backward(const MlpSlice& slice, const Tensor& gradient) const;
 
+  void attend(const Pass& pass, const Activations& saved) const;
   Attention attention(const Pass& pass, const Activations& saved) const;
   Rotation rotation(const Pass& pass) const;
   /// A row for each head.
@@ -40,6 +42,8 @@ class DecoderLayer {
 
   const ModelSpec* spec_;
   int index_;
+  bool needs_input_gradient_;
+  Tensor cache_;  ///< for sampling, [positions, keys and values]
   Norm attention_norm_;
   Norm mlp_norm_;
   Norm attention_post_norm_;  ///< these three may have no weights

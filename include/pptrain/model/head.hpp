@@ -11,6 +11,7 @@ namespace pptrain {
 struct LossGradient {
   Tensor hidden;
   float scale = 0;
+  std::span<const float> weights;  ///< if each target has a further factor
 };
 
 /// The final norm, the head and the loss, on target tokens only and in chunks, so that full logits never exist.
@@ -25,8 +26,14 @@ class Head {
   void run(Backend& backend, const Tensor& hidden, std::span<const int32_t> target_rows,
            std::span<const int32_t> target_labels, const Tensor& total,
            const std::optional<LossGradient>& gradient) const;
+  /// Of the last run's targets. This waits for the device, as does the next.
+  std::vector<float> losses(Backend& backend, int64_t targets) const;
+  std::vector<float> logits(Backend& backend, const Tensor& hidden, int32_t row) const;
 
  private:
+  /// For a chunk of `rows`.
+  Tensor project(Backend& backend, const Tensor& hidden, const Tensor& rows) const;
+
   int vocabulary_;
   float logit_scale_;
   float logit_cap_;
@@ -34,8 +41,9 @@ class Head {
   Tensor weights_;  ///< [vocabulary rounded up with zeros, hidden]
   Tensor rows_;     ///< [1, tokens] i32
   Tensor labels_;   ///< [1, tokens] i32
-  Tensor losses_;   ///< [1, tokens] f32
-  Tensor picked_;   ///< [chunk, hidden], as is the next
+  Tensor losses_;   ///< [1, tokens] f32, as is the next
+  Tensor target_weights_;
+  Tensor picked_;  ///< [chunk, hidden], as is the next
   Tensor normalized_;
 
   Tensor logits_;

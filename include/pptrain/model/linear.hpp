@@ -7,10 +7,11 @@ namespace pptrain {
 
 /// What a linear layer's backward pass needs from its forward pass.
 struct LinearInput {
-  LinearInput top(int64_t rows) const { return {values.top(rows), low_rank.top(rows)}; }
+  LinearInput top(int64_t rows) const { return {values.top(rows), low_rank.top(rows), before_gains.top(rows)}; }
 
-  Tensor values;    ///< [tokens, inputs]
-  Tensor low_rank;  ///< [tokens, adapted projections * rank]: the input times each A
+  Tensor values;        ///< [tokens, inputs]
+  Tensor low_rank;      ///< [tokens, adapted projections * rank]: the input times each A
+  Tensor before_gains;  ///< under DoRA, [tokens, outputs]
 };
 
 LinearInput with_low_rank(const Placement& place, Purpose purpose, Product product, const Tensor& values);
@@ -22,11 +23,16 @@ class Linear {
 
   void load(const Loader& loader) const;
 
+  /// Under DoRA, after each change of the adapter.
+  void refresh_gains(Backend& backend, const Tensor& scratch) const;
+  /// To the norms that the last refresh found, so that the adapter starts by changing nothing.
+  void reset_magnitudes(Backend& backend) const;
+
   /// What the operation before must write, for `values` to be the input or the result's gradient.
   Operand operand(const Pass& pass, Direction direction, const Tensor& values) const;
 
-  /// Fills input.low_rank. It is all that a backward pass needs, where the result is not.
-  void reduce(const Pass& pass, const LinearInput& input) const;
+  /// Fills in what a backward pass needs, where the result is not needed.
+  void prepare_backward(const Pass& pass, const LinearInput& input) const;
   Pending forward(const Pass& pass, const LinearInput& input, const Tensor& result) const;
 
   void add_adapter_gradients(const Pass& pass, const LinearInput& input, const Tensor& result_gradient) const;
@@ -40,14 +46,21 @@ class Linear {
     int64_t first_rank;  ///< its columns in the stacked A
     Parameter b;
     DropoutMask mask;
+    Parameter magnitudes;
 
     Tensor outputs_in(const Tensor& result) const { return result.column_range(first_output, b.value.rows); }
     Tensor ranks_in(const Tensor& stacked) const { return stacked.column_range(first_rank, b.value.columns); }
   };
 
   bool drops(const Pass& pass) const {
-    return pass.training && !adapters_.empty() && adapters_[0].mask.probability > 0;
+    return pass.kind.training && !adapters_.empty() && adapters_[0].mask.probability > 0;
   }
+  bool has_magnitudes() const { return !gains_.empty() && !adapters_.empty(); }
+  void reduce(const Pass& pass, const LinearInput& input) const;
+  Pending adapted_product(const Pass& pass, const LinearInput& input, const Tensor& result) const;
+  /// Adds the magnitudes' gradients, and returns the gradient before the gains.
+  Tensor through_gains(const Pass& pass, const LinearInput& input, const Tensor& result_gradient) const;
+  void add_factor_gradients(const Pass& pass, const LinearInput& input, const Tensor& result_gradient) const;
   static Tensor dropped(const Pass& pass, const Adapter& adapter, const Tensor& input);
   Pending multiply_frozen(const Pass& pass, Direction direction, const Tensor& values, const Tensor& result) const;
   void measure_error(const Pass& pass, Direction direction, const Operand& input, const Tensor& result) const;
@@ -58,6 +71,8 @@ class Linear {
   float scale_;
   FrozenMatrix frozen_;
   Tensor bias_;
+  Tensor gains_;  ///< under DoRA, [1, outputs] f32, as is the next
+  Tensor inverse_norms_;
   Parameter a_;  ///< [inputs, adapted projections * rank], so that it is laid out like a B
   std::vector<Adapter> adapters_;
 };

@@ -18,7 +18,9 @@ struct ModelSetup {
   std::vector<Projection> adapted(Product product) const;
   int64_t inputs(Product product) const;
   int64_t outputs(Product product) const;
-  int64_t trained_per_layer() const;
+  /// Those of the A matrices, and those that LoRA+ trains faster.
+  std::pair<int64_t, int64_t> trained_by_rate() const;
+  int64_t trained_per_layer() const { return trained_by_rate().first + trained_by_rate().second; }
 };
 
 /// Where, and at which size, the model's tensors are laid out.
@@ -30,8 +32,12 @@ struct Placement {
   bool eight_bit;
   int64_t tokens;  ///< a micro-batch's capacity
   int64_t mlp_tokens;
+  int64_t cache_tokens;
 
-  Placement on_host() const { return {model, host_arena, host_arena, precision, eight_bit, tokens, mlp_tokens}; }
+  int64_t positions() const { return std::max(tokens, cache_tokens); }
+  Placement on_host() const {
+    return {model, host_arena, host_arena, precision, eight_bit, tokens, mlp_tokens, cache_tokens};
+  }
   int64_t tokens_in(Product product) const {
     return product == Product::gate_up || product == Product::down ? mlp_tokens : tokens;
   }
@@ -55,6 +61,11 @@ struct Scratch {
   Tensor window_rope_table;
 };
 
+struct PassKind {
+  bool training = false;  ///< with dropout, and with 8-bit products where they were chosen
+  bool adapted = true;
+};
+
 /// One micro-batch on its way through a stage.
 struct Pass {
   Backend& backend;
@@ -62,7 +73,8 @@ struct Pass {
   Tensor positions;
   Tensor rope_rows;
   Tensor token_keys;
-  bool training;
+  PassKind kind;
+  int64_t cached_rows = 0;               ///< when sampling: so many rows continue the sequence in the layers' caches
   std::span<const uint8_t> in_8_bits{};  ///< by product, as in eight_bit.hpp; empty if none runs so
   /// By product. If set, each runs both ways, its error in the first `measured_rows` is noted, and the exact one
   /// counts.

@@ -22,6 +22,14 @@ struct TimedAction {
   Timestamp end;
 };
 
+/// Tokens that follow those that the layers have cached.
+struct Continuation {
+  std::span<const int32_t> tokens;
+  int64_t first_position = 0;
+  int64_t known_tokens = 0;  ///< of the whole sequence; decides LongRoPE's frequencies
+  bool adapted = true;
+};
+
 /// One rank's part of the pipeline. It takes all its device memory when it is built.
 class Stage {
  public:
@@ -39,9 +47,17 @@ class Stage {
   /// Adds the gradient of the targets' losses times `target_weight`, and sums that over the replicas.
   StageTotals train(std::span<const MicroBatch> micro_batches, float target_weight);
   void discard_gradient() { backend_.zero(memory_.adapters.gradient()); }
-  /// With exact products, as whoever uses the adapter will run it.
-  StageTotals evaluate(std::span<const MicroBatch> micro_batches);
-  void update(const AdamWStep& step) { memory_.adapters.update(backend_, step, shuttles_); }
+  void update(const AdamWStep& for_a, const AdamWStep& for_others);
+  /// After the adapter was written. A new one first takes DoRA's magnitudes from the weights.
+  void adopt_adapter(bool is_new);
+
+  // These run forward only, and return this rank's share.
+  double evaluate(std::span<const MicroBatch> micro_batches, PassKind kind);
+  /// The summed loss of each of the batch's examples.
+  std::vector<double> score(std::span<const MicroBatch> micro_batches, int64_t examples, PassKind kind);
+  /// The next token's logits, on the last stage. The layout must have a cache.
+  std::vector<float> predict(const Continuation& continuation);
+
   /// Passes are noted in `timeline` until it is null again.
   void record_into(std::vector<TimedAction>* timeline) { timeline_ = timeline; }
 
@@ -62,25 +78,37 @@ class Stage {
     Ring outputs;
     Ring gradients;
   };
+  /// What a run of a schedule is for.
+  struct Task {
+    PassKind kind;
+    std::optional<float> target_weight{};  ///< if there is a backward pass
+    std::span<double> example_losses{};    ///< to add to, if set
+    const Continuation* continuation = nullptr;
+  };
   struct Work {
     const Range& range;
     const MicroBatch& tokens;
     int number;
-    std::optional<float> target_weight;  ///< set in training
+    const Task& task;
 
     const Slot& slot() const { return range.memory.slots[number % range.memory.slots.size()]; }
     Tensor in(const Ring& ring) const { return ring[number].buffer().top(tokens.rows()); }
   };
 
   bool ends_model(const Range& range) const { return range.memory.index + 1 == std::ssize(layout_.ranges); }
-  void run(const Schedule& schedule, std::span<const MicroBatch> micro_batches, std::optional<float> target_weight);
+  void run(const Schedule& schedule, std::span<const MicroBatch> micro_batches, const Task& task);
+  void run_forward_only(std::span<const MicroBatch> micro_batches, const Task& task);
   void perform(const Action& action, const Work& work);
   void compute(const Action& action, const Work& work);
   Pass pass_of(const Work& work);
+  std::vector<int32_t> rope_rows_of(const Work& work) const;
+  int64_t positions() const { return std::max(layout_.token_capacity, layout_.cache_tokens); }
+  void for_each_linear(const std::function<void(const Linear&)>& visit) const;
   bool is_offloaded(const Work& work, size_t layer) const;
   /// On the device. One past the last layer is the range's output.
   Tensor input_of(const Work& work, size_t layer) const;
   void forward(const Work& work, size_t layers);
+  void run_head(const Work& work);
   void backward(const Work& work, size_t layers);
   void run_every_shape();
   StageTotals collect_totals();
@@ -97,6 +125,7 @@ class Stage {
   std::map<int, Range> ranges_;
   std::optional<Embedding> embedding_;
   std::vector<uint8_t> in_8_bits_;
+  std::vector<float> logits_;
   std::vector<double> errors_;  ///< while they are measured
   std::vector<TimedAction>* timeline_ = nullptr;
 };

@@ -21,6 +21,7 @@ struct PlanRequest {
   Machines machines;
   std::optional<DType> precision{};  ///< as in [model], as is the next
   std::optional<bool> eight_bit{};
+  int64_t cache_tokens = 0;  ///< for sampling
 };
 
 struct StagePlan {

@@ -12,6 +12,9 @@ struct RenderedChat {
   std::string fault;  ///< why there is no text
 };
 
+/// As ChatRenderer takes a date.
+std::string today();
+
 /// Runs a chat template in the real jinja2, in a Python process of its own. One thread may use it.
 class ChatRenderer {
  public:
@@ -19,7 +22,7 @@ class ChatRenderer {
   ChatRenderer(const Tokenizer& tokenizer, const ChatTemplates& templates, const std::string& date);
 
   /// Each chat is the JSON of an object with `messages` and perhaps `tools`, as apply_chat_template takes them.
-  /// Every message has text as its content.
+  /// Every message has text as its content. A chat that has `open` ends with the start of an answer instead.
   std::vector<RenderedChat> render(std::span<const std::string> chats);
 
  private:

@@ -1,0 +1,31 @@
+#pragma once
+
+// Trying an adapter on the cards that trained it. All ranks call these, and rank 0 prints the result.
+
+#include "pptrain/comm/world.hpp"
+#include "pptrain/config/config.hpp"
+
+namespace pptrain {
+
+struct AdapterChoice {
+  fs::path folder;
+  bool applied = true;
+};
+
+void evaluate_adapter(World& world, const Config& config, const AdapterChoice& adapter);
+
+struct Sampling {
+  std::string prompt;
+  std::optional<std::string> system;
+  bool raw = false;  ///< the prompt is text to continue, not a chat's first turn
+  int64_t most_tokens = 0;
+  double temperature = 0;  ///< 0 for greedy
+  double top_p = 1;
+  uint64_t seed = 0;
+};
+void sample_text(World& world, const Config& config, const AdapterChoice& adapter, const Sampling& sampling);
+
+/// Draws from the likeliest tokens that together have a probability of `top_p`.
+int32_t choose_token(std::span<const float> logits, double temperature, double top_p, RandomKey chance);
+
+}  // namespace pptrain

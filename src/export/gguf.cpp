@@ -1,0 +1,103 @@
+// GGUF version 3: keys, then each tensor's description, then their aligned data.
+
+#include <bit>
+
+#include "pptrain/core/error.hpp"
+#include "pptrain/export/export.hpp"
+#include "pptrain/formats/adapter.hpp"
+
+namespace pptrain {
+namespace {
+
+constexpr int64_t gguf_alignment = 32;
+constexpr uint32_t gguf_float_value = 6;
+constexpr uint32_t gguf_string_value = 8;
+constexpr uint32_t gguf_f32_tensor = 0;
+
+template <class... Parts>
+void append_gguf(std::string& header, const Parts&... parts) {
+  const auto append = [&]<class Part>(const Part& part) {
+    if constexpr (std::is_arithmetic_v<Part>) {
+      header.append(std::bit_cast<std::array<char, sizeof part>>(part).data(), sizeof part);
+    } else {
+      append_gguf(header, uint64_t{std::string_view(part).size()});
+      header += part;
+    }
+  };
+  (append(parts), ...);
+}
+
+std::string_view architecture_of(const ModelSpec& spec) {
+  static const std::map<std::string_view, std::string_view> renamed{
+      {"mistral", "llama"}, {"gemma3_text", "gemma3"}, {"cohere", "command-r"}};
+  return renamed.contains(spec.family) ? renamed.at(spec.family) : spec.family;
+}
+
+std::string gguf_name(const Projection& projection, const AdapterTensor& tensor) {
+  static const std::map<std::string_view, std::string_view> names{
+      {"q_proj", "attn_q"},       {"k_proj", "attn_k"},      {"v_proj", "attn_v"},
+      {"qkv_proj", "attn_qkv"},   {"o_proj", "attn_output"}, {"gate_proj", "ffn_gate"},
+      {"gate_up_proj", "ffn_up"}, {"up_proj", "ffn_up"},     {"down_proj", "ffn_down"}};
+  return fmt::format("blk.{}.{}.weight.lora_{}", tensor.layer, names.at(projection.name),
+                     tensor.factor == LoraFactor::a ? 'a' : 'b');
+}
+
+/// For Llama, llama.cpp turns neighbouring columns of a head where transformers turns its halves, and orders the rows
+/// of q and k to suit.
+std::vector<float> interleave_halves(const std::vector<float>& b, int64_t head_size, int64_t rank) {
+  std::vector<float> reordered(b.size());
+  for (int64_t row = 0; row < std::ssize(b) / rank; ++row) {
+    const int64_t within = row % head_size;
+    std::copy_n(&b[(row - within + within % 2 * head_size / 2 + within / 2) * rank], rank, &reordered[row * rank]);
+  }
+  return reordered;
+}
+
+}  // namespace
+
+void export_gguf(const ModelSettings& model, const fs::path& folder, const fs::path& output) {
+  const ModelSpec spec = read_model_spec(config_json_of(*open_model(model.path)));
+  require_adapter(folder);
+  const AdapterReader adapter(folder, spec);
+  const AdapterSpec& lora = adapter.spec();
+  if (lora.dora) refuse("llama.cpp has no DoRA. Run `pptrain merge`, and convert the merged model");
+  if (fs::exists(output)) refuse("--gguf: {} exists. Remove it, or name a new file", output.string());
+  const std::vector<AdapterTensor> tensors = adapter_tensors(spec, lora);
+  const std::vector<Projection> projections = spec.projections();
+  const auto padded_bytes = [](const AdapterTensor& tensor) {
+    return round_up(tensor.shape.rows * tensor.shape.columns * size_of(DType::f32), gguf_alignment);
+  };
+
+  std::string header = "GGUF";
+  append_gguf(header, uint32_t{3}, uint64_t{tensors.size()}, uint64_t{4});
+  append_gguf(header, "general.architecture", gguf_string_value, architecture_of(spec));
+  append_gguf(header, "general.type", gguf_string_value, "adapter");
+  append_gguf(header, "adapter.type", gguf_string_value, "lora");
+  append_gguf(header, "adapter.lora.alpha", gguf_float_value,
+              lora.scale() * static_cast<float>(lora.rank));  // it has no rsLoRA
+  int64_t offset = 0;
+  for (const AdapterTensor& tensor : tensors) {
+    append_gguf(header, gguf_name(projections[tensor.projection], tensor), uint32_t{2}, tensor.shape.columns,
+                tensor.shape.rows, gguf_f32_tensor, offset);
+    offset += padded_bytes(tensor);
+  }
+  header.resize(round_up(std::ssize(header), gguf_alignment));
+
+  const TemporaryPath partial(output.string() + ".partial");
+  make_folder(fs::absolute(output).parent_path());
+  File file(partial.get(), File::Mode::replace);
+  file.write(header);
+  for (const AdapterTensor& tensor : tensors) {
+    std::vector<float> values = adapter.read(tensor);
+    const std::string_view name = projections[tensor.projection].name;
+    if (architecture_of(spec) == "llama" && tensor.factor == LoraFactor::b && (name == "q_proj" || name == "k_proj")) {
+      values = interleave_halves(values, spec.heads.size, lora.rank);
+    }
+    values.resize(padded_bytes(tensor) / size_of(DType::f32));
+    file.write(std::as_bytes(std::span(values)));
+  }
+  file.sync();
+  rename_durably(partial.get(), output);
+}
+
+}  // namespace pptrain

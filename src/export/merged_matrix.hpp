@@ -1,0 +1,26 @@
+#pragma once
+
+#include "pptrain/core/backend.hpp"
+#include "pptrain/formats/adapter.hpp"
+#include "pptrain/formats/model_weights.hpp"
+
+namespace pptrain {
+
+/// Makes the linear weights of a model with its adapter added, a slice of rows at a time.
+class MatrixMerger {
+ public:
+  /// The adapter is added to the weights as `rounding` leaves them.
+  MatrixMerger(const ModelSpec& spec, WeightSource& weights, const AdapterReader& adapter, Quantization rounding);
+
+  /// `index` is a position in ModelSpec::projections().
+  void merge(int layer, size_t index, const std::function<void(std::span<const float>)>& take);
+
+ private:
+  const ModelSpec& spec_;
+  WeightSource& weights_;
+  const AdapterReader& adapter_;
+  Quantization rounding_;
+  std::unique_ptr<Backend> backend_;
+};
+
+}  // namespace pptrain

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "batches.hpp"
+#include "loaded_model.hpp"
+
+namespace pptrain {
+
+struct Evaluation {
+  double loss = 0;
+  SetLosses by_set;  ///< on rank 0
+};
+
+/// What a run minimizes: the mean loss of its targets or, on preference pairs, DPO's. All ranks make each call.
+class Objective {
+ public:
+  Objective(const World& world, const Config& config, LoadedModel& model, const Batches& batches)
+      : world_(world), config_(config), model_(model), batches_(batches) {}
+
+  /// How many terms the mean has.
+  int64_t terms_of(const Examples& batch) const { return batches_.course().pairs ? batch.size() / 2 : batch.targets(); }
+  /// This rank's share of the terms' sum. It leaves that sum's gradient, times `weight`.
+  StageTotals train(const Examples& batch, int64_t step, double weight) const;
+  /// Empty if a stop was requested.
+  std::optional<Evaluation> evaluate(bool adapted = true) const;
+
+ private:
+  struct Preferences {
+    double loss = 0;
+    std::vector<float> slopes;  ///< of the loss, by each example's own
+  };
+  Preferences compare(std::span<const MicroBatch> micro_batches, int64_t examples, PassKind kind) const;
+
+  const World& world_;
+  const Config& config_;
+  LoadedModel& model_;
+  const Batches& batches_;
+};
+
+}  // namespace pptrain

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <ostream>
+#include <set>
+
+#include "pptrain/text/tokenizer.hpp"
+#include "pptrain/train/inference.hpp"
+
+namespace pptrain {
+
+/// The text side of sampling: the prompt's tokens, and the answer as it grows.
+class Prompt {
+ public:
+  /// A template that is saved with the adapter goes before the model's.
+  Prompt(ModelFiles& model, const fs::path& adapter, const Sampling& sampling, int vocabulary);
+
+  const std::vector<int32_t>& tokens() const { return tokens_; }
+  /// Prints what is certain of the text. False if the token ends the answer.
+  bool extend(int32_t token, std::ostream& output);
+  void finish(std::ostream& output) const;
+
+ private:
+  void render_chat(const ChatTemplates& templates, const Sampling& sampling);
+  std::string unprinted() const;
+
+  Tokenizer tokenizer_;
+  std::vector<int32_t> tokens_;
+  std::set<int32_t> stops_;
+  std::vector<int32_t> recent_;  ///< the token before the unprinted ones, which decides their leading space, and those
+  size_t printed_tokens_ = 0;
+};
+
+}  // namespace pptrain

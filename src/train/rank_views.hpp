@@ -1,0 +1,11 @@
+#pragma once
+
+#include "loaded_model.hpp"
+#include "report_page.hpp"
+
+namespace pptrain {
+
+/// Runs `step`, and returns how each rank spent it. All ranks call it.
+std::vector<RankView> observe(const World& world, LoadedModel& model, const std::function<void()>& step);
+
+}  // namespace pptrain

@@ -1,0 +1,122 @@
+"""Merged models load in transformers, and GGUF adapters in llama.cpp."""
+
+import os
+import shutil
+
+import gguf
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+from tokenizers.pre_tokenizers import ByteLevel
+
+from families import write_family
+from harness import Job, peak_bytes, run
+from reference import peer, tiny
+from reference.agreement import write_random_adapter
+from runs import faulty_disk
+
+TOKENS = torch.tensor([tiny.random_examples(1, 60, seed=5)[0]["input_ids"]])
+LLAMA_CPP = shutil.which("llama-debug", path=os.environ.get("PPTRAIN_LLAMA_CPP"))
+
+
+def logits_of(model, tokens=TOKENS):
+    with torch.no_grad():
+        return model.eval()(tokens).logits[0]
+
+
+def job_in(folder, model):
+    return Job(folder, {"output_dir": folder, "model.path": model, "data.path": "absent"})
+
+
+@pytest.mark.parametrize(
+    ("family", "onto", "lora"),
+    [
+        ("llama", "none", {}),
+        ("llama", "nf4", {"use_rslora": True, "layers_to_transform": [1]}),
+        ("qwen2", "nf4", {"use_dora": True}),
+        ("phi3", "none", {"target_modules": ["qkv_proj", "gate_up_proj"]}),
+        ("gemma2", "none", {}),
+    ],
+)
+def test_merged_logits_equal_base_plus_adapter(tmp_path, family, onto, lora):
+    model = write_family(tmp_path / "model", family)
+    wanted = logits_of(write_random_adapter(tmp_path / "adapter", model, onto, **lora))
+    flags = ["--dequantized"] if onto == "nf4" else []
+    job_in(tmp_path, model).run("merge", "--output", tmp_path / "merged", "--precision", "fp32", *flags)
+    torch.testing.assert_close(logits_of(peer.load_exact(tmp_path / "merged", "none")), wanted, atol=1e-4, rtol=1e-4)
+    assert (logits_of(peer.load_exact(model, onto)) - wanted).abs().max() > 1e-2
+
+
+def test_a_merge_keeps_the_type_and_rounds_once(tmp_path, model):
+    adapted = write_random_adapter(tmp_path / "adapter", model, "none")
+    job_in(tmp_path, model).run("merge", "--output", tmp_path / "merged")
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged", dtype="auto").state_dict()
+    for name, weight in adapted.merge_and_unload().state_dict().items():
+        assert merged[name].dtype == torch.bfloat16 and (merged[name] != weight.bfloat16()).float().mean() < 1e-3
+
+
+def test_a_merge_holds_no_whole_tensor_in_memory(tmp_path):
+    model = tiny.write_model(tmp_path / "model", num_hidden_layers=1, intermediate_size=2**18)
+    write_random_adapter(tmp_path / "adapter", model, "none", target_modules=["up_proj"], r=1)
+    command = job_in(tmp_path, model).command("merge", "--output", tmp_path / "merged", "--dequantized")
+    assert peak_bytes(command) < 2**18 * tiny.CONFIG["hidden_size"] * 4
+
+
+@pytest.mark.parametrize("words", [["merge", "--output"], ["export", "--gguf"]], ids=["merge", "export"])
+def test_a_result_is_whole_or_absent_and_overwrites_nothing(tmp_path, model, words):
+    job, target = job_in(tmp_path, model), tmp_path / "results/new"
+    assert "no adapter" in job.refusal(*words, target)
+    write_random_adapter(tmp_path / "adapter", model, "nf4")
+    assert str(target) in job.refusal(
+        *words, target, status=1, env=faulty_disk(target.parent, fault="full", fault_at=3)
+    )
+    assert list(target.parent.iterdir()) == []
+    job.run(*words, target)
+    assert "new f" in job.refusal(*words, target)
+
+
+def write_base_gguf(path, model, architecture):
+    loaded = peer.load_exact(model, "none")
+    config, writer = loaded.config, gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(256)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list([*sorted(ByteLevel.alphabet()), "qq", *(f"<{i}>" for i in range(config.vocab_size - 257))])
+    writer.add_token_merges(["q q"])
+    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    for name, weight in loaded.state_dict().items():
+        if architecture == gguf.MODEL_ARCH.LLAMA and ("q_proj" in name or "k_proj" in name):
+            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), weight.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+@pytest.mark.skipif(not LLAMA_CPP, reason="needs llama.cpp")
+@pytest.mark.parametrize("architecture", [gguf.MODEL_ARCH.LLAMA, gguf.MODEL_ARCH.QWEN2], ids=["llama", "qwen2"])
+def test_llama_cpp_predicts_as_peft_does(tmp_path, architecture):
+    family = gguf.MODEL_ARCH_NAMES[architecture]
+    model = write_family(tmp_path / "model", family, plain=True)
+    write_random_adapter(tmp_path / "adapter", model, "none", use_rslora=family == "qwen2")
+    job_in(tmp_path, model).run("export", "--gguf", tmp_path / "adapter.gguf")
+    base = write_base_gguf(tmp_path / "base.gguf", model, architecture)
+    exactly = ["--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32", "--threads", 1]
+    saving = ["--save-logits", "--logits-output-dir", tmp_path]
+    run([LLAMA_CPP, "-m", base, "--lora", tmp_path / "adapter.gguf", "-p", "The piano lesson", *exactly, *saving])
+    tokens = torch.from_numpy(np.fromfile(tmp_path / "llamacpp-base-tokens.bin", np.int32)).long()[None]
+    got = torch.from_numpy(np.fromfile(tmp_path / "llamacpp-base.bin", np.float32))
+    adapted = peft.PeftModel.from_pretrained(peer.load_exact(model, "none"), tmp_path / "adapter")
+    torch.testing.assert_close(got, logits_of(adapted, tokens)[-1], atol=1e-3, rtol=1e-3)
+    with adapted.disable_adapter():
+        assert (logits_of(adapted, tokens)[-1] - got).abs().max() > 0.05

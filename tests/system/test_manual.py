@@ -1,0 +1,57 @@
+"""The manual's commands run, its generated parts are current, and the shipped configs plan."""
+
+import json
+import os
+import re
+
+import pytest
+
+import memory_table
+import tokenizer_samples
+from chats import TURNS, chat
+from harness import BUILD, ROOT, run
+from reference.files import write_config, write_jsonl
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SHAPES = {"70b.toml": "Llama-3.1-70B", "8b.toml": "Llama-3.1-8B"}
+
+
+def test_the_config_reference_is_current():
+    assert run([BUILD / "pptrain", "keys"]).stdout in (ROOT / "docs/config.md").read_text()
+
+
+def test_links_lead_somewhere():
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = (page.parent / file if file else page).read_text()
+            headings = [re.sub(r"[^\w -]", "", line).strip().lower() for line in re.findall(r"^#+(.*)", target, re.M)]
+            assert not anchor or anchor in [heading.replace(" ", "-") for heading in headings], (page, anchor)
+
+
+@pytest.mark.parametrize("config", sorted((ROOT / "configs").glob("*.toml")), ids=lambda path: path.name)
+def test_the_shipped_configs_plan_and_read_data(config, model, tmp_path):
+    shape = memory_table.write_shape(tmp_path, SHAPES[config.name]) if config.name in SHAPES else model
+    plan = run([BUILD / "pptrain", "plan", config, "--gpus", "2x24GiB", "--json", "--set", f"model.path={shape}"])
+    assert json.loads(plan.stdout)["stages"]
+    data = write_jsonl(tmp_path / "data.jsonl", [{"input_ids": [1, 2]}] * 3)
+    settings = ["--set", f"model.path={model}", "--set", f"data.path={data}", "--set", "eval_data=[]"]
+    assert "Training data" in run([BUILD / "pptrain", "data", config, *settings]).stdout
+
+
+def test_the_documented_commands_run(tmp_path):
+    """All that take job.toml, which is here a small finished job, and those that plan the 70B one."""
+    model = tokenizer_samples.write_model(tmp_path / "model", template=TURNS)
+    write_jsonl(tmp_path / "test.jsonl", [chat("Monday", "Friday")] * 4)
+    data = {"data.path": "test.jsonl", "data.eval_fraction": 0.25, "hardware.device": "cpu"}
+    write_config(tmp_path / "job.toml", {"output_dir": "runs/mine", "model.path": model, **data})
+    for name, target in {"build": BUILD, "launch": ROOT / "launch", "configs": ROOT / "configs"}.items():
+        (tmp_path / name).symlink_to(target)
+    env = {"PATH": f"{BUILD}:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": "", "PPTRAIN_RANKS": "1"}
+    blocks = [block for page in PAGES for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.S)]
+    lines = [line.split("  #")[0] for block in blocks for line in block.splitlines()]
+    ours = [line for line in lines if re.match(r"((build/)?pptrain( \w+)?|launch/run) job\.toml", line)]
+    shape = memory_table.write_shape(tmp_path / "70b", SHAPES["70b.toml"])
+    plans = [f"{line} --set model.path={shape}" for line in lines if re.match("pptrain plan configs/70b.*--gpus", line)]
+    assert len(ours) >= 10 and len(plans) >= 2
+    for index, line in enumerate([*ours, *plans]):
+        run(["bash", "-c", re.sub(r"(--output|--gguf) ", rf"\1 {index}-", line)], env, cwd=tmp_path)
