@@ -9,8 +9,9 @@ namespace pptrain {
 namespace {
 
 void read_column(DataSource& source, const Value& value) {
-  constexpr std::array fields{"messages", "tools",  "system",     "text",      "instruction", "input",         "output",
-                              "history",  "prompt", "completion", "input_ids", "labels",      "attention_mask"};
+  constexpr std::array fields{"messages",  "tools",  "system",         "text",   "instruction",
+                              "input",     "output", "history",        "prompt", "completion",
+                              "input_ids", "labels", "attention_mask", "chosen", "rejected"};
   const std::string field = value.key.substr(value.key.rfind('.') + 1);
   if (std::ranges::count(fields, field) == 0) {
     refuse("{}: {} names no field of pptrain's. Put one of {} on the left, and your column on the right", value.origin,
@@ -65,7 +66,8 @@ std::span<const Key<DataSource>> source_keys() {
       {"file_type", R"("auto")", "`json`, `csv`, `parquet` or `text`. `auto` goes by each file's name and start.",
        read_file_type},
       {"format", R"("auto")",
-       "`tokens`, `messages`, `text`, `sharegpt`, `alpaca` or `completion`. `auto` goes by each record's fields.",
+       "`tokens`, `messages`, `text`, `sharegpt`, `alpaca`, `completion` or `preference`. `auto` goes by each record's "
+       "fields.",
        read_record_form},
       {"columns.FIELD", "", R"(Your name for one of pptrain's fields, as in `columns.prompt = "question"`.)",
        read_column},

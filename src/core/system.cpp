@@ -41,6 +41,10 @@ std::optional<std::string> environment(const char* name) {
   return value && *value ? std::optional<std::string>(value) : std::nullopt;
 }
 
+std::string cache_home() {
+  return environment("XDG_CACHE_HOME").value_or(environment("HOME").value_or(".") + "/.cache");
+}
+
 bool launched_by_mpirun() { return environment("OMPI_COMM_WORLD_SIZE").has_value(); }
 
 std::string host_name() {

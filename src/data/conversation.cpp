@@ -1,5 +1,6 @@
 #include "conversation.hpp"
 
+#include <boost/algorithm/string/case_conv.hpp>
 #include "pptrain/core/error.hpp"
 
 namespace pptrain {
@@ -29,9 +30,7 @@ std::string_view role_of(const Fields& turn, const std::string& prefix) {
                                                              {"tool_response", "tool"},
                                                              {"ipython", "tool"}};
   const char* name = first_present(turn, {"role", "from"});
-  std::string written = string_of(turn, name, prefix);
-  for (char& letter : written) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  const auto found = roles.find(written);
+  const auto found = roles.find(boost::to_lower_copy(string_of(turn, name, prefix)));
   if (found == roles.end()) {
     refuse(R"({}{} is "{:.40}". Use "system", "user", "assistant" or "tool")", prefix, name, string_of(turn, name));
   }
@@ -107,6 +106,11 @@ void copy_other_strings(const Fields& turn, Fields& message) {
 }
 
 }  // namespace
+
+bool is_answer(const Fields& turn, const std::string& prefix) {
+  const std::string_view role = role_of(turn, prefix);
+  return role == "assistant" || role == calling_role;
+}
 
 Conversation::Conversation(const Fields& record, const DataSource& source)
     : source_(source),

@@ -10,6 +10,8 @@ struct ChatContent {
   bool trains_rest = false;   ///< whether what stands around the answers is
 };
 
+bool is_answer(const Fields& turn, const std::string& prefix);
+
 /// Brings turns, in any of the spellings that data sets have, into the form that chat templates expect.
 class Conversation {
  public:

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <memory>
 
+#include <boost/algorithm/string/case_conv.hpp>
 #include "pptrain/core/error.hpp"
 #include "pptrain/text/unicode.hpp"
 
@@ -86,8 +87,7 @@ std::optional<FileType> type_by_extension(const fs::path& path) {
                                                      {".ndjson", FileType::json}, {".csv", FileType::csv},
                                                      {".tsv", FileType::csv},     {".parquet", FileType::parquet},
                                                      {".txt", FileType::text},    {".md", FileType::text}};
-  std::string extension = path.extension();
-  for (char& letter : extension) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  const std::string extension = boost::to_lower_copy(path.extension().string());
   return types.contains(extension) ? std::optional(types.at(extension)) : std::nullopt;
 }
 

@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include <boost/algorithm/string/case_conv.hpp>
 #include "pptrain/formats/json.hpp"
 
 namespace pptrain {
@@ -12,9 +13,7 @@ constexpr int most_fields = 4096;
 
 /// `name` may go into lists and objects, as in "answers.0.text". The columns of a CSV file come in lower case.
 const Fields& users_field(const Fields& record, const std::string& name, std::string_view key) {
-  std::string lower = name;
-  for (char& letter : lower) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  for (const std::string& spelling : {name, lower}) {
+  for (const std::string& spelling : {name, boost::to_lower_copy(name)}) {
     if (record.contains(spelling)) return record.at(spelling);
   }
   std::string path = "/" + name;

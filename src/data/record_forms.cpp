@@ -44,6 +44,10 @@ PlainContent plain_exchange(const Fields& record, std::string prompt, const std:
   return {prompt + answer, source.train_on == TrainOn::all ? 0 : prompt.size()};
 }
 
+bool goes_as_chat(const FormContext& context) {
+  return context.source.as_chat ? *context.source.as_chat : context.has_template();
+}
+
 /// The prompt that Stanford's Alpaca was trained with.
 std::string alpaca_prompt(const std::string& instruction, const std::string& input) {
   return fmt::format(
@@ -59,7 +63,7 @@ Content read_alpaca(const Fields& record, const FormContext& context) {
   const std::string input = optional_text_of(record, "input");
   const std::string output = text_of(record, "output");
   const Fields history = unpacked(record, "history");
-  if (context.source.as_chat ? !*context.source.as_chat : !context.has_template()) {
+  if (!goes_as_chat(context)) {
     if (!history.empty()) refuse("history has no place in the Alpaca prompt. Use a chat template");
     return {"Alpaca, in the Alpaca prompt",
             plain_exchange(record, alpaca_prompt(instruction, input), output, context.source)};
@@ -97,15 +101,14 @@ Content read_completion(const Fields& record, const FormContext& context) {
 
 /// One answer of a pair: a text, a turn, or a list of turns, which may hold the prompt too.
 Content::Body read_answer(Fields record, const char* name, const FormContext& context) {
-  const char* prompt = first_present(record, {"conversations", "prompt", "question", "instruction", "input"});
+  const char* prompt = first_present(record, {"prompt", "conversations", "question", "instruction", "input"});
   const Fields answer = value_of(record, name);
   const bool has_turns = value_of(record, prompt).is_array();
   const auto question = [&] {
     const std::string input = std::string_view(prompt) == "instruction" ? optional_text_of(record, "input") : "";
     return text_of(record, prompt) + (input.empty() ? "" : "\n\n" + input);
   };
-  if (!has_turns && !answer.is_structured() &&
-      (context.source.as_chat ? !*context.source.as_chat : !context.has_template())) {
+  if (!has_turns && !answer.is_structured() && !goes_as_chat(context)) {
     return plain_exchange(record, question(), text_of(record, name), context.source);
   }
   if (answer.is_object()) record[name] = Fields::array({answer});
@@ -113,7 +116,7 @@ Content::Body read_answer(Fields record, const char* name, const FormContext& co
     record[name] = Fields::array({{{"role", "assistant"}, {"content", text_of(record, name)}}});
   record["only_last"] = true;
   Conversation conversation(record, context.source);
-  const bool holds_prompt = record[name].size() > 1;
+  const bool holds_prompt = !record[name].empty() && !is_answer(record[name][0], fmt::format("{}[0].", name));
   if (!holds_prompt && !has_turns) record[prompt] = Fields::array({{{"role", "user"}, {"content", question()}}});
   if (!holds_prompt) conversation.add_turns(record, prompt);
   conversation.add_turns(record, name);

@@ -15,8 +15,7 @@ constexpr std::string_view entry_prefix = "pptrain-tokens-";
 constexpr std::string_view draft_prefix = "pptrain-draft-";
 
 fs::path default_cache_folder() {
-  const fs::path caches = environment("XDG_CACHE_HOME").value_or(environment("HOME").value_or(".") + "/.cache");
-  return fs::path(environment("PPTRAIN_CACHE").value_or(caches / "pptrain")) / "tokens";
+  return fs::path(environment("PPTRAIN_CACHE").value_or(cache_home() + "/pptrain")) / "tokens";
 }
 
 }  // namespace

@@ -57,7 +57,7 @@ class StepTimer {
   double step() {
     world_.barrier();
     const Stopwatch clock;
-    start_ = backend_.stamp();
+
     stage_.train(pack(batch_, layout_, layout_.replica_of(world_.rank()), {}), 1);
     const AdamWStep small{1, 1, 0.1F, 0.001F, 1e-5F, 1, 1e-8F};
     stage_.update(small, small);
@@ -82,19 +82,13 @@ class StepTimer {
   }
 
   /// The median time, and the passes of the last step.
-  std::pair<double, std::vector<TraceSpan>> time_steps() {
+  std::pair<double, std::vector<TimedPass>> time_steps() {
     std::array<double, timed_steps> seconds{};
-    std::vector<TimedAction> timeline;
-    stage_.record_into(&timeline);
+    std::vector<TimedPass> spans;
     for (double& taken : seconds) {
-      timeline.clear();
-      taken = step();
+      world_.barrier();
+      spans = stage_.time_passes([&] { taken = step(); });
     }
-    stage_.record_into(nullptr);
-    std::vector<TraceSpan> spans;
-    spans.reserve(timeline.size());
-    for (const auto& [action, begin, end] : timeline)
-      spans.push_back({action.label(), begin() - start_(), end() - start_()});
     std::ranges::sort(seconds);
     return {seconds[timed_steps / 2], spans};
   }
@@ -105,7 +99,6 @@ class StepTimer {
   Stage& stage_;
   const Layout& layout_;
   const Examples& batch_;
-  Timestamp start_;
 };
 
 BenchReport measure(World& world, const Config& config, Device& device) {

@@ -15,7 +15,7 @@ struct Summary {
     double end = 0;
     for (const RankTimes& rank : report.ranks) {
       peak += rank.ceilings.flops_per_second;
-      for (const TraceSpan& span : rank.step) {
+      for (const TimedPass& span : rank.step) {
         busy += span.end - span.begin;
         end = std::max(end, span.end);
       }

@@ -5,6 +5,7 @@
 
 #include "ceilings.hpp"
 #include "pptrain/formats/json.hpp"
+#include "pptrain/pipeline/timed_pass.hpp"
 
 namespace pptrain {
 
@@ -14,12 +15,6 @@ struct OperationTime {
   double floor_seconds = 0;  ///< FLOPs or bytes over the ceiling, whichever takes longer
 };
 
-struct TraceSpan {
-  std::string name;
-  double begin = 0;
-  double end = 0;
-};
-
 /// What one rank measured.
 struct RankTimes {
   std::string device;
@@ -27,12 +22,12 @@ struct RankTimes {
   int64_t planned_bytes = 0;
   int64_t used_bytes = 0;
   std::map<std::string, OperationTime> operations;
-  std::vector<TraceSpan> step;  ///< the passes of one step, in seconds from its start
+  std::vector<TimedPass> step;  ///< the passes of one step, in seconds from its start
 };
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Ceilings, flops_per_second, bytes_per_second)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(OperationTime, calls, seconds, floor_seconds)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TraceSpan, name, begin, end)
+
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankTimes, device, ceilings, planned_bytes, used_bytes, operations, step)
 
 struct BenchReport {

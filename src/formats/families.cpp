@@ -138,8 +138,7 @@ bool is_prequantized(const Json& quantization) {
   if (method == "bitsandbytes" && nf4) return true;
   refuse(
       "this checkpoint is already quantized, with {}. Use the original in bf16, fp16 or fp32, which pptrain quantizes, "
-      "or "
-      "one in bitsandbytes' NF4, often named -bnb-4bit",
+      "or one in bitsandbytes' NF4, often named -bnb-4bit",
       method == "bitsandbytes" ? "bitsandbytes' int8 or FP4" : method);
 }
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <memory>
 
+#include <boost/algorithm/string/case_conv.hpp>
 #include "pptrain/core/activity.hpp"
 #include "pptrain/core/error.hpp"
 #include "pptrain/core/system.hpp"
@@ -44,8 +45,7 @@ size_t on_header(char* data, size_t /*one*/, size_t size, void* state) {
   const size_t colon = line.find(':');
   const size_t value = line.find_first_not_of(": ", colon);
   if (value != std::string::npos) {
-    std::string name = line.substr(0, colon);
-    std::ranges::transform(name, name.begin(), [](unsigned char letter) { return std::tolower(letter); });
+    const std::string name = boost::to_lower_copy(line.substr(0, colon));
     static_cast<HttpResponse*>(state)->headers[name] = line.substr(value);
   }
   return size;

@@ -14,10 +14,7 @@
 namespace pptrain {
 namespace {
 
-fs::path hub_home() {
-  const fs::path cache = environment("XDG_CACHE_HOME").value_or(environment("HOME").value_or(".") + "/.cache");
-  return environment("HF_HOME").value_or(cache / "huggingface");
-}
+fs::path hub_home() { return environment("HF_HOME").value_or(cache_home() + "/huggingface"); }
 
 std::optional<std::string> first_word_in(const fs::path& file) {
   std::string word;

@@ -136,6 +136,19 @@ std::vector<float> Stage::predict(const Continuation& continuation) {
   return std::exchange(logits_, {});
 }
 
+std::vector<TimedPass> Stage::time_passes(const std::function<void()>& step) {
+  const Timestamp start = backend_.stamp();
+  const std::vector<TimedAction>& timeline = timeline_.emplace();
+  step();
+  backend_.finish();
+  std::vector<TimedPass> passes;
+  passes.reserve(timeline.size());
+  for (const auto& [action, begin, end] : timeline)
+    passes.push_back({action.label(), begin() - start(), end() - start()});
+  timeline_.reset();
+  return passes;
+}
+
 StageTotals Stage::collect_totals() {
   std::array<double, 2> totals{};
   backend_.download(memory_.totals, totals.data());

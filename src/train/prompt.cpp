@@ -15,15 +15,6 @@ void add_end_tokens(const std::optional<fs::path>& file, std::set<int32_t>& stop
   });
 }
 
-/// A model's output must not steer the user's terminal.
-std::string shown(std::string text) {
-  const auto steers = [](unsigned char letter) {
-    return std::iscntrl(letter) != 0 && letter != '\n' && letter != '\t';
-  };
-  std::erase_if(text, steers);
-  return text;
-}
-
 }  // namespace
 
 Prompt::Prompt(ModelFiles& model, const fs::path& adapter, const Sampling& sampling, int vocabulary)
@@ -72,7 +63,7 @@ void Prompt::render_chat(const ChatTemplates& templates, const Sampling& samplin
 std::string Prompt::unprinted() const {
   const std::string before = tokenizer_.decode(std::span(recent_).first(printed_tokens_));
   const std::string all = tokenizer_.decode(recent_);
-  return shown({std::ranges::mismatch(all, before).in1, all.end()});
+  return printable(std::string(std::ranges::mismatch(all, before).in1, all.end()), "\n\t");
 }
 
 bool Prompt::extend(int32_t token, std::ostream& output) {

@@ -49,7 +49,7 @@ Curve thinned(const Curve& curve) {
 
 /// Round numbers from `least` to `most`, both included.
 std::vector<double> ticks_over(double least, double most) {
-  const double span = most > least ? most - least : std::max(std::abs(most), 1e-9);
+  const double span = std::max({most - least, 1e-3 * std::abs(most), 1e-9});  // a flat curve may differ by rounding
   double step = std::pow(10, std::floor(std::log10(span / 5)));
   for (const double growth : {2.0, 2.5, 2.0}) step *= span / step > 5 ? growth : 1;
   std::vector ticks{std::floor(least / step) * step};

@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "pptrain/pipeline/timed_pass.hpp"
+
 namespace pptrain {
 
 /// (step, value) by TensorBoard's tag.
@@ -11,17 +13,11 @@ using Curves = std::map<std::string, std::vector<std::pair<double, double>>>;
 
 /// One rank, during one step.
 struct RankView {
-  struct Span {
-    std::string label;
-    double begin = 0;
-    double end = 0;
-  };
-
   std::string name;
   int64_t planned_bytes = 0;
   int64_t used_bytes = 0;
   int64_t capacity_bytes = 0;
-  std::vector<Span> passes;
+  std::vector<TimedPass> passes;
 };
 
 struct RunDescription {

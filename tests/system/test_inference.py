@@ -1,6 +1,7 @@
 """`pptrain eval` and `pptrain sample` equal transformers + PEFT."""
 
 import json
+import re
 import shutil
 
 import peft
@@ -44,7 +45,7 @@ def greedy(adapted, model, question, count):
 
 def printed(model, tokens):
     text = AutoTokenizer.from_pretrained(model).decode(tokens)
-    return "".join(letter for letter in text if letter in "\n\t" or " " <= letter != "\x7f") + "\n"
+    return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", text) + "\n"
 
 
 def sample(job, question, count, *flags, **options):

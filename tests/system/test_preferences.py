@@ -88,6 +88,13 @@ def test_every_way_to_write_a_pair_gives_the_same_two_chats(job, chat_model):
     assert [targets_of(tokenizer, half) for half in dumped] == [["Yes<|close|>"], ["No<|close|>"]] * len(records)
 
 
+def test_an_answer_of_several_turns_keeps_its_prompt(job, chat_model):
+    whole = chat("Hi", "Who?", "Me", "Yes")
+    record = {"prompt": "Hi", "chosen": whole["messages"][1:], "rejected": "No"}
+    chosen, _ = job.dump(model__path=chat_model, data__path=write_jsonl(job.folder / "pairs.jsonl", [record]))
+    assert chosen["input_ids"] == ids_of(AutoTokenizer.from_pretrained(chat_model), whole)
+
+
 def test_pairs_do_not_mix_with_other_records(job, chat_model):
     data = write_jsonl(job.folder / "mixed.jsonl", [*PAIRS, chat("a", "b")])
     assert "mixes preference pairs" in job.refusal(model__path=chat_model, data__path=data)

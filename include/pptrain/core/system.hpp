@@ -10,6 +10,8 @@ namespace pptrain {
 
 /// An empty variable counts as unset.
 std::optional<std::string> environment(const char* name);
+/// Where the user's programs keep their caches.
+std::string cache_home();
 bool launched_by_mpirun();
 std::string host_name();
 std::string processor_name();

@@ -4,6 +4,7 @@
 #include "pptrain/data/micro_batch.hpp"
 #include "pptrain/model/embedding.hpp"
 #include "pptrain/pipeline/stage_memory.hpp"
+#include "pptrain/pipeline/timed_pass.hpp"
 #include "pptrain/schedule/schedule.hpp"
 
 namespace pptrain {
@@ -13,13 +14,6 @@ struct StageTotals {
   double loss = 0;
   double gradient_squares = 0;
   bool abandoned = false;  ///< a stop was requested, so that the sums and the gradient mean nothing
-};
-
-/// A pass, from the arrival of its input to its end.
-struct TimedAction {
-  Action action;
-  Timestamp begin;
-  Timestamp end;
 };
 
 /// Tokens that follow those that the layers have cached.
@@ -58,10 +52,16 @@ class Stage {
   /// The next token's logits, on the last stage. The layout must have a cache.
   std::vector<float> predict(const Continuation& continuation);
 
-  /// Passes are noted in `timeline` until it is null again.
-  void record_into(std::vector<TimedAction>* timeline) { timeline_ = timeline; }
+  /// Runs `step`, and returns its passes, timed from now.
+  std::vector<TimedPass> time_passes(const std::function<void()>& step);
 
  private:
+  struct TimedAction {
+    Action action;
+    Timestamp begin;
+    Timestamp end;
+  };
+
   /// Mailboxes that micro-batches take in turn.
   class Ring {
    public:
@@ -127,7 +127,7 @@ class Stage {
   std::vector<uint8_t> in_8_bits_;
   std::vector<float> logits_;
   std::vector<double> errors_;  ///< while they are measured
-  std::vector<TimedAction>* timeline_ = nullptr;
+  std::optional<std::vector<TimedAction>> timeline_;
 };
 
 }  // namespace pptrain
