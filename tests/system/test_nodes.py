@@ -139,6 +139,9 @@ def test_a_cut_link_ends_the_job_on_both_nodes_and_the_run_continues(nodes, job,
             wait_for(lambda: not any(b"libexec/pptrain" in command_line(pid) for pid in nodes.pids()))
         finally:
             nodes.ip("two", "link set eth0 up")
+    # The first node remembers for a moment that the other did not answer.
+    login = [*map(str, nodes.on("one", *nodes.env["PPTRAIN_SSH"].split(), "two", "true"))]
+    wait_for(lambda: subprocess.run(login, stdin=subprocess.DEVNULL).returncode == 0)
     assert "Resuming" in run(command, nodes.env).stderr
     assert_identical(job.output, unbroken)
 
