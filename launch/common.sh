@@ -2,7 +2,8 @@
 # Sourced by the scripts that start jobs, in a checkout, a bundle or an installation.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-build=${PPTRAIN_BUILD:-$root/build}
+build=${PPTRAIN_BUILD:-build}
+[[ $build == /* ]] || build=$root/$build
 pptrain=$build/pptrain mpirun=$build/mpirun
 if [[ -d $root/libexec ]]; then
   pptrain=$root/bin/pptrain mpirun=$root/bin/mpirun

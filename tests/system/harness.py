@@ -13,7 +13,7 @@ import pytest
 from reference.files import write_config
 
 ROOT = Path(__file__).parents[2]
-BUILD = Path(os.environ.get("PPTRAIN_BUILD", ROOT / "build"))
+BUILD = ROOT / os.environ.get("PPTRAIN_BUILD", "build")
 MPIRUN = [BUILD / "mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "mpi_yield_when_idle", "1"]
 SHARED = ROOT.parent / "shared"
 
