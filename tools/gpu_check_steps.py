@@ -18,7 +18,7 @@ import time
 from pathlib import Path
 from typing import Any, Callable
 
-from reference.files import write_config
+from reference.files import overrides, write_config
 
 ROOT = Path(__file__).parent.parent
 PROGRAMS = ROOT / ("bin" if (ROOT / "bin").exists() else "build")
@@ -88,10 +88,7 @@ class Steps:
             "train.max_length": self.length,
             "train.examples_per_step": EXAMPLES_PER_STEP,
         }
-        words = [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
-        result = json.loads(
-            subprocess.run([self.pptrain, "bench", "--json", *words], check=True, stdout=subprocess.PIPE).stdout
-        )
+        result = json.loads(subprocess.check_output([self.pptrain, "bench", "--json", *overrides(settings)]))
         for name, times in sorted(result["operations"].items(), key=lambda item: -item[1]["seconds"]):
             seconds = times["seconds"]
             print(f"{name:<20} {1e3 * seconds:9.2f} ms, {seconds / times['floor_seconds']:.2f} x its floor")

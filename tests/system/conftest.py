@@ -3,7 +3,9 @@ from unittest import mock
 
 import pytest
 
-from harness import BUILD, ROOT, Job, run
+import tokenizer_samples
+from chats import TURNS, chat
+from harness import ROOT, Job, built_with_conda, run
 from reference import tiny
 from reference.files import write_jsonl
 
@@ -15,6 +17,16 @@ with mock.patch("ctypes.cdll.LoadLibrary", side_effect=OSError("left out on purp
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     return tiny.write_model(tmp_path_factory.mktemp("model"), shards=3)
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    return tokenizer_samples.write_model(tmp_path_factory.mktemp("chat"), template=TURNS)
+
+
+@pytest.fixture(scope="session")
+def one_chat(tmp_path_factory):
+    return write_jsonl(tmp_path_factory.mktemp("data") / "chats.jsonl", [chat("a", "b")])
 
 
 @pytest.fixture
@@ -33,10 +45,7 @@ def job(tmp_path, model):
 @pytest.fixture(scope="session")
 def bundle(tmp_path_factory):
     """Packed, and unpacked at another path."""
-    if (
-        not (shutil.which("patchelf") and shutil.which("orterun"))
-        or "CMAKE_PREFIX_PATH" in (BUILD / "options").read_text()
-    ):
+    if not (shutil.which("patchelf") and shutil.which("orterun")) or built_with_conda():
         pytest.skip("needs patchelf, and a build with the system's Open MPI 4")
     folder = tmp_path_factory.mktemp("bundle")
     run([ROOT / "tools/bundle", folder / "made"])

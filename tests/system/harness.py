@@ -14,17 +14,18 @@ from reference.files import write_config
 
 ROOT = Path(__file__).parents[2]
 BUILD = ROOT / os.environ.get("PPTRAIN_BUILD", "build")
+PPTRAIN, SIMULATOR = BUILD / "pptrain", BUILD / "pptrain-sim"
 MPIRUN = [BUILD / "mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "mpi_yield_when_idle", "1"]
 SHARED = ROOT.parent / "shared"
 
-needs_simulator = pytest.mark.skipif(not (BUILD / "pptrain-sim").exists(), reason="built without CUDA")
+needs_simulator = pytest.mark.skipif(not SIMULATOR.exists(), reason="built without CUDA")
 needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="needs the outside samples")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_simulator)]
 PRECISIONS = {"cpu": "fp32", "cuda": "bf16"}
 
 
-def binary_for(device):
-    return BUILD / ("pptrain" if device == "cpu" else "pptrain-sim")
+def built_with_conda():
+    return "CMAKE_PREFIX_PATH" in (BUILD / "options").read_text()
 
 
 def run(command, env=None, status=0, **options):
@@ -80,7 +81,8 @@ class Job:
 
     def command(self, *words, ranks=1, device="cpu", **changes):
         launcher = [*MPIRUN, "-np", ranks] if ranks > 1 else []
-        return [*launcher, binary_for(device), *words[:1], self.config(device, **changes), *words[1:]]
+        program = PPTRAIN if device == "cpu" else SIMULATOR
+        return [*launcher, program, *words[:1], self.config(device, **changes), *words[1:]]
 
     def run(self, *words, env=None, status=0, **options):
         return run(self.command(*words, **options), env, status)

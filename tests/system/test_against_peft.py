@@ -1,8 +1,5 @@
 """Losses, gradients and adapters equal those of transformers + PEFT."""
 
-import json
-
-import peft
 import pytest
 import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
@@ -10,7 +7,7 @@ from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from harness import DEVICES, PRECISIONS, Job
 from reference import peer, tiny
 from reference.agreement import PeftRun
-from reference.files import read_metrics, write_jsonl
+from reference.files import read_metrics
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -68,25 +65,6 @@ def test_both_config_layouts_give_the_same_model(job, tmp_path):
     assert old == first_loss("new", rope_parameters={**LLAMA3_ROPE, "rope_theta": 500.0})
     assert old != first_loss("unscaled", rope_theta=500.0)
     assert old != first_loss("default theta", rope_scaling=LLAMA3_ROPE)
-
-
-def test_peft_loads_a_new_adapter_and_gets_the_evaluation_loss(job, model, tmp_path):
-    held_out = tiny.random_examples(5, 40, seed=2)
-    output = job.train(
-        ranks=2,
-        eval_data__path=write_jsonl(tmp_path / "eval.jsonl", held_out),
-        lora__targets=["q_proj", "down_proj"],
-        lora__dropout=0.1,
-        optimizer__learning_rate=0.02,
-    )
-    before, *_, after = (row["eval_loss"] for row in read_metrics(output, "eval_loss"))
-    base = peer.load_exact(model, "nf4")
-    assert before == pytest.approx(peer.mean_loss(base, held_out), rel=1e-5)
-    assert after == pytest.approx(
-        peer.mean_loss(peft.PeftModel.from_pretrained(base, output / "adapter"), held_out), rel=1e-5
-    )
-    assert after != pytest.approx(before, rel=1e-3)
-    assert json.loads((output / "adapter/adapter_config.json").read_text())["lora_dropout"] == 0.1
 
 
 def test_the_reference_rounds_as_bitsandbytes_does():

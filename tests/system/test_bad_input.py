@@ -4,8 +4,8 @@ import json
 import shutil
 
 import pytest
-from safetensors.torch import load_file, save_file
 
+from editing import edited_json, edited_tensors
 from harness import DEVICES
 from reference import tiny
 from reference.files import IGNORED, write_jsonl
@@ -55,17 +55,6 @@ def test_a_bad_record_is_named(job, tmp_path, record, message):
     assert message in error
 
 
-def test_files_as_people_save_them_give_the_same_examples(job, tmp_path):
-    examples = tiny.random_examples(3, 9000)
-    padded = [
-        {**{k: [*v, 0] for k, v in e.items()}, "attention_mask": [1] * len(e["labels"]) + [0], "text": None}
-        for e in examples
-    ]
-    path = tmp_path / "windows.jsonl"
-    path.write_bytes(("\ufeff" + "\r\n \r\n".join(map(json.dumps, padded))).encode())
-    assert job.dump(data__path=path, train__max_length=9000) == examples
-
-
 def test_examples_without_targets_are_counted_and_a_set_of_them_is_refused_before_the_weights(
     job, tmp_path, weightless
 ):
@@ -84,12 +73,6 @@ def test_cutting_is_counted_and_refused_past_a_twentieth(job, tmp_path):
     )
     assert "5.5% of the targets" in job.refusal(data__path=data, train__max_length=15)
     assert len(job.dump(data__path=data, train__max_length=15, train__long_examples="cut")[-1]["labels"]) == 15
-
-
-def test_a_held_out_share_is_not_trained_on(job):
-    everything, trained = job.dump(), job.dump(data__eval_fraction=0.25)
-    assert len(trained) == 6
-    assert trained == [example for example in everything if example in trained]
 
 
 @pytest.mark.parametrize(
@@ -141,9 +124,8 @@ def test_an_error_on_the_last_rank_alone_ends_all(job, tmp_path, model):
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_nan_in_the_weights_stops_the_run(job, tmp_path, device):
     broken = tiny.write_model(tmp_path / "nan")
-    tensors = load_file(broken / "model.safetensors")
-    tensors["model.layers.1.mlp.up_proj.weight"][3, 5] = float("nan")
-    save_file(tensors, broken / "model.safetensors")
+    with edited_tensors(broken / "model.safetensors") as tensors:
+        tensors["model.layers.1.mlp.up_proj.weight"][3, 5] = float("nan")
     assert "the loss at step 1 is not finite" in job.refusal(ranks=2, device=device, model__path=broken, status=1)
     assert not (job.output / "adapter").exists()
 
@@ -152,6 +134,6 @@ def test_a_starting_adapter_must_suit_the_config(job):
     start = job.train() / "adapter"
     assert "lora.rank differs" in job.refusal(lora__init_from=start, lora__rank=8)
     assert "lora.rank differs" in job.refusal("plan", lora__init_from=start, lora__rank=8)
-    settings = start / "adapter_config.json"
-    settings.write_text(json.dumps({**json.loads(settings.read_text()), "lora_bias": True}))
+    with edited_json(start / "adapter_config.json") as settings:
+        settings["lora_bias"] = True
     assert "lora_bias" in job.refusal(lora__init_from=start)

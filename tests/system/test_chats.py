@@ -31,35 +31,35 @@ TOOL_CHAT = {
 
 
 @pytest.fixture
-def chat_model(tmp_path):
+def with_template(tmp_path):
     return lambda template, kind="split": tokenizer_samples.write_model(tmp_path / "chat", kind, template)
 
 
-def test_each_answer_and_its_terminator_are_trained_and_nothing_else(job, chat_model):
+def test_each_answer_and_its_terminator_are_trained_and_nothing_else(job, with_template):
     chats = [chat("yes", " yes\n", "assistant", "assistant"), chat("Hi", "", "é中", "a<|close|>b", "Unanswered")]
-    assert chat_targets(job, chat_model(TURNS), chats) == [
+    assert chat_targets(job, with_template(TURNS), chats) == [
         ["yes<|close|>", "assistant<|close|>"],
         ["<|close|>", "a<|close|>b<|close|>"],
     ]
 
 
 @pytest.mark.parametrize("kind", ["sentencepiece", "llama class"])
-def test_a_terminator_after_a_space_is_trained(job, chat_model, kind):
-    [targets] = chat_targets(job, chat_model(BRACKETS, kind), [chat("One", "Monday", "Two", "Friday")])
+def test_a_terminator_after_a_space_is_trained(job, with_template, kind):
+    [targets] = chat_targets(job, with_template(BRACKETS, kind), [chat("One", "Monday", "Two", "Friday")])
     assert [target.strip() for target in targets] == ["Monday </s>", "Friday </s>"]
 
 
-def test_only_what_survives_a_rewriting_template_is_trained(job, chat_model):
+def test_only_what_survives_a_rewriting_template_is_trained(job, with_template):
     chats = [chat("a", "<think>lost</think> first", "b", "<think>kept</think>second"), chat("a", "plain")]
-    assert chat_targets(job, chat_model(REASONING), chats) == [
+    assert chat_targets(job, with_template(REASONING), chats) == [
         ["first<|close|>", "<think>\nkept\n</think>\nsecond<|close|>"],
         ["plain<|close|>"],
     ]
 
 
-def test_a_cut_answer_gets_no_terminator(job, chat_model):
+def test_a_cut_answer_gets_no_terminator(job, with_template):
     options = {"train__max_length": 40, "train__long_examples": "cut"}
-    [[target]] = chat_targets(job, chat_model(TURNS), [chat("Go", "Monday " * 99)], **options)
+    [[target]] = chat_targets(job, with_template(TURNS), [chat("Go", "Monday " * 99)], **options)
     assert target.startswith("Monday") and "<|close|>" not in target
 
 
@@ -79,26 +79,22 @@ def test_a_cut_answer_gets_no_terminator(job, chat_model):
         ("{{ messages[0].pop('role') }}", "unsafe"),
     ],
 )
-def test_a_template_that_cannot_serve_is_refused(job, chat_model, template, message):
-    data = write_jsonl(job.folder / "chats.jsonl", [chat("a", "b")])
-    assert message in job.refusal("data", model__path=chat_model(template), data__path=data)
+def test_a_template_that_cannot_serve_is_refused(job, one_chat, with_template, template, message):
+    assert message in job.refusal("data", model__path=with_template(template), data__path=one_chat)
 
 
-def test_chats_without_python_are_refused_with_the_remedy(job, chat_model):
-    data = write_jsonl(job.folder / "chats.jsonl", [chat("a", "b")])
+def test_chats_without_python_are_refused_with_the_remedy(job, one_chat, with_template):
     assert "pip install jinja2" in job.refusal(
-        model__path=chat_model(TURNS), data__path=data, env={"PPTRAIN_PYTHON": "false"}
+        model__path=with_template(TURNS), data__path=one_chat, env={"PPTRAIN_PYTHON": "false"}
     )
 
 
-def test_the_adapter_comes_with_its_tokenizer_and_template(job, chat_model):
-    output = job.train(
-        model__path=chat_model(TURNS), data__path=write_jsonl(job.folder / "chats.jsonl", [chat("a", "b")])
-    )
+def test_the_adapter_comes_with_its_tokenizer_and_template(job, one_chat, with_template):
+    output = job.train(model__path=with_template(TURNS), data__path=one_chat)
     assert AutoTokenizer.from_pretrained(output / "adapter").chat_template == TURNS
 
 
-def test_every_spelling_of_a_chat_with_tools_gives_the_same_example(job, chat_model):
+def test_every_spelling_of_a_chat_with_tools_gives_the_same_example(job, with_template):
     system, question, _, result, answer = TOOL_CHAT["messages"]
     packed = {**CALL, "arguments": json.dumps(CALL["arguments"])}
     in_parts = turn("user", [{"type": "text", "text": "Ra"}, {"type": "text", "text": "in?"}], tool_calls=None)
@@ -122,30 +118,30 @@ def test_every_spelling_of_a_chat_with_tools_gives_the_same_example(job, chat_mo
         },
     ]
     trained = [f"call {json.dumps(CALL, ensure_ascii=False)}</s>", "Yes<|close|>"]
-    assert chat_targets(job, chat_model(TOOLS), records, [TOOL_CHAT] * 5) == [trained] * 5
+    assert chat_targets(job, with_template(TOOLS), records, [TOOL_CHAT] * 5) == [trained] * 5
 
 
-def test_text_and_several_calls_in_one_turn_are_one_answer(job, chat_model):
+def test_text_and_several_calls_in_one_turn_are_one_answer(job, with_template):
     calls = [function({"name": name, "arguments": {"x": "</s>"}}) for name in "fg"]
     record = {"messages": [turn("user", "Go"), turn("assistant", "First:", tool_calls=calls)]}
     written = "".join(f"call {json.dumps(call['function'])}" for call in calls)
-    assert chat_targets(job, chat_model(TOOLS), [record]) == [[f"First:{written}</s>"]]
+    assert chat_targets(job, with_template(TOOLS), [record]) == [[f"First:{written}</s>"]]
 
 
-def test_calls_that_the_template_numbers_are_found(job, chat_model):
-    model = chat_model(TOOLS.replace("{{ m.content }}", "{{ m.content }}{{ loop.index if m.tool_calls }}"))
+def test_calls_that_the_template_numbers_are_found(job, with_template):
+    model = with_template(TOOLS.replace("{{ m.content }}", "{{ m.content }}{{ loop.index if m.tool_calls }}"))
     [[call, _]] = chat_targets(job, model, [TOOL_CHAT])
     assert call.startswith("3call {")
 
 
-def test_chats_with_tools_take_the_template_for_tools(job, chat_model):
-    model = chat_model([{"name": "default", "template": TURNS}, {"name": "tool_use", "template": TOOLS}])
+def test_chats_with_tools_take_the_template_for_tools(job, with_template):
+    model = with_template([{"name": "default", "template": TURNS}, {"name": "tool_use", "template": TOOLS}])
     plain, calling = chat_targets(job, model, [chat("a", "b"), TOOL_CHAT])
     assert plain == ["b<|close|>"] and calling[0].startswith("call ")
 
 
-def test_the_record_and_the_config_choose_what_is_trained(job, chat_model):
-    model, three = chat_model(TURNS), chat("a", "one", "b", "two", "c", "three")
+def test_the_record_and_the_config_choose_what_is_trained(job, with_template):
+    model, three = with_template(TURNS), chat("a", "one", "b", "two", "c", "three")
     weighted = json.loads(json.dumps(three))
     weighted["messages"][1]["weight"], weighted["messages"][3]["weight"] = 1, 0.0
     records = [three, weighted, {**three, "only_last": True}]
@@ -169,29 +165,32 @@ def without(role):
         (TOOLS.replace("call.function | tojson", "''"), "tool calls"),
     ],
 )
-def test_a_template_that_drops_input_is_refused(job, chat_model, template, lost):
+def test_a_template_that_drops_input_is_refused(job, with_template, template, lost):
     data = write_jsonl(job.folder / "chats.jsonl", [chat("a", "b"), TOOL_CHAT])
-    error = job.refusal("data", model__path=chat_model(template), data__path=data)
+    error = job.refusal("data", model__path=with_template(template), data__path=data)
     assert f"record 2: the chat template silently drops the {lost}" in error
 
 
-def test_a_system_prompt_can_join_the_first_user_turn(job, chat_model):
+def test_a_system_prompt_can_join_the_first_user_turn(job, with_template):
     records, meant = [{**chat("a", "b"), "system": "Be brief"}], [chat("Be brief\n\na", "b")]
-    assert chat_targets(job, chat_model(without("system")), records, meant, data__system_turn="merge")
+    model = with_template(without("system"))
+    assert chat_targets(job, model, records, meant, data__system_turn="merge") == [["b<|close|>"]]
 
 
-def test_another_template_is_used_and_saved_with_the_adapter(job, chat_model, tmp_path):
+def test_another_template_is_used_and_saved_with_the_adapter(job, one_chat, with_template, tmp_path):
     (tmp_path / "own.jinja").write_bytes(("\ufeff" + TURNS.replace("\n", "\r\n")).encode())
-    data = write_jsonl(job.folder / "chats.jsonl", [chat("a", "b")])
-    options = {"model__path": chat_model(BRACKETS), "data__path": data, "data__chat_template": tmp_path / "own.jinja"}
+    options = {
+        "model__path": with_template(BRACKETS),
+        "data__path": one_chat,
+        "data__chat_template": tmp_path / "own.jinja",
+    }
     saved = AutoTokenizer.from_pretrained(job.train(**options) / "adapter")
     assert saved.chat_template == TURNS
     assert job.dump(**options)[0]["input_ids"] == ids_of(saved, chat("a", "b"))
 
 
-def test_a_run_keeps_the_date_that_its_template_was_first_given(job, chat_model):
-    data = write_jsonl(job.folder / "chats.jsonl", [chat("a", "b")])
-    options = {"model__path": chat_model("{{ strftime_now('%d %b %Y') }}" + TURNS), "data__path": data}
+def test_a_run_keeps_the_date_that_its_template_was_first_given(job, one_chat, with_template):
+    options = {"model__path": with_template("{{ strftime_now('%d %b %Y') }}" + TURNS), "data__path": one_chat}
     # These two zones never have the same date.
     job.run(env={"TZ": "WEST+12"}, **options)
     output = job.output

@@ -10,12 +10,13 @@ import sys
 import pyarrow
 import pyarrow.parquet
 import pytest
-from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 import tokenizer_samples
 from chats import TOOLS, TURNS, chat, chat_targets, targets_of, turn
+from editing import edited_tensors
 from harness import Job, run
+from reference import tiny
 from reference.files import count_targets, read_metrics, write_jsonl
 
 PAIRS = [
@@ -38,18 +39,13 @@ def windows(text):
 
 
 @pytest.fixture(scope="module")
-def text_model(tmp_path_factory):
-    return tokenizer_samples.write_model(tmp_path_factory.mktemp("text"), template=TURNS)
-
-
-@pytest.fixture(scope="module")
-def tokenizer(text_model):
-    return AutoTokenizer.from_pretrained(text_model)
+def tokenizer(chat_model):
+    return AutoTokenizer.from_pretrained(chat_model)
 
 
 @pytest.fixture
-def job(tmp_path, text_model):
-    return Job(tmp_path, {"model.path": text_model, "data.path": write_jsonl(tmp_path / "pairs.jsonl", PAIRS)})
+def job(tmp_path, chat_model):
+    return Job(tmp_path, {"model.path": chat_model, "data.path": write_jsonl(tmp_path / "pairs.jsonl", PAIRS)})
 
 
 def saved(job, name, content):
@@ -87,6 +83,17 @@ def test_files_as_people_save_them_give_the_same_examples(job):
         assert job.dump(data__path=saved(job, name, content)) == expected, name
     piped = run(job.command("data", "--dump", data__path="/dev/stdin"), input=json.dumps(PAIRS)).stdout
     assert [json.loads(line) for line in piped.splitlines()] == expected
+
+
+def test_padded_token_records_from_windows_give_the_same_examples(job, tmp_path):
+    examples = tiny.random_examples(3, 9000)
+    padded = [
+        {**{k: [*v, 0] for k, v in e.items()}, "attention_mask": [1] * len(e["labels"]) + [0], "text": None}
+        for e in examples
+    ]
+    path = tmp_path / "windows.jsonl"
+    path.write_bytes(("\ufeff" + "\r\n \r\n".join(map(json.dumps, padded))).encode())
+    assert job.dump(data__path=path, train__max_length=9000) == examples
 
 
 @pytest.mark.parametrize(
@@ -157,21 +164,21 @@ def test_a_completion_is_trained_and_its_prompt_on_request(job, tokenizer):
     assert texts_of(job, tokenizer, records, data__train_on="all") == [(text, [text])]
 
 
-def test_pairs_as_chats_train_only_their_completion(job, text_model):
+def test_pairs_as_chats_train_only_their_completion(job, chat_model):
     whole = chat("a", "one", "b", "two")
     records = [{"prompt": whole["messages"][:3], "completion": whole["messages"][3:]}, PAIRS[1]]
     meant = [whole, chat(*PAIRS[1].values())]
-    assert chat_targets(job, text_model, records, meant, data__as_chat=True) == [["two<|close|>"], ["Friday<|close|>"]]
+    assert chat_targets(job, chat_model, records, meant, data__as_chat=True) == [["two<|close|>"], ["Friday<|close|>"]]
 
 
-def test_alpaca_records_take_the_chat_template_or_else_the_alpaca_prompt(job, tmp_path, text_model, tokenizer):
+def test_alpaca_records_take_the_chat_template_or_else_the_alpaca_prompt(job, tmp_path, chat_model, tokenizer):
     records = [
         {"instruction": "Add", "input": "1, 2", "output": "3"},
         {"instruction": "Hi", "input": "", "output": "Yo"},
     ]
     meant = [chat("Add\n\n1, 2", "3"), chat("Hi", "Yo"), chat("a", "b", "Hi", "Yo")]
     with_history = [*records, {**records[1], "history": [["a", "b"]]}]
-    assert chat_targets(job, text_model, with_history, meant)[0] == ["3<|close|>"]
+    assert chat_targets(job, chat_model, with_history, meant)[0] == ["3<|close|>"]
 
     task = "<s>Below is an instruction that describes a task"
     request = ". Write a response that appropriately completes the request.\n\n### Instruction:\n"
@@ -242,11 +249,11 @@ def test_the_cache_follows_the_content_of_data_tokenizer_template_and_options(jo
     seen = []
 
     def is_cached(**options):
-        """Chats cannot be tokenized without Python."""
         return "from the cache" in job.run("data", **options).stdout
 
     def expect_new(**options):
         seen.append(job.dump(**options))
+        # Chats cannot be tokenized without Python.
         assert seen[-1] not in seen[:-1] and is_cached(env={"PPTRAIN_PYTHON": "false"}, **options)
 
     def edit(path, old, new):
@@ -278,6 +285,13 @@ def test_the_cache_follows_the_content_of_data_tokenizer_template_and_options(jo
     expect_new(data__chat_template=own)
 
 
+def test_a_held_out_share_is_not_trained_on(job):
+    job.settings["data.path"] = write_jsonl(job.folder / "eight.jsonl", tiny.random_examples(8, 30))
+    everything, trained = job.dump(), job.dump(data__eval_fraction=0.25)
+    assert len(trained) == 6
+    assert trained == [example for example in everything if example in trained]
+
+
 def test_sets_are_mixed_by_weight_and_evaluated_apart(job):
     short = write_jsonl(job.folder / "short.jsonl", [{"input_ids": [7, 8, 9]}] * 5)
     long = write_jsonl(job.folder / "long.jsonl", [{"input_ids": list(range(100, 200))}] * 4)
@@ -300,15 +314,14 @@ def test_a_run_is_not_continued_with_another_weight(job):
     assert "data.0.weight was added" in job.refusal(output_dir=job.train(), data__weight=2)
 
 
-def test_tokens_whose_embeddings_were_never_trained_are_named(job, tmp_path):
+def test_tokens_whose_embeddings_were_never_trained_are_named(job, one_chat, tmp_path):
     model = tokenizer_samples.write_model(tmp_path / "base", template=TURNS)
-    options = {"model__path": model, "data__path": write_jsonl(tmp_path / "chats.jsonl", [chat("a", "b")])}
+    options = {"model__path": model, "data__path": one_chat}
     assert "never trained" not in job.run(**options).stderr
-    tensors = load_file(model / "model.safetensors")
-    rows = tensors["model.embed_tokens.weight"]
-    rows[4] *= 1e-15  # as in Llama 3
-    rows[3] = rows[2]  # as where new tokens all got the mean
-    save_file(tensors, model / "model.safetensors")
+    with edited_tensors(model / "model.safetensors") as tensors:
+        rows = tensors["model.embed_tokens.weight"]
+        rows[4] *= 1e-15  # as in Llama 3
+        rows[3] = rows[2]  # as where new tokens all got the mean
     [warning] = [line for line in job.run(ranks=2, **options).stderr.splitlines() if "never trained" in line]
     assert "<|open|> (3), <|close|> (4)." in warning and "data.chat_template" in warning
     others = write_jsonl(tmp_path / "others.jsonl", [{"input_ids": [1, 5, 6]}])

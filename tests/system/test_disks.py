@@ -8,19 +8,10 @@ import signal
 import pytest
 
 from harness import in_namespace, needs_namespaces, the_error
+from outputs import adapter_in, assert_identical, checkpoints, saved_step, steps_done
+from processes import Running
 from reference import tiny
-from runs import (
-    Running,
-    adapter_in,
-    assert_identical,
-    checkpoints,
-    faulty_disk,
-    killed_after,
-    saved_step,
-    steps_done,
-    throttled,
-    with_chance,
-)
+from runs import faulty_disk, killed_after, throttled, with_chance
 
 
 @pytest.mark.parametrize("fault", ["full", "kill"])

@@ -8,14 +8,14 @@ import pytest
 import torch
 import transformers
 from bitsandbytes.functional import dequantize_4bit
-from safetensors.torch import load_file, save_file
 
+from editing import edited_tensors
 from families import FAMILIES, LINEAR, SIZES, save_random, text_config, write_family
 from harness import DEVICES, PRECISIONS, SHARED, Job, needs_shared, needs_simulator
+from outputs import progress_of
 from reference import peer, tiny
 from reference.agreement import PeftRun
 from reference.files import read_metrics
-from runs import progress_of
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -29,14 +29,14 @@ def test_a_family_agrees_with_peft(tmp_path, family, recompute):
     family.check(Job(tmp_path, family.settings).train(hardware__recompute=recompute), "fp32")
 
 
-def test_also_in_slices_and_in_int8(tmp_path, family):
+def test_a_family_agrees_in_slices_and_in_int8(tmp_path, family):
     job = Job(tmp_path, family.settings)
     family.check(job.train(hardware__mlp_tokens=16), "fp32")
     family.check(job.train(hardware__mlp_tokens=16, model__matmul="int8"), "int8")
 
 
 @needs_simulator
-def test_also_on_a_card_without_bf16(tmp_path, family):
+def test_a_family_agrees_on_a_card_without_bf16(tmp_path, family):
     job = Job(tmp_path, family.settings)
     options = {"device": "cuda", "env": {"GPUSIM_CARDS": "75:15360"}, "hardware__micro_batch_tokens": 384}
     assert ", fp16" in job.run(**options).stderr
@@ -132,11 +132,10 @@ def test_every_real_config_plans_or_is_refused_by_name(job, tmp_path):
 @needs_simulator
 def test_a_step_that_overflows_in_fp16_runs_again_with_a_smaller_scale(job, tmp_path):
     model = tiny.write_model(tmp_path / "steep", num_hidden_layers=2)
-    tensors = load_file(model / "model.safetensors")
-    for name in tensors:  # a tiny residual stream has huge gradients
-        tensors[name] *= 2**-6 if "embed" in name or "o_proj" in name or "down_proj" in name else 1
-    tensors["lm_head.weight"] *= 8
-    save_file(tensors, model / "model.safetensors")
+    with edited_tensors(model / "model.safetensors") as tensors:
+        for name in tensors:  # a tiny residual stream has huge gradients
+            tensors[name] *= 2**-6 if "embed" in name or "o_proj" in name or "down_proj" in name else 1
+        tensors["lm_head.weight"] *= 8
     wanted = read_metrics(job.train(model__path=model))
     output = job.train(device="cuda", model__path=model, model__precision="fp16")
     for key in ("loss", "grad_norm"):

@@ -5,11 +5,10 @@ import shutil
 
 import pytest
 
-from harness import BUILD, MPIRUN, needs_simulator, run, the_error
+from harness import MPIRUN, SIMULATOR, needs_simulator, run, the_error
 from reference.files import read_metrics
 
 pytestmark = needs_simulator
-SIM = BUILD / "pptrain-sim"
 
 
 @pytest.mark.parametrize(
@@ -34,9 +33,8 @@ def test_a_gpu_that_cannot_be_used_is_never_replaced_by_the_cpu(job, weightless,
     assert cause in error and "hardware.device" in error
 
 
+@pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="this machine has a real GPU")
 def test_auto_takes_the_cpu_only_where_there_is_no_gpu(job):
-    if shutil.which("nvidia-smi"):
-        pytest.skip("this machine has a real GPU")
     options = {"device": "cuda", "hardware__device": "auto"}
     assert "GPU 0" in job.run(**options).stderr
     assert ": CPU (" in job.run(env={"GPUSIM_DRIVER": "0"}, **options).stderr
@@ -45,7 +43,7 @@ def test_auto_takes_the_cpu_only_where_there_is_no_gpu(job):
 
 def test_ranks_that_each_see_one_card_as_device_0_work(job):
     config = job.config("cuda")
-    task = [["-np", 1, "env", f"CUDA_VISIBLE_DEVICES={card}", SIM, config] for card in (3, 5)]
+    task = [["-np", 1, "env", f"CUDA_VISIBLE_DEVICES={card}", SIMULATOR, config] for card in (3, 5)]
     printed = run([*MPIRUN, *task[0], ":", *task[1]]).stderr
     assert printed.count(": GPU 0 (") == 2 and "Links: NCCL" in printed and "warning" not in printed
 
@@ -100,19 +98,19 @@ def test_nothing_is_allocated_after_start_up(job, tmp_path):
 
 
 def test_doctor_reports_every_part_and_the_remedy_for_a_failure():
-    report = json.loads(run([*MPIRUN, "-np", 2, SIM, "doctor", "--json"]).stdout)
+    report = json.loads(run([*MPIRUN, "-np", 2, SIMULATOR, "doctor", "--json"]).stdout)
     assert report["passed"]
     assert {"launch", "device", "kernels", "links", "speed", "shared memory"} <= {
         f["topic"] for f in report["findings"]
     }
 
-    result = run([SIM, "doctor"], env={"GPUSIM_SKIP_KERNEL": "gating"}, status=2)
+    result = run([SIMULATOR, "doctor"], env={"GPUSIM_SKIP_KERNEL": "gating"}, status=2)
     failures = [line for line in result.stdout.splitlines() if line.startswith("FAILED")]
     assert failures and all("gate" in line and "try another card" in line for line in failures)
     assert f"{len(failures)} check(s) failed" in the_error(result)
 
 
 def test_a_throttled_card_stands_out():
-    printed = run([*MPIRUN, "-np", 2, SIM, "doctor"], env={"GPUSIM_THROTTLED_CARD": "1"}).stdout
+    printed = run([*MPIRUN, "-np", 2, SIMULATOR, "doctor"], env={"GPUSIM_THROTTLED_CARD": "1"}).stdout
     [warning] = [line for line in printed.splitlines() if "slower than the best" in line]
     assert "GPU 1" in warning

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoTokenizer
 
 import tokenizer_samples
-from chats import TURNS, chat, turn
+from chats import TURNS, turn
 from families import FAMILIES, write_family
 from harness import DEVICES, PRECISIONS, Job, needs_simulator
 from reference import peer, tiny
@@ -26,7 +26,8 @@ def adapted_job(folder, model, **lora):
 
 
 @pytest.fixture(scope="module")
-def chat_model(tmp_path_factory):
+def decodable_model(tmp_path_factory):
+    """A chat model that has no ids beyond its tokenizer's."""
     folder = tokenizer_samples.write_model(tmp_path_factory.mktemp("chat"), template=TURNS)
     return tiny.write_model(folder, vocab_size=700, num_hidden_layers=3)
 
@@ -53,13 +54,13 @@ def sample(job, question, count, *flags, **options):
 
 
 @pytest.mark.parametrize(("ranks", "stages"), [(1, 1), (3, 3), (2, 1)])
-def test_greedy_samples_equal_peft(tmp_path, chat_model, ranks, stages):
-    job, adapted = adapted_job(tmp_path, chat_model)
+def test_greedy_samples_equal_peft(tmp_path, decodable_model, ranks, stages):
+    job, adapted = adapted_job(tmp_path, decodable_model)
     options = {"ranks": ranks, "hardware__stages": stages}
     question = QUESTION * (60 if ranks == 3 else 1)  # which passes in several pieces
-    after = printed(chat_model, greedy(adapted, chat_model, question, 40)[0])
+    after = printed(decodable_model, greedy(adapted, decodable_model, question, 40)[0])
     with adapted.disable_adapter():
-        before = printed(chat_model, greedy(adapted, chat_model, question, 40)[0])
+        before = printed(decodable_model, greedy(adapted, decodable_model, question, 40)[0])
     assert len(after) > 40 and before != after
     assert sample(job, question, 40, **options) == after
     assert sample(job, question, 40, "--no-adapter", **options) == before
@@ -67,35 +68,35 @@ def test_greedy_samples_equal_peft(tmp_path, chat_model, ranks, stages):
 
 @needs_simulator
 @pytest.mark.parametrize("ranks", [1, 3])
-def test_greedy_samples_in_16_bits_equal_peft_up_to_a_near_tie(tmp_path, chat_model, ranks):
-    job, adapted = adapted_job(tmp_path, chat_model)
-    tokens, leads = greedy(adapted, chat_model, QUESTION, 12)
+def test_greedy_samples_in_16_bits_equal_peft_up_to_a_near_tie(tmp_path, decodable_model, ranks):
+    job, adapted = adapted_job(tmp_path, decodable_model)
+    tokens, leads = greedy(adapted, decodable_model, QUESTION, 12)
     count = next((index for index, lead in enumerate(leads) if lead < 0.01), len(tokens))
     options = {"device": "cuda", "model__precision": "fp16", "ranks": ranks, "hardware__stages": ranks}
-    assert count >= 6 and sample(job, QUESTION, count, **options) == printed(chat_model, tokens[:count])
+    assert count >= 6 and sample(job, QUESTION, count, **options) == printed(decodable_model, tokens[:count])
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_samples_as_transformers_does(tmp_path, chat_model, family):
+def test_each_family_samples_as_transformers_does(tmp_path, decodable_model, family):
     model = write_family(tmp_path / "model", family, vocab_size=700)
-    for file in chat_model.glob("tokenizer*"):
+    for file in decodable_model.glob("tokenizer*"):
         shutil.copy(file, model)
     job, adapted = adapted_job(tmp_path, model, use_dora=family == "llama")
     assert sample(job, QUESTION, 20) == printed(model, greedy(adapted, model, QUESTION, 20)[0])
 
 
-def test_a_run_is_sampled_with_the_template_that_it_was_trained_with(job, chat_model):
+def test_a_run_is_sampled_with_the_template_that_it_was_trained_with(job, one_chat, decodable_model):
     (job.folder / "own.jinja").write_text(TURNS.replace("<|open|>", "Turn of "))
-    job.settings.update({"model.path": chat_model, "data.chat_template": job.folder / "own.jinja"})
-    output = job.train(data__path=write_jsonl(job.folder / "chats.jsonl", [chat("a", "b")]))
-    adapted = peft.PeftModel.from_pretrained(peer.load_exact(chat_model, "nf4"), output / "adapter")
+    job.settings.update({"model.path": decodable_model, "data.chat_template": job.folder / "own.jinja"})
+    output = job.train(data__path=one_chat)
+    adapted = peft.PeftModel.from_pretrained(peer.load_exact(decodable_model, "nf4"), output / "adapter")
     wanted = greedy(adapted, output / "adapter", QUESTION, 20)[0]
-    assert wanted != greedy(adapted, chat_model, QUESTION, 20)[0]
-    assert sample(job, QUESTION, 20, output_dir=output) == printed(chat_model, wanted)
+    assert wanted != greedy(adapted, decodable_model, QUESTION, 20)[0]
+    assert sample(job, QUESTION, 20, output_dir=output) == printed(decodable_model, wanted)
 
 
-def test_draws_follow_the_seed_and_the_nucleus(tmp_path, chat_model):
-    job, _ = adapted_job(tmp_path, chat_model)
+def test_draws_follow_the_seed_and_the_nucleus(tmp_path, decodable_model):
+    job, _ = adapted_job(tmp_path, decodable_model)
     first, again, other = (sample(job, QUESTION, 20, "--top-p", 0.9, "--seed", seed) for seed in (1, 1, 2))
     assert first == again != other
     assert sample(job, QUESTION, 20, "--top-p", 1e-6) == sample(job, QUESTION, 20) != first
@@ -116,8 +117,8 @@ def test_eval_equals_peft_with_and_without_the_adapter(tmp_path, model, device):
         assert peer.mean_loss(adapted, held_out) == loss("--no-adapter")
 
 
-def test_mistakes_are_named(job, chat_model):
-    assert "no adapter" in job.refusal("sample", "--prompt", "Hi", model__path=chat_model)
-    assert "--prompt" in job.refusal("sample", "--no-adapter", model__path=chat_model)
+def test_mistakes_are_named(job, decodable_model):
+    assert "no adapter" in job.refusal("sample", "--prompt", "Hi", model__path=decodable_model)
+    assert "--prompt" in job.refusal("sample", "--no-adapter", model__path=decodable_model)
     assert "--top-p" in job.refusal("sample", "--no-adapter", "--prompt", "Hi", "--top-p", "90%")
     assert "no evaluation data" in job.refusal("eval", "--no-adapter")

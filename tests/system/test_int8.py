@@ -4,16 +4,16 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
-import count_traffic
 import memory_table
-from harness import BUILD, DEVICES, ROOT, Job, needs_simulator
+from editing import edited_tensors
+from harness import DEVICES, PPTRAIN, Job
 from memory_table import Case
+from outputs import assert_identical, progress_of
 from reference import tiny
 from reference.agreement import PeftRun
 from reference.files import read_metrics
-from runs import assert_identical, killed_after, progress_of, with_chance
+from runs import killed_after, with_chance
 
 
 @pytest.fixture(scope="module")
@@ -43,10 +43,9 @@ def test_int8_with_dropout_is_close_to_exact(tmp_path, exact, device):
 def with_outliers(folder):
     """As in Llama 3 70B, a few input channels of early layers have weights hundreds of times the others."""
     model = tiny.write_model(folder, num_hidden_layers=3)
-    tensors = load_file(model / "model.safetensors")
-    tensors["model.layers.1.self_attn.v_proj.weight"][:, 5] = 30 * torch.linspace(-1, 1, 64).sign()
-    tensors["model.layers.1.input_layernorm.weight"][5] = 1e-3
-    save_file(tensors, model / "model.safetensors")
+    with edited_tensors(model / "model.safetensors") as tensors:
+        tensors["model.layers.1.self_attn.v_proj.weight"][:, 5] = 30 * torch.linspace(-1, 1, 64).sign()
+        tensors["model.layers.1.input_layernorm.weight"][5] = 1e-3
     return model
 
 
@@ -74,18 +73,10 @@ def test_the_choice_is_stored_with_the_run(job, tmp_path):
 
 def test_auto_takes_int8_where_it_is_faster(job):
     def arithmetic(*case):
-        return memory_table.plan(BUILD / "pptrain", Case(*case))["matmul"]
+        return memory_table.plan(PPTRAIN, Case(*case))["matmul"]
 
     assert arithmetic("Llama-3.1-70B", "nf4", 16, 2048, "2xrtx4090") == "int8"
     assert arithmetic("Llama-3.1-8B", "nf4", 16, 2048, "h100") == "int8"
     assert arithmetic("Llama-3.1-8B", "none", 16, 2048, "h100") == "exact"
     assert json.loads(job.run("plan", "--json", "--gpus", "rtx4090").stdout)["matmul"] == "exact"
     assert "needs quantized weights" in job.refusal(model__matmul="int8", model__quantization="none")
-
-
-@needs_simulator
-def test_the_manual_has_the_counted_traffic():
-    assert (
-        count_traffic.row(BUILD / "pptrain-sim", "Llama-3.1-8B", "int8", "none")
-        in (ROOT / "docs/performance.md").read_text()
-    )

@@ -1,19 +1,14 @@
 """Faults of launchers and hosts, under the real mpirun."""
 
-import json
 import os
-import pty
 import re
-import subprocess
 
 import pytest
 
 import tokenizer_samples
-from harness import BUILD, DEVICES, MPIRUN, in_namespace, needs_namespaces, run, the_error
+from harness import BUILD, MPIRUN, PPTRAIN, in_namespace, needs_namespaces, run, the_error
 from reference import tiny
 from reference.files import write_jsonl
-
-PPTRAIN = BUILD / "pptrain"
 
 
 def test_tasks_that_mpi_did_not_join_are_refused(job):
@@ -98,35 +93,3 @@ def test_a_rank_that_is_stuck_is_named(job, tmp_path):
     os.mkfifo(tmp_path / "never")
     error = job.refusal(ranks=2, data__path=tmp_path / "never", hardware__timeout_seconds=3, status=1)
     assert "no progress for 3 s" in error and "rank 0 on" in error and "rank 1" not in error
-
-
-def test_a_terminal_gets_a_bar_and_a_log_gets_plain_lines(job):
-    options = {"ranks": 2, "train__steps": 400}
-    assert not re.search("[\r\033]", job.run(**options).stderr)
-    screen, terminal = pty.openpty()
-    with subprocess.Popen(map(str, job.command(**options)), stdin=subprocess.DEVNULL, stderr=terminal):
-        shown = b""
-        while b"Trained on" not in shown and b"error" not in shown:
-            shown += os.read(screen, 65536)
-    assert re.search(rb"Training \[#*-*\] +\d+%  step \d+/400  loss [\d.]+  \d+ tokens/s  \w+ left", shown)
-
-
-@pytest.mark.parametrize("device", DEVICES)
-def test_bench_needs_only_the_config_and_traces_the_schedule(job, tmp_path, weightless, device):
-    options = {
-        "model__path": weightless,
-        "data__path": "absent",
-        "train__max_length": 64,
-        "hardware__micro_batch_tokens": 64,
-        "hardware__chunks": 1,
-    }
-    result = job.run(
-        "bench", "--json", "--trace", tmp_path / "trace.json", ranks=2, device=device, hardware__stages=2, **options
-    )
-    report = json.loads(result.stdout)
-    assert report["step_tokens"] == 4 * 64 and len(report["ranks"]) == 2
-    assert report["operations"]["attention"]["calls"] == 4 * 5
-    assert 0 < report["idle_share"] < 1
-    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    first_stage = [event["name"] for event in events if event["ph"] == "X" and event["tid"] == 0]
-    assert first_stage[:4] == ["forward 1", "forward 2", "backward 1", "forward 3"]

@@ -1,4 +1,4 @@
-"""The manual's commands run, its generated parts are current, and the shipped configs plan."""
+"""What users read holds: the manual's commands and generated parts, the shipped configs, and the help."""
 
 import json
 import os
@@ -6,18 +6,28 @@ import re
 
 import pytest
 
+import count_traffic
 import memory_table
-import tokenizer_samples
-from chats import TURNS, chat
-from harness import BUILD, ROOT, run
-from reference.files import write_config, write_jsonl
+from chats import chat
+from harness import BUILD, PPTRAIN, ROOT, SIMULATOR, needs_simulator, run
+from reference.files import overrides, write_config, write_jsonl
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SHAPES = {"70b.toml": "Llama-3.1-70B", "8b.toml": "Llama-3.1-8B"}
 
 
 def test_the_config_reference_is_current():
-    assert run([BUILD / "pptrain", "keys"]).stdout in (ROOT / "docs/config.md").read_text()
+    assert run([PPTRAIN, "keys"]).stdout in (ROOT / "docs/config.md").read_text()
+
+
+def test_the_manual_has_the_current_memory_tables():
+    manual = (ROOT / "docs/memory.md").read_text()
+    assert all(table in manual for table in memory_table.tables(PPTRAIN))
+
+
+@needs_simulator
+def test_the_manual_has_the_counted_traffic():
+    assert count_traffic.row(SIMULATOR, "Llama-3.1-8B", "int8", "none") in (ROOT / "docs/performance.md").read_text()
 
 
 def test_links_lead_somewhere():
@@ -31,19 +41,18 @@ def test_links_lead_somewhere():
 @pytest.mark.parametrize("config", sorted((ROOT / "configs").glob("*.toml")), ids=lambda path: path.name)
 def test_the_shipped_configs_plan_and_read_data(config, model, tmp_path):
     shape = memory_table.write_shape(tmp_path, SHAPES[config.name]) if config.name in SHAPES else model
-    plan = run([BUILD / "pptrain", "plan", config, "--gpus", "2x24GiB", "--json", "--set", f"model.path={shape}"])
+    plan = run([PPTRAIN, "plan", config, "--gpus", "2x24GiB", "--json", "--set", f"model.path={shape}"])
     assert json.loads(plan.stdout)["stages"]
     data = write_jsonl(tmp_path / "data.jsonl", [{"input_ids": [1, 2]}] * 3)
-    settings = ["--set", f"model.path={model}", "--set", f"data.path={data}", "--set", "eval_data=[]"]
-    assert "Training data" in run([BUILD / "pptrain", "data", config, *settings]).stdout
+    settings = overrides({"model.path": model, "data.path": data, "eval_data": []})
+    assert "Training data" in run([PPTRAIN, "data", config, *settings]).stdout
 
 
-def test_the_documented_commands_run(tmp_path):
+def test_the_documented_commands_run(tmp_path, chat_model):
     """All that take job.toml, which is here a small finished job, and those that plan the 70B one."""
-    model = tokenizer_samples.write_model(tmp_path / "model", template=TURNS)
     write_jsonl(tmp_path / "test.jsonl", [chat("Monday", "Friday")] * 4)
     data = {"data.path": "test.jsonl", "data.eval_fraction": 0.25, "hardware.device": "cpu"}
-    write_config(tmp_path / "job.toml", {"output_dir": "runs/mine", "model.path": model, **data})
+    write_config(tmp_path / "job.toml", {"output_dir": "runs/mine", "model.path": chat_model, **data})
     for name, target in {"build": BUILD, "launch": ROOT / "launch", "configs": ROOT / "configs"}.items():
         (tmp_path / name).symlink_to(target)
     env = {"PATH": f"{BUILD}:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": "", "PPTRAIN_RANKS": "1"}
@@ -55,3 +64,9 @@ def test_the_documented_commands_run(tmp_path):
     assert len(ours) >= 10 and len(plans) >= 2
     for index, line in enumerate([*ours, *plans]):
         run(["bash", "-c", re.sub(r"(--output|--gguf) ", rf"\1 {index}-", line)], env, cwd=tmp_path)
+
+
+def test_version_and_help():
+    assert re.match(r"pptrain [\d.]+ \(commit .+\); .*CUDA.*; .*NCCL.*; .*MPI", run([PPTRAIN, "--version"]).stdout)
+    assert "pptrain merge CONFIG" in run([PPTRAIN, "--help"]).stdout
+    assert "--top-p" in run([PPTRAIN, "sample", "--help"]).stdout

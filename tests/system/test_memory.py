@@ -9,13 +9,26 @@ import struct
 import pytest
 
 import memory_table
-from harness import BUILD, DEVICES, MPIRUN, PRECISIONS, ROOT, SHARED, Job, needs_simulator, peak_bytes, run, the_error
+from editing import edited_json
+from harness import (
+    DEVICES,
+    MPIRUN,
+    PPTRAIN,
+    PRECISIONS,
+    ROOT,
+    SHARED,
+    SIMULATOR,
+    Job,
+    needs_simulator,
+    peak_bytes,
+    run,
+    the_error,
+)
 from memory_table import Case
 from reference import tiny
 from reference.agreement import PeftRun
-from reference.files import read_metrics, write_jsonl
+from reference.files import overrides, read_metrics, write_jsonl
 
-PPTRAIN = BUILD / "pptrain"
 GIB = 2**30
 WORKSPACE = 32 * 2**20  # cuBLASLt's, the one allocation beside the arena
 
@@ -43,11 +56,6 @@ def test_the_promised_jobs_fit(case, tmp_path):
 @pytest.mark.parametrize("case", memory_table.LONGEST, ids=lambda case: f"{case.model}-{case.gpus}")
 def test_longer_sequences_fit_than_unsloth_publishes(case):
     assert plan(case)["fits"] and memory_table.longest_length(PPTRAIN, case) > case.length
-
-
-def test_the_manual_has_the_current_tables():
-    manual = (ROOT / "docs/memory.md").read_text()
-    assert all(table in manual for table in memory_table.tables(PPTRAIN))
 
 
 def test_the_split_counts_the_head_and_each_cards_size_and_speed():
@@ -151,10 +159,8 @@ def test_the_plan_starts_from_the_memory_that_is_free(job):
 
 def write_hollow_model(folder, name, layers=None):
     """Real shapes in a sparse file, in which all tensors lie over the same zeros."""
-    folder.mkdir()
-    config = json.loads((memory_table.write_shape(folder, name) / "config.json").read_text())
-    config.update(num_hidden_layers=layers or config["num_hidden_layers"], head_dim=128, tie_word_embeddings=False)
-    (folder / "config.json").write_text(json.dumps(config))
+    with edited_json(memory_table.write_shape(folder, name) / "config.json") as config:
+        config.update(num_hidden_layers=layers or config["num_hidden_layers"], head_dim=128, tie_word_embeddings=False)
     shapes = tiny.tensor_shapes(config)
     entries = {n: {"dtype": "BF16", "shape": s, "data_offsets": [0, 2 * math.prod(s)]} for n, s in shapes.items()}
     header = json.dumps(entries).encode()
@@ -171,13 +177,10 @@ def test_the_70b_config_runs_dry_on_eight_cards_within_its_plan(tmp_path):
         "data.path": write_jsonl(tmp_path / "data.jsonl", [{"input_ids": [1] * 2048}] * 65),
         "output_dir": tmp_path / "out",
     }
-    config = [
-        ROOT / "configs/70b.toml",
-        *(word for key, value in settings.items() for word in ("--set", f"{key}={value}")),
-    ]
+    config = [ROOT / "configs/70b.toml", *overrides(settings)]
     stages = json.loads(run([PPTRAIN, "plan", *config, "--gpus", "8x24GiB", "--json"]).stdout)["stages"]
     env = {"GPUSIM_CARDS": "8*89:24576", "GPUSIM_DRY": "1", "GPUSIM_REPORT": str(tmp_path / "report")}
-    run([*MPIRUN, "-np", 8, BUILD / "pptrain-sim", *config], env)
+    run([*MPIRUN, "-np", 8, SIMULATOR, *config], env)
 
     assert [row["tokens"] for row in read_metrics(tmp_path / "out")] == [131072]
     assert len(read_metrics(tmp_path / "out", "eval_loss")) == 2

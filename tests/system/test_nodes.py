@@ -14,7 +14,9 @@ import pytest
 
 import hub_server
 from harness import needs_namespaces, run, the_error
-from runs import Running, assert_identical, command_line, saved_step, steps_done, wait_for, with_chance
+from outputs import assert_identical, saved_step, steps_done
+from processes import Running, command_line, wait_for
+from runs import with_chance
 
 pytestmark = [
     needs_namespaces,
@@ -151,14 +153,7 @@ def test_a_signal_saves_over_a_slow_link(nodes, job, unbroken):
     shutil.rmtree(job.output)
     command = nodes.command(job, hardware__timeout_seconds=10)
     for space in nodes.spaces.values():
-        run(
-            [
-                "tc",
-                "-n",
-                space,
-                *["qdisc", "add", "dev", "eth0", "root", "tbf", "rate", "10mbit", "burst", "32k", "latency", "400ms"],
-            ]
-        )
+        run(f"tc -n {space} qdisc add dev eth0 root tbf rate 10mbit burst 32k latency 400ms".split())
     try:
         with Running(command, nodes.env) as running:
             running.wait_for(lambda: steps_done(job.output) > 2)

@@ -1,16 +1,18 @@
-"""The .deb and the tarball run a job outside the checkout."""
+"""The .deb, the tarball and the bundle run a job outside the checkout."""
 
 import re
 import shutil
 
 import pytest
 
-from harness import BUILD, ROOT, run
+from harness import BUILD, ROOT, built_with_conda, run
 from reference.files import read_metrics
+
+GLIBC = re.compile(r"(lib(c|m|dl|rt|pthread|util|resolv|mvec)\.so|ld-linux)")
 
 
 @pytest.mark.skipif(
-    not shutil.which("dpkg-shlibdeps") or "CMAKE_PREFIX_PATH" in (BUILD / "options").read_text(),
+    not shutil.which("dpkg-shlibdeps") or built_with_conda(),
     reason="needs dpkg-dev, and a build with the system's libraries",
 )
 def test_both_packages_declare_what_they_need_and_train(job, tmp_path):
@@ -27,9 +29,19 @@ def test_both_packages_declare_what_they_need_and_train(job, tmp_path):
         assert len(read_metrics(job.output)) == 2
 
 
-def test_version_and_help():
-    assert re.match(
-        r"pptrain [\d.]+ \(commit .+\); .*CUDA.*; .*NCCL.*; .*MPI", run([BUILD / "pptrain", "--version"]).stdout
-    )
-    assert "pptrain merge CONFIG" in run([BUILD / "pptrain", "--help"]).stdout
-    assert "--top-p" in run([BUILD / "pptrain", "sample", "--help"]).stdout
+@pytest.mark.xdist_group("bundle")
+def test_the_bundle_is_small(bundle):
+    assert (bundle.parent / "bundle.tar.gz").stat().st_size < 40 * 2**20
+
+
+@pytest.mark.xdist_group("bundle")
+def test_the_bundle_trains_on_two_ranks_with_an_empty_environment_and_only_its_own_libraries(bundle, job, tmp_path):
+    launcher = [bundle / "bin/mpirun", "--allow-run-as-root", "--oversubscribe", "-np", 2, bundle / "bin/pptrain"]
+    assert "Rank 1" in run(["env", "-i", *launcher, job.config()], cwd="/").stderr
+    assert len(read_metrics(job.output)) == 2
+
+    run(["env", "-i", "LD_DEBUG=libs", f"LD_DEBUG_OUTPUT={tmp_path}/loaded", *launcher, job.config()], cwd="/")
+    logs = [log.read_text() for log in tmp_path.glob("loaded.*")]
+    loaded = {path for log in logs for path in re.findall(r"calling init: (.*)", log)}
+    assert any("libmpi" in path for path in loaded)
+    assert [path for path in loaded if not path.startswith(str(bundle)) and not GLIBC.search(path)] == []

@@ -9,8 +9,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
-import tokenizer_samples
-from chats import TURNS, chat, ids_of, targets_of, turn
+from chats import chat, ids_of, targets_of, turn
 from harness import DEVICES, PRECISIONS, SHARED, Job, needs_shared
 from reference import peer
 from reference.agreement import BOUNDS, write_random_adapter
@@ -21,11 +20,6 @@ PAIRS = [
     {"prompt": f"Day {i}: " + "lunch " * i, "chosen": "at noon " * (5 - i), "rejected": f"never on {i}th" * (1 + i % 2)}
     for i in range(5)
 ]
-
-
-@pytest.fixture(scope="module")
-def chat_model(tmp_path_factory):
-    return tokenizer_samples.write_model(tmp_path_factory.mktemp("chat"), template=TURNS)
 
 
 def dpo_loss(adapted, halves):

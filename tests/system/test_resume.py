@@ -7,22 +7,13 @@ import h5py
 import numpy as np
 import pytest
 import xxhash
-from safetensors.torch import load_file as load_torch
-from safetensors.torch import save_file
 
-from harness import DEVICES, ROOT, needs_simulator, run, the_error
+from editing import edited_tensors
+from harness import DEVICES, PPTRAIN, ROOT, needs_simulator, run
+from outputs import adapter_in, assert_alike, assert_identical, checkpoints, saved_step
 from reference import tiny
 from reference.files import read_metrics, write_jsonl
-from runs import (
-    adapter_in,
-    assert_alike,
-    assert_identical,
-    checkpoints,
-    faulty_disk,
-    killed_after,
-    saved_step,
-    with_chance,
-)
+from runs import faulty_disk, killed_after, with_chance
 
 
 def interrupted(job, step, ranks=1, **options):
@@ -68,11 +59,10 @@ def test_h5py_reads_a_checkpoint(job):
                 assert stored.attrs["xxh128"].decode() == xxhash.xxh128_hexdigest(stored[()].tobytes())
 
 
-def test_a_checkpoint_of_format_version_1_still_resumes(job, tmp_path):
+def test_a_checkpoint_of_format_version_1_still_resumes(tmp_path):
     fixture = shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "fixture")
-    program = job.command()[0]
-    assert "Resuming after step 4" in run([program, "job.toml"], cwd=fixture).stderr
-    run([program, "job.toml", "--set", "output_dir=unbroken"], cwd=fixture)
+    assert "Resuming after step 4" in run([PPTRAIN, "job.toml"], cwd=fixture).stderr
+    run([PPTRAIN, "job.toml", "--set", "output_dir=unbroken"], cwd=fixture)
     assert_alike(fixture / "run", fixture / "unbroken")
     kept, wanted = (adapter_in(fixture / name, "best_adapter") for name in ("run", "unbroken"))
     assert all(np.allclose(kept[name], values, atol=1e-4) for name, values in wanted.items())
@@ -121,10 +111,8 @@ def test_each_change_that_affects_results_is_refused_by_name(job, model, tmp_pat
     output = interrupted(with_chance(job, 6), 2)
     before = snapshot(output)
     changed = shutil.copytree(model, tmp_path / "changed")
-    shard = changed / "model-2-of-3.safetensors"
-    tensors = load_torch(shard)
-    tensors["model.layers.2.mlp.up_proj.weight"][77, 77] += 1
-    save_file(tensors, shard)
+    with edited_tensors(changed / "model-2-of-3.safetensors") as tensors:
+        tensors["model.layers.2.mlp.up_proj.weight"][77, 77] += 1
     other_data = write_jsonl(tmp_path / "other.jsonl", tiny.random_examples(22, 30, seed=1))
     cases = {
         "optimizer.learning_rate was 0.001, and is now 0.002": {"optimizer__learning_rate": 2e-3},
@@ -201,7 +189,7 @@ def test_a_run_never_starts_again_over_what_it_cannot_read(job):
 
 def test_a_loss_that_is_not_finite_reaches_no_checkpoint(job):
     options = {"optimizer__learning_rate": 1e30, "train__steps": 9, "checkpoint__every_steps": 1}
-    assert "finite" in the_error(job.run(ranks=2, status=1, **options))
+    assert "finite" in job.refusal(ranks=2, status=1, **options)
     assert saved_step(job.output) == len(read_metrics(job.output)) > 0
     assert all(np.isfinite(values).all() for values in adapter_in(job.output).values())
 

@@ -10,21 +10,11 @@ import time
 import pytest
 
 from harness import DEVICES, ROOT, the_error
+from outputs import assert_alike, assert_identical, checkpoints, saved_step, steps_done
+from processes import PATIENCE, Running, command_line, descendants
 from reference import tiny
 from reference.files import write_jsonl
-from runs import (
-    Running,
-    assert_alike,
-    assert_identical,
-    checkpoints,
-    command_line,
-    descendants,
-    faulty_disk,
-    saved_step,
-    steps_done,
-    throttled,
-    with_chance,
-)
+from runs import faulty_disk, throttled, with_chance
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -90,7 +80,7 @@ def test_on_a_slow_disk_mpirun_keeps_the_last_checkpoint_and_launch_run_waits_fo
         with Running(command, slow_disk, start_new_session=True) as running:
             running.wait_for(lambda: "Split" in running.stderr and steps_done(job.output) > before + 2)
             os.killpg(running.process.pid, number)  # as a terminal does
-            return running.process.wait(timeout=120)
+            return running.process.wait(timeout=PATIENCE)
 
     for number in (signal.SIGINT, signal.SIGTERM):
         assert signalled([ROOT / "launch/run", job.config()], number) == 75
@@ -131,8 +121,7 @@ def test_random_ranks_are_killed_at_random_moments(job, tmp_path):
     job.settings["model.path"] = tiny.write_model(tmp_path / "four", num_hidden_layers=4)
     with_chance(job, 12 * kills).settings["optimizer.learning_rate"] = 1e-4
     unbroken = job.train()
-    hold, slowly = throttled(tmp_path)
-    slowly["checkpoint__copy_command"] = f"test ! -e {hold} || sleep 0.03"
+    _, slowly = throttled(tmp_path, 0.03)
     output = tmp_path / "killed"
     for _ in range(kills):
         ranks, before = chance.randint(1, 4), saved_step(output)

@@ -9,7 +9,9 @@ import time
 import pytest
 
 from harness import BUILD, ROOT, run
-from runs import assert_identical, checkpoints, steps_done, throttled, wait_for, with_chance
+from outputs import assert_identical, checkpoints, steps_done
+from processes import wait_for
+from runs import throttled, with_chance
 
 pytestmark = [
     pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("slurmctld"), reason="needs root and slurm-wlm"),

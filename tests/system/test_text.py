@@ -9,6 +9,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import tokenizer_samples
+from editing import edited_json
 from harness import SHARED, needs_shared
 from reference.files import write_jsonl
 
@@ -40,9 +41,8 @@ def check_documents(job, model, texts):
     dumped = job.dump(model__path=model, data__path=data, train__max_length=100_000)
     assert len(dumped) == len(texts)
     for text, example in zip(texts, dumped):
-        assert example["input_ids"] == example["labels"] == [*tokenizer.encode(text), tokenizer.eos_token_id], repr(
-            text
-        )
+        wanted = [*tokenizer.encode(text), tokenizer.eos_token_id]
+        assert example["input_ids"] == example["labels"] == wanted, repr(text)
 
 
 def check_decoding(job, model, vocabulary):
@@ -73,8 +73,8 @@ def test_added_tokens_of_the_config_overrule_those_of_the_file(job, tmp_path):
     model = tokenizer_samples.write_model(tmp_path / "m")
     size = AutoTokenizer.from_pretrained(model).backend_tokenizer.get_vocab_size()
     added = {3: {"content": "<|open|>", "rstrip": True, "special": True}, size: {"content": "<l>", "special": True}}
-    settings = model / "tokenizer_config.json"
-    settings.write_text(json.dumps({**json.loads(settings.read_text()), "added_tokens_decoder": added}))
+    with edited_json(model / "tokenizer_config.json") as settings:
+        settings["added_tokens_decoder"] = added
     check_documents(job, model, ["a<|open|>  b<l>c"])
 
 

@@ -1,13 +1,37 @@
-"""TensorBoard's event files, and report.html."""
+"""The progress bar, TensorBoard's event files, and report.html."""
 
+import contextlib
 import html.parser
+import os
+import pty
+import re
 import shutil
+import subprocess
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from reference.files import read_metrics
 from runs import killed_after, with_chance
+
+
+def shown_on_a_terminal(command):
+    screen, terminal = pty.openpty()
+    shown = b""
+    with subprocess.Popen(map(str, command), stdin=subprocess.DEVNULL, stderr=terminal):
+        os.close(terminal)
+        with contextlib.suppress(OSError):  # reading fails once the job has ended
+            while part := os.read(screen, 65536):
+                shown += part
+    os.close(screen)
+    return shown
+
+
+def test_a_terminal_gets_a_bar_and_a_log_gets_plain_lines(job):
+    options = {"ranks": 2, "train__steps": 400}
+    assert not re.search("[\r\033]", job.run(**options).stderr)
+    shown = shown_on_a_terminal(job.command(**options))
+    assert re.search(rb"Training \[#*-*\] +\d+%  step \d+/400  loss [\d.]+  \d+ tokens/s  \w+ left", shown)
 
 
 def test_tensorboard_reads_each_step_once_after_a_resume(job):

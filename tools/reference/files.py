@@ -21,6 +21,11 @@ def write_config(path: Path, settings: dict[str, Any]) -> Path:
     return path
 
 
+def overrides(settings: dict[str, Any]) -> list[str]:
+    """The same settings as words of a command line."""
+    return [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
+
+
 def read_metrics(output: Path, having: str = "loss") -> list[dict[str, float]]:
     rows = map(json.loads, (output / "metrics.jsonl").read_text().splitlines())
     return [row for row in rows if having in row]
