@@ -8,6 +8,8 @@
 #include <map>
 #include <numeric>
 
+#include "counters.hpp"
+#include "fault.hpp"
 #include "machine.hpp"
 #include "memory.hpp"
 #include "pptrain/core/tensor.hpp"

@@ -1,10 +1,8 @@
 #include "machine.hpp"
 
-#include <unistd.h>
-
-#include <cstring>
-#include <fstream>
 #include <sstream>
+
+#include "counters.hpp"
 
 namespace gpusim {
 namespace {
@@ -32,19 +30,6 @@ std::vector<Card> installed_cards() {
     }
   }
   return cards;
-}
-
-void write_report() {
-  const Counters& c = counters();
-  std::string kernels;
-  for (const auto& [name, traffic] : c.by_kernel) {
-    kernels += fmt::format(R"({}"{}": {{"launches": {}, "bytes": {}}})", kernels.empty() ? "" : ", ", name,
-                           traffic.launches, traffic.bytes);
-  }
-  std::ofstream(fmt::format("{}.{}", setting("GPUSIM_REPORT"), setting("OMPI_COMM_WORLD_RANK", "0"))) << fmt::format(
-      R"({{"peak_bytes": {}, "allocations": {}, "launches_before_last_allocation": {}, )"
-      R"("launches": {}, "host_waits": {}, "transfers": {}, "kernels": {{{}}}}})",
-      c.peak_bytes, c.allocations, c.launches_before_last_allocation, c.launches, c.host_waits, c.transfers, kernels);
 }
 
 }  // namespace
@@ -85,27 +70,6 @@ bool dry() {
 std::mt19937& random_source() {
   static std::mt19937 source(std::stoi(setting("GPUSIM_SEED", "0")));
   return source;
-}
-
-Counters& counters() {
-  static Counters& all = []() -> Counters& {
-    if (!setting("GPUSIM_REPORT").empty()) std::atexit(write_report);
-    return *new Counters;  // it must outlast the report
-  }();
-  return all;
-}
-
-const char*& running() {
-  static const char* name = "host code";
-  return name;
-}
-
-// Signal handlers call it, so it only writes.
-void report_fault(const char* message) {
-  for (const char* part : {"gpusim: fault in ", running(), ": ", message, "\n"}) {
-    if (write(STDERR_FILENO, part, std::strlen(part)) < 0) break;
-  }
-  _exit(fault_status);
 }
 
 }  // namespace gpusim

@@ -8,6 +8,8 @@
 #include <map>
 #include <memory>
 
+#include "counters.hpp"
+#include "fault.hpp"
 #include "machine.hpp"
 
 namespace gpusim {

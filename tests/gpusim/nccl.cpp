@@ -9,6 +9,8 @@
 #include <memory>
 #include <set>
 
+#include "counters.hpp"
+#include "fault.hpp"
 #include "machine.hpp"
 #include "memory.hpp"
 #include "streams.hpp"
@@ -95,7 +97,6 @@ struct ncclComm {
   int rank;
   int tag;
   std::vector<Member> members;
-  bool blocking;
   bool aborted = false;
   bool initializing = true;
   std::function<void()> not_yet_enqueued;
@@ -127,9 +128,7 @@ ncclResult_t submit(ncclComm_t communicator, cudaStream_t stream, const char* na
     return true;
   };
   communicator->not_yet_enqueued = [=] { enqueue(stream, name, task); };
-  if (!communicator->blocking) return ncclInProgress;
-  std::exchange(communicator->not_yet_enqueued, nullptr)();
-  return ncclSuccess;
+  return ncclInProgress;
 }
 
 std::vector<Member> meet(const Meeting& meeting, const Member& own, int size) {
@@ -176,6 +175,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 }
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* result, int size, ncclUniqueId id, int rank, ncclConfig_t* config) {
+  if (config->blocking != 0) fault("a blocking communicator is not simulated");
   Meeting meeting{};
   std::memcpy(&meeting, id.internal, sizeof meeting);
   const uint64_t card = std::hash<std::string>()(fmt::format("{} {}", setting("NCCL_HOSTID"), current_card().number));
@@ -184,11 +184,9 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* result, int size, ncclUniqueId i
   for (const Member& member : members) cards.insert(member.card);
   if (std::ssize(cards) < size) return ncclInvalidUsage;
   if (link_fault("error")) return ncclSystemError;
-  const bool blocking = config->blocking != 0;
-  communicators.push_back(
-      std::make_unique<ncclComm>(ncclComm{rank, meeting.tag + 1, members, blocking, false, !blocking, {}}));
+  communicators.push_back(std::make_unique<ncclComm>(ncclComm{rank, meeting.tag + 1, members, false, true, {}}));
   *result = communicators.back().get();
-  return blocking ? ncclSuccess : ncclInProgress;
+  return ncclInProgress;
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t communicator, ncclResult_t* state) {

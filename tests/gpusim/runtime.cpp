@@ -5,6 +5,8 @@
 #include <cstring>
 #include <memory>
 
+#include "counters.hpp"
+#include "fault.hpp"
 #include "machine.hpp"
 #include "memory.hpp"
 #include "streams.hpp"

@@ -8,6 +8,8 @@
 #include <array>
 #include <functional>
 
+#include "fault.hpp"
+
 extern uint3 threadIdx;
 extern uint3 blockIdx;
 extern dim3 blockDim;

@@ -52,6 +52,16 @@ void multiply_half_depth_kernel(float* result) {
   for (int i = 0; i < 4; ++i) result[place_in_c(lane(), i).row * 8 + place_in_c(lane(), i).column] = sums[i];
 }
 
+void check_product(void (*kernel)(float*), int depth, float start) {
+  CAPTURE(depth);
+  const std::vector<float> result = Device(128).run(kernel, 32);
+  for (int i = 0; i < 128; ++i) {
+    float wanted = start;
+    for (int k = 0; k < depth; ++k) wanted += a_at({i / 8, k}) * b_at({k, i % 8});
+    CHECK(result[i] == wanted);
+  }
+}
+
 /// Element c of row r of matrix m holds the digits m, r, c. The rows lie in reverse, since each has its own address.
 template <bool transposed>
 void load_kernel(float* result) {
@@ -71,21 +81,8 @@ std::vector<float> of_lane(const std::vector<float>& all, std::ptrdiff_t lane) {
 }  // namespace
 
 TEST_CASE("mma multiplies fragments that are laid out as the manual says") {
-  const std::vector<float> result = Device(128).run(multiply_kernel, 32);
-  for (int i = 0; i < 128; ++i) {
-    float wanted = 1000;
-    for (int k = 0; k < 16; ++k) wanted += a_at({i / 8, k}) * b_at({k, i % 8});
-    CHECK(result[i] == wanted);
-  }
-}
-
-TEST_CASE("so does the fp16 mma of depth 8") {
-  const std::vector<float> result = Device(128).run(multiply_half_depth_kernel, 32);
-  for (int i = 0; i < 128; ++i) {
-    float wanted = 0;
-    for (int k = 0; k < 8; ++k) wanted += a_at({i / 8, k}) * b_at({k, i % 8});
-    CHECK(result[i] == wanted);
-  }
+  check_product(multiply_kernel, 16, 1000);
+  check_product(multiply_half_depth_kernel, 8, 0);
 }
 
 TEST_CASE("ldmatrix gives four lanes a row, and with .trans a column") {
