@@ -5,7 +5,7 @@ import pytest
 
 import tokenizer_samples
 from chats import TURNS, chat
-from harness import ROOT, Job, built_with_conda, run
+from harness import ROOT, Job, built_with_system_libraries, run
 from reference import tiny
 from reference.files import write_jsonl
 
@@ -45,7 +45,7 @@ def job(tmp_path, model):
 @pytest.fixture(scope="session")
 def bundle(tmp_path_factory):
     """Packed, and unpacked at another path."""
-    if not (shutil.which("patchelf") and shutil.which("orterun")) or built_with_conda():
+    if not (shutil.which("patchelf") and shutil.which("orterun") and built_with_system_libraries()):
         pytest.skip("needs patchelf, and a build with the system's Open MPI 4")
     folder = tmp_path_factory.mktemp("bundle")
     run([ROOT / "tools/bundle", folder / "made"])

@@ -24,8 +24,9 @@ DEVICES = ["cpu", pytest.param("cuda", marks=needs_simulator)]
 PRECISIONS = {"cpu": "fp32", "cuda": "bf16"}
 
 
-def built_with_conda():
-    return "CMAKE_PREFIX_PATH" in (BUILD / "options").read_text()
+def built_with_system_libraries():
+    options = BUILD / "options"  # from tools/build
+    return options.exists() and "CMAKE_PREFIX_PATH" not in options.read_text()
 
 
 def run(command, env=None, status=0, **options):

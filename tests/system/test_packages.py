@@ -5,14 +5,14 @@ import shutil
 
 import pytest
 
-from harness import BUILD, ROOT, built_with_conda, run
+from harness import BUILD, ROOT, built_with_system_libraries, run
 from reference.files import read_metrics
 
 GLIBC = re.compile(r"(lib(c|m|dl|rt|pthread|util|resolv|mvec)\.so|ld-linux)")
 
 
 @pytest.mark.skipif(
-    not shutil.which("dpkg-shlibdeps") or built_with_conda(),
+    not (shutil.which("dpkg-shlibdeps") and built_with_system_libraries()),
     reason="needs dpkg-dev, and a build with the system's libraries",
 )
 def test_both_packages_declare_what_they_need_and_train(job, tmp_path):
