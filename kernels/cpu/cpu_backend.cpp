@@ -11,6 +11,7 @@
 #include <xmmintrin.h>
 #endif
 
+#include "narrow_sums.hpp"
 #include "pptrain/core/activity.hpp"
 #include "pptrain/core/error.hpp"
 #include "pptrain/core/log.hpp"
@@ -85,6 +86,12 @@ void CpuBackend::zero(const Tensor& tensor) {
 
 void CpuBackend::multiply(const Factor& left, const Factor& right, float scale, const Tensor& result, Write write) {
   check_product(left, right, result);
+  note_progress();  // a large model's layer can take minutes here
+#ifdef PPTRAIN_AVX2
+  // With any newer instructions, oneDNN is faster.
+  if (result.type == DType::i32 && dnnl_get_effective_cpu_isa() == dnnl_cpu_isa_avx2)
+    return multiply_with_narrow_sums(left.matrix, right.matrix, result);
+#endif
   const char left_form = left.transposed ? 'T' : 'N';
   const char right_form = right.transposed ? 'T' : 'N';
   const float kept = write == Write::add ? 1.0F : 0.0F;
@@ -99,7 +106,6 @@ void CpuBackend::multiply(const Factor& left, const Factor& right, float scale, 
                        left.matrix.row<float>(), left.matrix.stride, right.matrix.row<float>(), right.matrix.stride,
                        kept, result.row<float>(), result.stride);
   expect(status == dnnl_success, "oneDNN to accept a product");
-  note_progress();  // a large model's layer can take minutes here
 }
 
 }  // namespace cpu
