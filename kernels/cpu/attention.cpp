@@ -40,22 +40,33 @@ Tensor head_of(const Tensor& tensor, const HeadShape& heads, Sequence sequence, 
   return tensor.row_range(sequence.first, sequence.length).column_range(head * heads.size, heads.size);
 }
 
-struct Qkv {
-  Qkv(const Tensor& qkv, const HeadShape& heads, Sequence sequence, int64_t head)
-      : queries(head_of(qkv, heads, sequence, head)),
-        keys(head_of(qkv, heads, sequence, heads.query_heads + head / heads.group())),
-        values(head_of(qkv, heads, sequence, heads.query_heads + heads.key_heads + head / heads.group())) {}
-
-  Tensor queries;
-  Tensor keys;
-  Tensor values;
-};
-
 Tensor matrix_in(AlignedBuffer& buffer, int64_t rows, int64_t columns) {
   const size_t lines = divide_up(rows * columns * size_of(DType::f32), sizeof(CacheLine));
   if (buffer.size() < lines) buffer.resize(lines);
   return {reinterpret_cast<std::byte*>(buffer.data()), DType::f32, rows, columns, columns};
 }
+
+Tensor dense_copy(const Tensor& head, AlignedBuffer& buffer) {
+  const Tensor copy = matrix_in(buffer, head.rows, head.columns);
+  for (int64_t row = 0; row < head.rows; ++row) row_of(copy, row) = row_of(head, row);
+  return copy;
+}
+
+/// Every block reads the keys and values again, and where they lie, a page apart, they fall into few sets of the cache.
+struct Qkv {
+  Qkv(const Tensor& qkv, const HeadShape& heads, Sequence sequence, int64_t head)
+      : queries(head_of(qkv, heads, sequence, head)) {
+    thread_local AlignedBuffer key_buffer;
+    thread_local AlignedBuffer value_buffer;
+    const int64_t key_head = heads.query_heads + head / heads.group();
+    keys = dense_copy(head_of(qkv, heads, sequence, key_head), key_buffer);
+    values = dense_copy(head_of(qkv, heads, sequence, key_head + heads.key_heads), value_buffer);
+  }
+
+  Tensor queries;
+  Tensor keys;
+  Tensor values;
+};
 
 void apply_cap(const Tensor& scores, float cap) {
   for (int64_t row = 0; cap > 0 && row < scores.rows; ++row)
@@ -146,20 +157,20 @@ void CpuBackend::attend_cached(const Attention& attention, const Tensor& cache) 
 void CpuBackend::attend_backward(const Attention& attention, const AttentionGradients& gradients) {
   const HeadShape& heads = attention.heads;
   // Each query head gets key and value gradients of its own, so that no two tasks write to one place.
-  const Tensor by_head = matrix_in(key_value_gradients_, attention.qkv.rows, 2 * heads.query_width());
+  const int64_t tokens = attention.qkv.rows;
+  const Tensor by_head = matrix_in(key_value_gradients_, 2 * tokens * heads.query_heads, heads.size);
   for_each_head(attention, [&](Sequence sequence, int64_t head) {
     thread_local AlignedBuffer buffer;
     const Qkv qkv(attention.qkv, heads, sequence, head);
     const Tensor output = head_of(attention.output, heads, sequence, head);
     const Tensor output_gradient = head_of(gradients.output, heads, sequence, head);
     const Tensor query_gradient = head_of(gradients.qkv, heads, sequence, head);
-    const Tensor key_gradient = head_of(by_head, heads, sequence, head);
-    const Tensor value_gradient = head_of(by_head, heads, sequence, heads.query_heads + head);
+    const Tensor key_gradient = by_head.row_range(head * tokens + sequence.first, sequence.length);
+    const Tensor value_gradient =
+        by_head.row_range((heads.query_heads + head) * tokens + sequence.first, sequence.length);
     const float* log_sums = attention.log_sums.row<float>(head) + sequence.first;
-    for (int64_t row = 0; row < sequence.length; ++row) {
-      row_of(key_gradient, row).setZero();
-      row_of(value_gradient, row).setZero();
-    }
+    zero(key_gradient);
+    zero(value_gradient);
     for (int64_t first = 0; first < sequence.length; first += block_rows) {
       const ScoreBlock block(*this, attention, qkv, first);
       const Tensor& weights = block.scores;
@@ -179,11 +190,12 @@ void CpuBackend::attend_backward(const Attention& attention, const AttentionGrad
       multiply(score_gradient, block.for_keys(qkv.keys), 1, block.for_queries(query_gradient), Write::replace);
     }
   });
-  for_each_row(by_head.rows, [&](int64_t row) {
+  for_each_row(tokens, [&](int64_t row) {
     for (int64_t head = 0; head < 2 * int64_t{heads.key_heads}; ++head) {
-      const Eigen::Map<Eigen::ArrayXXf> group(by_head.row<float>(row) + head * heads.group() * heads.size, heads.size,
-                                              heads.group());
-      row_of(gradients.qkv, row).segment(heads.query_width() + head * heads.size, heads.size) = group.rowwise().sum();
+      Row sum(gradients.qkv.row<float>(row) + heads.query_width() + head * heads.size, heads.size);
+      sum.setZero();
+      for (int member = 0; member < heads.group(); ++member)
+        sum += row_of(by_head, (head * heads.group() + member) * tokens + row);
     }
   });
 }
