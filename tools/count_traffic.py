@@ -21,7 +21,8 @@ from reference.files import write_config, write_jsonl
 TOKENS = 4096
 LENGTH = 2048
 # Kernels that a layer without adapters would not need. In int8 it would still resolve its sums.
-FOR_ADAPTERS = {"exact": ("a thin product", "resolving"), "int8": ("a thin product",)}
+THIN = ("a thin product", "adapter gradients", "adding up adapter gradients")
+FOR_ADAPTERS = {"exact": (*THIN, "resolving"), "int8": THIN}
 
 
 def count(simulator: Path, model: str, matmul: str, recompute: str, layers: int, batches: int) -> Counter[str]:
@@ -71,20 +72,15 @@ def row(simulator: Path, model: str, matmul: str, recompute: str) -> str:
     layer = {key: (runs[2, 2][key] - runs[2, 1][key] - runs[1, 2][key] + runs[1, 1][key]) / steps for key in runs[2, 2]}
     floor = floor_bytes(model, matmul)
     return (
-        f"| {model} | {matmul} | {recompute} | {layer['launches']:.0f} | {layer['bytes'] / 1e9:.2f} "
-        f"| {floor / 1e9:.2f} | {layer['adapters'] / (layer['bytes'] - layer['adapters']):.1%} |\n"
+        f"{model} | {matmul} | {recompute} | {layer['launches']:.0f} | {layer['bytes'] / 1e9:.2f} "
+        f"| {floor / 1e9:.2f} | {layer['adapters'] / (layer['bytes'] - layer['adapters']):.1%}"
     )
 
 
 def table(simulator: Path) -> str:
     cases = [("Llama-3.1-8B", "none"), ("Llama-3.1-70B", "none"), ("Llama-3.1-70B", "all")]
     rows = [row(simulator, model, matmul, recompute) for model, recompute in cases for matmul in ("exact", "int8")]
-    return (
-        "| Model | `matmul` | `recompute` | Launches | GB moved | Floor, GB | Added by LoRA |\n"
-        + "|---" * 7
-        + "|\n"
-        + "".join(rows)
-    )
+    return memory_table.table("Model | `matmul` | `recompute` | Launches | GB moved | Floor, GB | Added by LoRA", rows)
 
 
 if __name__ == "__main__":

@@ -9,15 +9,14 @@
 
 #include "pptrain/core/operations.hpp"
 #include "reductions.cuh"
+#include "tiles.cuh"
 
 namespace pptrain::cuda {
 
 constexpr int most_resident_rows = 128;
-constexpr int warp_rows = 16;
 constexpr int most_attention_threads = most_resident_rows / warp_rows * warp_size;
 
 PPTRAIN_DEVICE int resident_rows() { return static_cast<int>(blockDim.x) / warp_size * warp_rows; }
-PPTRAIN_DEVICE int first_row_of_warp() { return warp() * warp_rows; }
 
 /// What every attention kernel reads.
 struct AttentionInput {
@@ -53,104 +52,6 @@ struct AttentionInput {
   float cap;
 };
 
-/// Rows of one head in shared memory. Vectors trade places within a row, so that ldmatrix meets no bank conflict.
-template <int size>
-struct Tile {
-  Half* data;
-
-  PPTRAIN_DEVICE Half* vector(int row, int index) const {
-    return data + (row * size + (index ^ row % 8) * vector_size);
-  }
-  /// `row` is a multiple of 8.
-  PPTRAIN_DEVICE Tile from(int row) const { return {data + static_cast<int64_t>(row) * size}; }
-
-  PPTRAIN_DEVICE void start_loading(const Rows<const Half>& source, int first_row, int rows, int head,
-                                    int head_size) const {
-    constexpr unsigned per_row = size / vector_size;
-    const auto index = static_cast<int>(threadIdx.x % per_row);
-    for (auto row = static_cast<int>(threadIdx.x / per_row); row < rows;
-         row += static_cast<int>(blockDim.x / per_row)) {
-      const Half* from_global = &source[first_row + row][head * head_size + index * vector_size];
-      if (index * vector_size >= head_size) {
-        store_bits(vector(row, index), {});
-      } else if (ptx::is_turing()) {
-        store_bits(vector(row, index), load_bits(from_global));
-      } else {
-        ptx::copy_async(vector(row, index), from_global);
-      }
-    }
-  }
-};
-
-/// A warp's 16 rows of fp32 values, spread over its lanes as mma leaves them. Four neighbouring lanes share two rows.
-template <int columns, bool is_f16>
-struct Sums {
-  float values[columns / 8][4] = {};
-
-  static PPTRAIN_DEVICE int row_of(int side) { return lane() / 4 + 8 * side; }
-  static PPTRAIN_DEVICE int column_of(int block, int i) { return 8 * block + 2 * (lane() % 4) + i % 2; }
-
-  /// Calls `body(value, block, i)`; the value lies in row_of(i / 2) and column_of(block, i).
-  template <class Body>
-  PPTRAIN_DEVICE void for_each(const Body& body) {
-#pragma unroll
-    for (int block = 0; block < columns / 8; ++block) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) body(values[block][i], block, i);
-    }
-  }
-
-  /// Adds left x right^T, for 16 rows of `left` and `columns` rows of `right`.
-  template <int size>
-  PPTRAIN_DEVICE void add_scores(const Tile<size>& left, const Tile<size>& right) {
-#pragma unroll 8
-    for (int step = 0; step < size / 16; ++step) {
-      uint32_t a[4];
-      ptx::load_matrices(a, left.vector(lane() % 16, 2 * step + lane() / 16));
-#pragma unroll
-      for (int block = 0; block < columns / 8; block += 2) {
-        uint32_t b[4];
-        ptx::load_matrices(b, right.vector(8 * block + lane() % 8 + lane() / 16 * 8, 2 * step + lane() / 8 % 2));
-        multiply_add<is_f16>(values[block], a, b[0], b[1]);
-        multiply_add<is_f16>(values[block + 1], a, b[2], b[3]);
-      }
-    }
-  }
-
-  /// Adds weights x rows, from the column `first_column` on. Two neighbouring blocks of sums are laid out like mma's
-  /// left factor, so they stay in registers.
-  template <int count, int size>
-  PPTRAIN_DEVICE void add_weighted(const Sums<count, is_f16>& weights, const Tile<size>& rows, int first_column = 0) {
-#pragma unroll
-    for (int first = 0; first < count / 8; first += 2) {
-      const float(&low)[4] = weights.values[first];
-      const float(&high)[4] = weights.values[first + 1];
-      const uint32_t a[4] = {pack(low[0], low[1], is_f16), pack(low[2], low[3], is_f16), pack(high[0], high[1], is_f16),
-                             pack(high[2], high[3], is_f16)};
-#pragma unroll
-      for (int block = 0; block < columns / 8; block += 2) {
-        uint32_t b[4];
-        ptx::load_matrices_transposed(b, rows.vector(8 * first + lane() % 16, first_column / 8 + block + lane() / 16));
-        multiply_add<is_f16>(values[block], a, b[0], b[1]);
-        multiply_add<is_f16>(values[block + 1], a, b[2], b[3]);
-      }
-    }
-  }
-
-  PPTRAIN_DEVICE void store_head(const Rows<Half>& output, int first_row, int head, int head_size, float factor,
-                                 int first_column = 0) const {
-#pragma unroll
-    for (int block = 0; block < columns / 8; ++block) {
-      if (first_column + 8 * block >= head_size) break;
-#pragma unroll
-      for (int i = 0; i < 4; i += 2) {
-        Half& pair = output[first_row + row_of(i / 2)][head * head_size + first_column + column_of(block, i)];
-        reinterpret_cast<uint32_t&>(pair) = pack(values[block][i] * factor, values[block][i + 1] * factor, is_f16);
-      }
-    }
-  }
-};
-
 /// Shared memory for two pairs of `streamed` rows that are loaded and used in turn, and `resident` tiles that stay.
 template <int size, int resident, int streamed>
 struct TileStream {
@@ -178,8 +79,7 @@ struct TileStream {
     };
     load(0, tile(0, 0), tile(0, 1));
     for (int turn = 0; turn < turns; ++turn) {
-      if (!ptx::is_turing()) ptx::wait_for_copies();
-      __syncthreads();  // this pair has arrived, and nobody still uses the other
+      await_tiles();  // this pair has arrived, and nobody still uses the other
       if (turn + 1 < turns) load(turn + 1, tile(turn + 1, 0), tile(turn + 1, 1));
       use(turn, tile(turn, 0), tile(turn, 1));
     }

@@ -28,8 +28,6 @@ std::unique_ptr<Backend> make_cuda_backend(const Gpu& gpu) {
 namespace cuda {
 namespace {
 
-constexpr int64_t workspace_bytes = 32 * mebibyte;  // what the manual recommends for sm_90
-
 DeviceMemory allocate_on_device(int64_t bytes) {
   void* block = nullptr;
   check(cudaMalloc(&block, bytes), fmt::format("allocating {}", format_bytes(bytes)).c_str());

@@ -34,6 +34,7 @@ class CudaBackend final : public Backend {
   void multiply(const Factor& left, const Factor& right, float scale, const Tensor& result, Write write) override {
     products_.multiply(left, right, scale, result, write);
   }
+  void backward_terms(const Tensor& result_gradient, std::span<const TermGradients> terms, float scale) override;
 
   void encode(const Operand& operand) override;
   void resolve(const Pending& pending) override;
@@ -60,6 +61,8 @@ class CudaBackend final : public Backend {
   void update(const TrainedState& state, const AdamWStep& step) override;
 
  private:
+  static constexpr int64_t workspace_bytes = 32 * mebibyte;  // what the manual recommends for sm_90
+
   size_t most_shared_bytes() const { return (gpu_.architecture < 80 ? 64 : 99) * kibibyte; }
 
   Gpu gpu_;

@@ -41,8 +41,8 @@ void CudaBackend::expand(const FrozenMatrix& matrix, const Tensor& weights) {
   const Cells cells(weights);
   visit_types(matrix, [&](auto format, auto stored) {
     launch(expand_kernel<decltype(format), decltype(stored)>,
-           cells.shape("expanding weights", stream(), expansions_per_thread, sizeof(nf4::Levels)), cells, matrix.values,
-           matrix.scales, weights);
+           expansion_shape<decltype(format)>(cells, "expanding weights", stream()), cells, matrix.values, matrix.scales,
+           weights);
   });
 }
 

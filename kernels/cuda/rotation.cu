@@ -94,8 +94,8 @@ void rotate_weights(const FrozenMatrix& matrix, Direction direction, const Tenso
     if (direction == Direction::forward) {
       const Cells cells(matrix.outputs(), matrix.inputs());
       return launch(rotate_rows_kernel<Format, decltype(stored)>,
-                    cells.shape("rotating weights", stream, expansions_per_thread, sizeof(nf4::Levels)), cells,
-                    matrix.values, matrix.scales, result);
+                    expansion_shape<Format>(cells, "rotating weights", stream), cells, matrix.values, matrix.scales,
+                    result);
     }
     const dim3 tiles(matrix.inputs() / block_size, divide_up(depth, largest_rotation));
     launch(rotate_columns_kernel<Format, decltype(stored)>,

@@ -167,6 +167,8 @@ PPTRAIN_DEVICE Vector mask_factors(const DropoutMask& mask, uint32_t token_key, 
 /// A matrix with a thread for each vector.
 class Cells {
  public:
+  static constexpr unsigned threads = 256;
+
   struct Cell {
     uint32_t row;
     uint32_t column;
@@ -183,15 +185,15 @@ class Cells {
             shared_bytes};
   }
 
+  PPTRAIN_DEVICE Cell at(uint32_t index) const {
+    return {index / per_row_, index % per_row_ * vector_size, index < count_};
+  }
   /// The calling thread's cell number `turn` of `per_thread`.
   PPTRAIN_DEVICE Cell mine(int turn = 0, int per_thread = 1) const {
-    const uint32_t index = (blockIdx.x * per_thread + turn) * threads + threadIdx.x;
-    return {index / per_row_, index % per_row_ * vector_size, index < count_};
+    return at((blockIdx.x * per_thread + turn) * threads + threadIdx.x);
   }
 
  private:
-  static constexpr unsigned threads = 256;
-
   uint32_t per_row_;
   uint32_t count_;
 };

@@ -31,26 +31,43 @@ PPTRAIN_DEVICE void share_levels() {
 
 constexpr int expansions_per_thread = 4;
 
+/// A block's cells in shared memory. Threads load neighbouring cells, 16 bytes at a time, and expand cells that lie a
+/// block's width apart, so that the stores of a warp are neighbours too.
+template <class Word>
+struct StagedCells {
+  nf4::Levels levels;
+  alignas(uint4) Word words[expansions_per_thread * Cells::threads];
+  float scales[Cells::threads];
+};
+
+template <class Format>
+LaunchShape expansion_shape(const Cells& cells, const char* name, cudaStream_t stream) {
+  return cells.shape(name, stream, expansions_per_thread, sizeof(StagedCells<typename Format::Word>));
+}
+
 /// Calls `use(cell, weights)` for each of the thread's cells, also those that do not exist.
 template <class Format, class Stored, class Use>
 PPTRAIN_DEVICE void expand_my_cells(const Cells& cells, const Rows<const uint8_t>& codes,
                                     const Rows<const Stored>& scales, const Use& use) {
+  using Word = typename Format::Word;
+  constexpr int per_load = sizeof(uint4) / sizeof(Word);
+  auto& staged = *shared_memory<StagedCells<Word>>();
   share_levels();
-  // All loads come before the first store, so that they are in flight together.
-  typename Format::Word packed[expansions_per_thread] = {};
-  float scale[expansions_per_thread] = {};
+  const Cells::Cell first = cells.at((blockIdx.x * Cells::threads + threadIdx.x) * expansions_per_thread);
 #pragma unroll
-  for (int turn = 0; turn < expansions_per_thread; ++turn) {
-    const Cells::Cell cell = cells.mine(turn, expansions_per_thread);
-    if (!cell.exists) continue;
-    packed[turn] = reinterpret_cast<const typename Format::Word*>(codes[cell.row].address)[cell.column / vector_size];
-    scale[turn] = load_one(scales[cell.row] + cell.column / block_size);
+  for (int word = 0; word < expansions_per_thread; word += per_load) {
+    store_bits(
+        &staged.words[threadIdx.x * expansions_per_thread + word],
+        first.exists ? load_bits(&codes[first.row][(first.column / vector_size + word) * sizeof(Word)]) : uint4{});
   }
+  staged.scales[threadIdx.x] = first.exists ? load_one(scales[first.row] + first.column / block_size) : 0;
   __syncthreads();
 #pragma unroll
   for (int turn = 0; turn < expansions_per_thread; ++turn) {
+    const unsigned place = turn * Cells::threads + threadIdx.x;
+    const Word word = staged.words[place];
     use(cells.mine(turn, expansions_per_thread),
-        make_vector([&](int i) { return Format::decode(packed[turn], i); }) * scale[turn]);
+        make_vector([&](int i) { return Format::decode(word, i); }) * staged.scales[place / expansions_per_thread]);
   }
 }
 

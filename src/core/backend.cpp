@@ -8,13 +8,21 @@
 namespace pptrain {
 
 DeviceTraits traits_of(DeviceKind kind) {
-  if (kind == DeviceKind::cpu) return {1, 256 * mebibyte, 1024, 16 * mebibyte, 63};
+  if (kind == DeviceKind::cpu) return {1, 256 * mebibyte, 4096, 64 * mebibyte, 63};
   return {128, gibibyte, 4096, 128 * mebibyte, operand_levels};
 }
 
 void check_product(const Factor& left, const Factor& right, const Tensor& result) {
   expect(left.columns() == right.rows() && left.rows() == result.rows && right.columns() == result.columns,
          "factors that fit their product");
+}
+
+void Backend::backward_terms(const Tensor& result_gradient, std::span<const TermGradients> terms, float scale) {
+  for (const auto& [term, low, factor] : terms) {
+    const Tensor incoming = result_gradient.column_range(term.first_column, factor.rows);
+    multiply(transpose(incoming), term.low, scale, factor, Write::add);
+    multiply(incoming, term.factor, scale, low, Write::replace);
+  }
 }
 
 std::vector<float> download_floats(Backend& backend, const Tensor& source) {

@@ -34,11 +34,11 @@ Pending Backend::multiply_frozen(const Operand& input, const FrozenMatrix& matri
     pending = {result, scratch.sums.reshaped(result.rows, result.columns), input.largest, matrix.largest_for(direction),
                unit};
   }
-  // Slices follow the result's columns, so no sum is split and rounded twice. Equal slices keep the last one large.
+  // Slices follow the result's columns, so no sum is split and rounded twice.
   const DType type = in_8_bits ? DType::i8 : result.type;
   const int64_t widest = scratch.expansion.bytes() / size_of(type) / depth / block_size * block_size;
   expect(widest > 0, "scratch for one slice of weights");
-  const int64_t width = round_up(divide_up(result.columns, divide_up(result.columns, widest)), block_size);
+  const int64_t width = even_share(result.columns, widest, block_size);
   for (int64_t first = 0; first < result.columns; first += width) {
     const int64_t count = std::min(width, result.columns - first);
     const FrozenMatrix slice = forward ? matrix.output_range(first, count) : matrix.input_range(first, count);

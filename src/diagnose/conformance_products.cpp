@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "pptrain/core/nf4.hpp"
 #include "trial.hpp"
@@ -46,6 +47,36 @@ void check_multiply(Trial& trial, const ProductCase& shape) {
                          result, shape.write);
   // Tensor cores truncate as they add, which an f32 result shows.
   trial.compare("result", result, product_of(left, right, 1.5, before), shape.left_transposed ? 16 : 2);
+}
+
+/// The terms lie eight columns apart, and share their two matrices of tokens, as a product's adapters do.
+void check_terms(Trial& trial, int64_t rows, int64_t rank, const std::vector<int64_t>& widths) {
+  trial.begin(fmt::format("gradients of {} terms of rank {} over {} tokens", widths.size(), rank, rows));
+  const auto columns_of = [](const Matrix& matrix, int64_t first, int64_t count) {
+    return Matrix{matrix.rows, count, [&](int64_t row, int64_t column) { return matrix(row, first + column); }};
+  };
+  const Matrix incoming = trial.random(rows, std::reduce(widths.begin(), widths.end()) + 8 * std::ssize(widths));
+  const Matrix lows = trial.random(rows, rank * std::ssize(widths));
+  const Tensor stored_lows = trial.put(lows);
+  const Tensor low_gradients = trial.blank(rows, lows.columns);
+  std::vector<TermGradients> terms;
+  std::vector<std::pair<Matrix, Matrix>> wanted;
+  for (int64_t i = 0, first = 8; i < std::ssize(widths); first += widths[i++] + 8) {
+    const Matrix factor = trial.random(widths[i], rank);
+    const Matrix before = trial.random(widths[i], rank, 1, DType::f32);
+    const Matrix own = columns_of(incoming, first, widths[i]);
+    terms.push_back({{stored_lows.column_range(i * rank, rank), trial.put(factor), first},
+                     low_gradients.column_range(i * rank, rank),
+                     trial.put(before, DType::f32)});
+    wanted.emplace_back(product_of(own, factor, 1.5, {rows, rank}),
+                        product_of(transposed(own), columns_of(lows, i * rank, rank), 1.5, before));
+  }
+  trial.backend.backward_terms(trial.put(incoming), terms, 1.5F);
+  trial.compare("low", low_gradients,
+                {rows, lows.columns,
+                 [&](int64_t row, int64_t column) { return wanted[column / rank].first(row, column % rank); }},
+                2);
+  for (size_t i = 0; i < terms.size(); ++i) trial.compare("factor", terms[i].factor, wanted[i].second, 16);
 }
 
 struct Nf4Reference {
@@ -198,7 +229,11 @@ void check_products(Trial& trial, Depth depth) {
     check_int8(trial, depth == Depth::quick ? 3 : 67, 320, stored);
   }
   check_8_bit_products(trial, Quantization::nf4, 64, 256, DType::bf16);
+  check_terms(trial, trial.tokens(9), 16, {24, 8});
   if (depth == Depth::quick) return;
+  check_terms(trial, trial.tokens(520), 16, {1160, 72, 512});
+  check_terms(trial, trial.tokens(131), 8, {136});
+  check_terms(trial, trial.tokens(9), 24, {72, 8});
   check_8_bit_products(trial, Quantization::nf4, 768, 320, DType::f32);
   check_8_bit_products(trial, Quantization::int8, 384, 4352, DType::f16);
   check_multiply(trial, {trial.tokens(131), 8, 328, false, true, Write::replace});

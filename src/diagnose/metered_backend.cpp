@@ -9,10 +9,11 @@ int64_t passes_over(Write write) { return write == Write::add ? 2 : 1; }
 int64_t bytes_of(const Operand& operand) { return operand.values.bytes() + operand.codes.bytes(); }
 int64_t bytes_of(const Pending& pending) { return (pending.sums.empty() ? pending.values : pending.sums).bytes(); }
 
+double flops_of(const LowRankTerm& term) { return 2 * static_cast<double>(term.low.count() * term.factor.rows); }
 double flops_of(const Pending& pending) {
-  int64_t count = 0;
-  for (const LowRankTerm& term : pending.terms) count += term.low.count() * term.factor.rows;
-  return 2 * static_cast<double>(count);
+  double flops = 0;
+  for (const LowRankTerm& term : pending.terms) flops += flops_of(term);
+  return flops;
 }
 
 }  // namespace
@@ -44,6 +45,16 @@ void MeteredBackend::multiply(const Factor& left, const Factor& right, float sca
         left.matrix.bytes() + right.matrix.bytes() + passes_over(write) * result.bytes(),
         2 * static_cast<double>(result.count() * left.columns()),
         [&] { inner_.multiply(left, right, scale, result, write); });
+}
+
+void MeteredBackend::backward_terms(const Tensor& result_gradient, std::span<const TermGradients> terms, float scale) {
+  int64_t bytes = 0;
+  double flops = 0;
+  for (const TermGradients& gradients : terms) {
+    bytes += result_gradient.column_range(0, gradients.factor.rows).bytes();
+    flops += 2 * flops_of(gradients.term);
+  }
+  meter("adapter products", bytes, flops, [&] { inner_.backward_terms(result_gradient, terms, scale); });
 }
 
 void MeteredBackend::expand_rotated(const FrozenMatrix& matrix, Direction direction, const Tensor& codes) {

@@ -49,6 +49,7 @@ class MeteredBackend final : public Backend {
   }
   void expand_rotated(const FrozenMatrix& matrix, Direction direction, const Tensor& codes) override;
   void multiply(const Factor& left, const Factor& right, float scale, const Tensor& result, Write write) override;
+  void backward_terms(const Tensor& result_gradient, std::span<const TermGradients> terms, float scale) override;
   void encode(const Operand& operand) override;
   void resolve(const Pending& pending) override;
   void add(const Tensor& residual, const Pending& branch, const Tensor& sum) override;

@@ -121,8 +121,7 @@ void Linear::reduce(const Pass& pass, const LinearInput& input) const {
 Pending Linear::adapted_product(const Pass& pass, const LinearInput& input, const Tensor& result) const {
   reduce(pass, input);
   Pending pending = multiply_frozen(pass, Direction::forward, input.values, result);
-  for (const Adapter& adapter : adapters_)
-    pending.terms.push_back({adapter.ranks_in(input.low_rank), adapter.b.value, adapter.first_output});
+  for (const Adapter& adapter : adapters_) pending.terms.push_back(adapter.term(input));
   return pending;
 }
 
@@ -151,19 +150,20 @@ void Linear::add_adapter_gradients(const Pass& pass, const LinearInput& input, c
 }
 
 void Linear::add_factor_gradients(const Pass& pass, const LinearInput& input, const Tensor& result_gradient) const {
+  if (adapters_.empty()) return;
   Backend& backend = pass.backend;
   const Tensor low_rank_gradient = pass.view(pass.scratch.low_rank_gradient, a_.value.columns);
-  for (const Adapter& adapter : adapters_) {
-    const Tensor incoming = adapter.outputs_in(result_gradient);
-    backend.multiply(transpose(incoming), adapter.ranks_in(input.low_rank), scale_, adapter.b.gradient, Write::add);
-    backend.multiply(incoming, adapter.b.value, scale_, adapter.ranks_in(low_rank_gradient), Write::replace);
-  }
+  std::vector<TermGradients> terms;
+  terms.reserve(adapters_.size());
+  for (const Adapter& adapter : adapters_)
+    terms.push_back({adapter.term(input), adapter.ranks_in(low_rank_gradient), adapter.b.gradient});
+  backend.backward_terms(result_gradient, terms, scale_);
   if (drops(pass)) {
     for (const Adapter& adapter : adapters_) {
       backend.multiply(transpose(dropped(pass, adapter, input.values)), adapter.ranks_in(low_rank_gradient), 1,
                        adapter.ranks_in(a_.gradient), Write::add);
     }
-  } else if (!adapters_.empty()) {
+  } else {
     backend.multiply(transpose(input.values), low_rank_gradient, 1, a_.gradient, Write::add);
   }
 }

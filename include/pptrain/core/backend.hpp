@@ -82,6 +82,8 @@ class Backend {
   /// Forward: input x matrix^T. Backward: input x matrix.
   Pending multiply_frozen(const Operand& input, const FrozenMatrix& matrix, Direction direction,
                           const ProductScratch& scratch, const Tensor& result);
+  /// For at least one term, each of which was added to the result times `scale`. By default, two products for each.
+  virtual void backward_terms(const Tensor& result_gradient, std::span<const TermGradients> terms, float scale);
 
   /// Makes the codes, if there are any, from the values. Operations that write an Operand do that themselves.
   virtual void encode(const Operand& operand) = 0;

@@ -21,6 +21,13 @@ inline Factor transpose(const Tensor& matrix) { return {matrix, true}; }
 
 void check_product(const Factor& left, const Factor& right, const Tensor& result);
 
+/// Where the gradients of a term's two factors go.
+struct TermGradients {
+  LowRankTerm term;  ///< without a mask
+  Tensor low;        ///< is replaced
+  Tensor factor;     ///< f32, and is added to
+};
+
 /// RMSNorm, or with `centered` a LayerNorm without bias.
 struct Norm {
   Tensor weight;  ///< f32. Row i of the input takes row i % period, and passes unchanged if there is no such row.

@@ -50,6 +50,7 @@ class Linear {
 
     Tensor outputs_in(const Tensor& result) const { return result.column_range(first_output, b.value.rows); }
     Tensor ranks_in(const Tensor& stacked) const { return stacked.column_range(first_rank, b.value.columns); }
+    LowRankTerm term(const LinearInput& input) const { return {ranks_in(input.low_rank), b.value, first_output}; }
   };
 
   bool drops(const Pass& pass) const {

@@ -1,7 +1,8 @@
 #include <doctest/doctest.h>
 
-#include <numeric>
+#include <cmath>
 
+#include "counters.hpp"
 #include "device.hpp"
 #include "pptrain/diagnose/conformance.hpp"
 #include "pptrain/pipeline/stage.hpp"
@@ -28,6 +29,39 @@ TEST_CASE("the CUDA backend conforms") {
       CHECK_MESSAGE(result.error <= result.bound, result.name);
     }
   }
+}
+
+TEST_CASE("adapters' gradients over more tokens than the workspace holds equal those of the library's products") {
+  constexpr int64_t tokens = 132'224;
+  constexpr int64_t rank = 8;
+  constexpr int64_t width = most_terms * rank;
+  const Device device(1);
+  Backend& backend = *device.backend;
+  std::vector<DeviceMemory> memory;
+  // Small whole numbers, so that every order of a sum gives the same.
+  const auto matrix = [&](DType type, int64_t rows, uint64_t seed) {
+    const Tensor tensor{memory.emplace_back(backend.allocate(rows * width * size_of(type))).get(), type, rows, width,
+                        width};
+    std::vector<float> values(tensor.count());
+    for (size_t i = 0; i < values.size(); ++i) values[i] = std::round(2 * RandomKey{seed}.with(i).uniform());
+    upload_as(backend, values.data(), DType::f32, tensor);
+    return tensor;
+  };
+  const Tensor incoming = matrix(DType::bf16, tokens, 0);
+  const Tensor lows = matrix(DType::bf16, tokens, 1);
+  const Tensor factors = matrix(DType::bf16, rank, 2);
+  const auto gradients = [&](bool by_library) {
+    const Tensor of_lows = matrix(DType::bf16, tokens, 3);
+    const Tensor of_factors = matrix(DType::f32, rank, 4);
+    std::vector<TermGradients> terms;
+    for (int64_t first = 0; first < width; first += rank) {
+      const auto own = [&](const Tensor& all) { return all.column_range(first, rank); };
+      terms.push_back({{own(lows), own(factors), first}, own(of_lows), own(of_factors)});
+    }
+    by_library ? backend.Backend::backward_terms(incoming, terms, 2) : backend.backward_terms(incoming, terms, 2);
+    return std::pair(download_floats(backend, of_lows), download_floats(backend, of_factors));
+  };
+  CHECK((gradients(false) == gradients(true)));
 }
 
 TEST_CASE("an upload that goes round the pinned memory more than once arrives whole") {
