@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <regex>
 #include <sstream>
 
 #include "pptrain/config/config.hpp"
@@ -16,19 +17,20 @@ constexpr int most_gpus = 1024;
 
 struct Card {
   std::string_view name;
+  const char* in_driver;  ///< a pattern; the first card that matches counts
   int architecture;
   int64_t gibibytes;
   Speed speed;  ///< 16 bits with 32-bit sums, dense
 };
 
-constexpr std::array<Card, 8> cards{{{"rtx3060", 86, 12, {25e12, 360e9}},
-                                     {"rtx3090", 86, 24, {71e12, 936e9}},
-                                     {"rtx4090", 89, 24, {165e12, 1008e9}},
-                                     {"rtx5090", 120, 32, {210e12, 1792e9}},
-                                     {"teslat4", 75, 15, {65e12, 320e9}},
-                                     {"a100", 80, 40, {312e12, 1555e9}},
-                                     {"a10080gb", 80, 80, {312e12, 1935e9}},
-                                     {"h100", 90, 80, {989e12, 3350e9}}}};
+constexpr std::array<Card, 8> cards{{{"rtx3060", "RTX 3060", 86, 12, {25e12, 360e9}},
+                                     {"rtx3090", "RTX 3090", 86, 24, {71e12, 936e9}},
+                                     {"rtx4090", "RTX 4090", 89, 24, {165e12, 1008e9}},
+                                     {"rtx5090", "RTX 5090", 120, 32, {210e12, 1792e9}},
+                                     {"t4", "Tesla T4", 75, 15, {65e12, 320e9}},
+                                     {"a100-80gb", "A100.*80GB", 80, 80, {312e12, 1935e9}},
+                                     {"a100", "A100(?!0)", 80, 40, {312e12, 1555e9}},
+                                     {"h100", "H100", 90, 80, {989e12, 3350e9}}}};
 
 /// From published timings of int8 against bf16 products; sm_75 counts like the A100, whose peaks have the same ratio.
 /// Other architectures get no gain until one is known.
@@ -46,7 +48,8 @@ std::string plain(std::string_view name) {
 }
 
 RankDevice read_card(const std::string& text) {
-  const auto* named = std::ranges::find(cards, plain(text) == "t4" ? "teslat4" : plain(text), &Card::name);
+  const auto* named = std::ranges::find(cards, plain(text) == "teslat4" ? "t4" : plain(text),
+                                        [](const Card& card) { return plain(card.name); });
   if (named != cards.end()) return {named->gibibytes * gibibyte, named->speed, {}, named->architecture};
   if (const auto bytes = parse_bytes(text)) return {*bytes, std::nullopt, {}};
   std::vector<std::string_view> names;
@@ -62,7 +65,7 @@ bool Machines::speeds_known() const {
 }
 
 Speed Machines::speed_of(int rank) const {
-  Speed speed = device == DeviceKind::cpu ? Speed{120e9, 10e9} : *speed_of_card("rtx4090");
+  Speed speed = device == DeviceKind::cpu ? Speed{120e9, 10e9} : *speed_of_card("RTX 4090");
   if (speeds_known()) speed = *ranks[rank].speed;
   speed.int8_gain = device == DeviceKind::cpu ? 2 : int8_gain_of(ranks[rank].architecture);
   return speed;
@@ -78,11 +81,8 @@ DType Machines::precision(std::optional<DType> wanted) const {
 }
 
 std::optional<Speed> speed_of_card(std::string_view name) {
-  const std::string letters = plain(name);
   for (const Card& card : cards) {
-    const size_t at = letters.find(card.name);
-    // An RTX A1000 is no A100, but an "H100 80GB" is an H100.
-    if (at != std::string::npos && letters[at + card.name.size()] != '0') return card.speed;
+    if (std::regex_search(name.begin(), name.end(), std::regex(card.in_driver))) return card.speed;
   }
   return std::nullopt;
 }

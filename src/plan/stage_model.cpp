@@ -220,7 +220,8 @@ RangeCost StageModel::cost(const RangeChoice& range, int economy_index, const Sp
   const int offloaded = range.count(Retention::offload);
   const double offloading = offloaded * exposed_share * copy_seconds();
   const double optimizer = economy.optimizer_on_host ? 24 * trained_weights_ / link_bytes_per_second : 0;
-  const double head = 2.0 * spec.vocabulary * spec.hidden * (2 * tokens_ * per_flop + width * per_byte);
+  const double targets = tokens_ * request_.workload.target_share;
+  const double head = 2.0 * spec.vocabulary * spec.hidden * (2 * targets * per_flop + width * per_byte);
   return {range.layers * forward + offloading + (range.index + 1 == frame_.stages * frame_.chunks ? head : 0),
           range.layers * (backward + optimizer / static_cast<double>(micro_batches_)) + offloading +
               range.count(Retention::cheap) * norms_and_gate +

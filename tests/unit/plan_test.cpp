@@ -28,7 +28,7 @@ PlanRequest random_request(std::mt19937& chance) {
   for (int rank = between(chance, 1, 4); rank > 0; --rank) {
     const int64_t room = between(chance, 20, chance() % 2 == 0 ? 150 : 600) * mebibyte;
     request.machines.ranks.push_back({traits_of(request.machines.device).reserved_bytes + room,
-                                      speed_of_card(chance() % 2 == 0 ? "rtx3090" : "rtx4090"), "host"});
+                                      speed_of_card(chance() % 2 == 0 ? "RTX 3090" : "RTX 4090"), "host"});
   }
   return request;
 }
@@ -129,6 +129,19 @@ TEST_CASE("more memory never makes a plan slower or stops it from fitting") {
   }
 }
 
+TEST_CASE("the head's stage gets more layers when few tokens are trained") {
+  const ModelSetup model{{12, 512, 1024, 64000, {8, 8, 64}, 1e-5F, plain_rope(1e4, 64)}, {4, 8, 0, 0b1111111}};
+  const RankDevice card{24 * gibibyte, speed_of_card("RTX 4090"), "host"};
+  const auto last_stage_layers = [&](double target_share) {
+    const auto settings = config_from_overrides({"hardware.stages=2", "hardware.chunks=1"}).hardware;
+    const Plan plan =
+        find_plan({model, {1000, 1000, 64'000, target_share}, settings, {DeviceKind::cuda, {card, card}, {}}});
+    return plan.layout.ranges.back().count;
+  };
+  CHECK(last_stage_layers(0.02) == 6);
+  CHECK(last_stage_layers(1) < 6);
+}
+
 TEST_CASE("neighbouring stages share a host, however the launcher dealt the ranks out") {
   CHECK(ranks_by_host({"b", "a", "b", "a", "c", "b"}) == std::vector{0, 2, 5, 1, 3, 4});
 }
@@ -136,5 +149,7 @@ TEST_CASE("neighbouring stages share a host, however the launcher dealt the rank
 TEST_CASE("cards are known by the names that their drivers give") {
   CHECK(speed_of_card("NVIDIA GeForce RTX 4090")->flops_per_second == 165e12);
   CHECK(speed_of_card("NVIDIA H100 80GB HBM3")->flops_per_second == 989e12);
+  CHECK(speed_of_card("NVIDIA A100-SXM4-80GB")->bytes_per_second == 1935e9);
+  CHECK(speed_of_card("NVIDIA A100-PCIE-40GB")->bytes_per_second == 1555e9);
   CHECK_FALSE(speed_of_card("NVIDIA RTX A1000"));
 }

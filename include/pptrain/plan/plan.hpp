@@ -11,6 +11,7 @@ struct Workload {
   int64_t longest_example = 0;
   int64_t mean_example = 0;
   int64_t step_tokens = 0;
+  double target_share = 1;  ///< of the tokens; only these pass the head
 };
 
 /// Everything that a plan follows from, so that all ranks reach the same one.
