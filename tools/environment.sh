@@ -117,15 +117,14 @@ install_system_toolchain() {
 
 # Sets cmake_options and mpirun, and puts the build tools on the PATH. What the machine has comes first.
 prepare_toolchain() {
-  local newest nvcc cuda=${PPTRAIN_CUDA:-} has_toolkit=false needs_toolkit=false
+  local newest nvcc cuda=${PPTRAIN_CUDA:-} needs_toolkit=false
   newest=$(driver_cuda_major) || exit
   nvcc=$(installed_nvcc "$newest")
-  if [[ -n $nvcc ]] && has_nccl_beside "$nvcc"; then has_toolkit=true; fi
   if [[ -z $cuda ]]; then
     cuda=OFF
-    if has_gpu || $has_toolkit; then cuda=ON; fi
+    if has_gpu || [[ -n $nvcc ]]; then cuda=ON; fi
   fi
-  if [[ $cuda == ON ]] && ! $has_toolkit; then needs_toolkit=true; fi
+  if [[ $cuda == ON ]] && ! { [[ -n $nvcc ]] && has_nccl_beside "$nvcc"; }; then needs_toolkit=true; fi
 
   cmake_options=("-DPPTRAIN_CUDA=$cuda")
   local python=/usr/bin/python3 toolchain=${PPTRAIN_TOOLCHAIN:-}
