@@ -79,8 +79,8 @@ std::span<const Key<DataSource>> source_keys() {
        [](DataSource& s, const Value& v) { s.formats["text"] = v.text(); }},
 
       {"as_chat", R"("auto")",
-       "Whether Alpaca records, and prompts with completions, go through the chat template. `auto` does that for "
-       "Alpaca records if there is a template.",
+       "Whether Alpaca records, preference pairs of plain strings, and prompts with completions go through the chat "
+       "template. `auto` does that for the first two if there is a template.",
        [](DataSource& s, const Value& v) { s.as_chat = v.boolean_or_auto(); }},
       {"chat_template", "", "A Jinja file to use in place of the model's chat template.",
        [](DataSource& s, const Value& v) { s.chat_template = v.path(); }},

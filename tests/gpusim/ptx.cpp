@@ -1,12 +1,13 @@
 // The instructions as the PTX manual defines them. It calls lane / 4 the group, and lane % 4 the thread in it.
 
+#include <bit>
 #include <cfloat>
 #include <cmath>
 #include <device/ptx.cuh>
 
 #include <cuda_fp16.h>
 
-#include "bf16.hpp"
+#include "fault.hpp"
 #include "machine.hpp"
 #include "threads.hpp"
 
@@ -53,7 +54,7 @@ float element_of(const uint32_t* registers, int i) {
     return all;
   }();
   const uint16_t bits = registers[i / 2] >> (16 * (i % 2));
-  return is_f16 ? halves[bits] : gpusim::from_bf16(bits);
+  return is_f16 ? halves[bits] : std::bit_cast<float>(uint32_t{bits} << 16U);
 }
 
 void require_ampere(const char* instruction) {

@@ -5,6 +5,7 @@
 #include <set>
 #include <thread>
 
+#include "counters.hpp"
 #include "fault.hpp"
 #include "machine.hpp"
 #include "memory.hpp"

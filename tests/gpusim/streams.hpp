@@ -8,8 +8,6 @@
 #include <functional>
 #include <string>
 
-#include "counters.hpp"
-
 namespace gpusim {
 
 /// Returns false while it is blocked, and is then called again.

@@ -6,6 +6,8 @@
 #include <cstring>
 #include <type_traits>
 
+#include "counters.hpp"
+#include "fault.hpp"
 #include "launch_shape.hpp"
 #include "machine.hpp"
 #include "memory.hpp"
