@@ -47,7 +47,7 @@ add_folder(pipeline src/pipeline)
 add_folder(plan src/plan nlohmann_json::nlohmann_json)
 add_folder(diagnose src/diagnose nlohmann_json::nlohmann_json)
 add_folder(train src/train nlohmann_json::nlohmann_json)
-add_folder(export src/export nlohmann_json::nlohmann_json)
+add_folder(export src/export nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
 add_folder(cli src/cli Boost::program_options)
 set(version_header ${PROJECT_BINARY_DIR}/generated/version.hpp)
 add_custom_target(version BYPRODUCTS ${version_header} COMMAND ${CMAKE_COMMAND} -DSOURCE=${PROJECT_SOURCE_DIR}

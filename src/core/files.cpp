@@ -69,6 +69,9 @@ void File::write(std::span<const std::byte> bytes) {
   }
 }
 
+// Only a hint: `sync` reports what goes wrong.
+void File::start_sync() { sync_file_range(descriptor_, 0, 0, SYNC_FILE_RANGE_WRITE); }
+
 void File::sync() {
   // EINVAL: the file system has nothing to sync, as some answer for folders.
   if (fsync(descriptor_) != 0 && errno != EINVAL) fail_writing(path_);

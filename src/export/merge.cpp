@@ -3,6 +3,7 @@
 #include "pptrain/diagnose/device.hpp"
 #include "pptrain/export/export.hpp"
 #include "pptrain/formats/json.hpp"
+#include "slices.hpp"
 
 namespace pptrain {
 namespace {
@@ -41,22 +42,11 @@ Shards list_output(ModelWeights& weights, const ModelSpec& spec, std::optional<D
   return shards;
 }
 
-void write_converted(const void* values, DType from, DType to, int64_t count, File& file) {
-  std::vector<std::byte> converted(count * size_of(to));
-  convert(values, from, converted.data(), to, count);
-  file.write(converted);
-}
-
 void copy_tensor(const SafetensorsReader& shard, const TensorEntry& entry, File& file) {
-  const StoredMatrix bytes = shard.bytes(entry.name);
-  const std::optional<DType> from = shard.entry(entry.name).float_type();
-  std::vector<std::byte> slice;
-  for (int64_t first = 0; first < bytes.columns; first += std::ssize(slice)) {
-    slice.resize(std::min(8 * mebibyte, bytes.columns - first));
-    bytes.read(first, slice);
-    from ? write_converted(slice.data(), *from, *entry.float_type(), std::ssize(slice) / size_of(*from), file)
-         : file.write(slice);
-  }
+  const TensorEntry& stored = shard.entry(entry.name);
+  const DType type = stored.float_type().value_or(DType::u8);
+  const StoredMatrix column{shard.bytes(entry.name).read, type, stored.bytes / size_of(type), 1};
+  write_as(file, column, entry.float_type().value_or(DType::u8));
 }
 
 void write_description(ModelFiles& files, const MergeOptions& options, const Shards& shards, int64_t bytes,
@@ -114,10 +104,7 @@ void merge_adapter(const ModelSettings& model, const MergeOptions& options) {
     File file(partial.get() / shard, File::Mode::replace);
     file.write(safetensors_header(entries));
     for (const OutputTensor& tensor : tensors) {
-      const auto write = [&](std::span<const float> values) {
-        write_converted(values.data(), DType::f32, tensor.entry.float_type().value(), std::ssize(values), file);
-      };
-      tensor.linear ? merger.merge(tensor.linear->first, tensor.linear->second, write)
+      tensor.linear ? merger.write(tensor.linear->first, tensor.linear->second, tensor.entry.float_type().value(), file)
                     : copy_tensor(weights.open(shard), tensor.entry, file);
       bar.update(done += tensor.entry.bytes, shard);
     }

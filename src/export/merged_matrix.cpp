@@ -1,11 +1,10 @@
 #include "merged_matrix.hpp"
 
 #include "pptrain/kernels/cpu.hpp"
+#include "slices.hpp"
 
 namespace pptrain {
 namespace {
-
-constexpr int64_t slice_values = 2 * mebibyte;
 
 template <class T>
 Tensor tensor_over(std::vector<T>& values, DType type, int64_t columns) {
@@ -13,35 +12,48 @@ Tensor tensor_over(std::vector<T>& values, DType type, int64_t columns) {
   return {bytes.data(), type, std::ssize(bytes) / size_of(type) / columns, columns, columns};
 }
 
-/// Reads rows of one stored weight into f32.
+/// One stored weight, as the adapter is added to it.
 class BaseRows {
  public:
-  BaseRows(WeightSource& weights, const std::string& name, const Projection& projection) {
+  BaseRows(WeightSource& weights, const std::string& name, const Projection& projection, Quantization rounding)
+      : inputs_(projection.inputs), rounding_(rounding) {
     const bool packed = weights.has(tensor_names::scales_of(name));
-    stored_ = weights.matrix(name, projection.outputs, projection.inputs / (packed ? 2 : 1));
-    if (packed)
-      scales_ = weights.matrix(tensor_names::scales_of(name), projection.outputs, projection.inputs / block_size);
+    stored_ = weights.matrix(name, projection.outputs, inputs_ / (packed ? 2 : 1));
+    if (packed) scales_ = weights.matrix(tensor_names::scales_of(name), projection.outputs, inputs_ / block_size);
   }
 
-  void read(Backend& backend, int64_t first, Quantization rounding, const Tensor& rows) const {
-    std::vector<std::byte> bytes = stored_.read_rows(first, rows.rows);
+  const StoredMatrix& stored() const { return stored_; }
+  bool is_as_stored() const { return !scales_ && rounding_ == Quantization::none; }
+
+  /// Returns a view of the slice's values.
+  Tensor read(Backend& backend, Slice& slice) const {
+    slice.values.resize(slice.rows * inputs_);
+    const Tensor rows = tensor_over(slice.values, DType::f32, inputs_);
     if (scales_) {
-      std::vector<std::byte> scales = scales_->read_rows(first, rows.rows);
-      return backend.expand({Quantization::nf4, tensor_over(bytes, DType::u8, stored_.columns),
-                             tensor_over(scales, DType::f32, scales_->columns)},
-                            rows);
+      slice.read_bytes(stored_);
+      std::vector<std::byte> scales = scales_->read_rows(slice.first, slice.rows);
+      backend.expand({Quantization::nf4, tensor_over(slice.bytes, DType::u8, stored_.columns),
+                      tensor_over(scales, DType::f32, scales_->columns)},
+                     rows);
+      return rows;
     }
-    convert(bytes.data(), stored_.type, rows.data, DType::f32, rows.count());
-    if (rounding == Quantization::none) return;
-    std::vector<std::byte> codes(rows.count() / weights_per_byte(rounding));
+    slice.read_values(stored_);
+    if (rounding_ != Quantization::none) round(backend, rows);
+    return rows;
+  }
+
+ private:
+  void round(Backend& backend, const Tensor& rows) const {
+    std::vector<std::byte> codes(rows.count() / weights_per_byte(rounding_));
     std::vector<float> scales(rows.count() / block_size);
-    const FrozenMatrix rounded{rounding, tensor_over(codes, DType::u8, rows.columns / weights_per_byte(rounding)),
-                               tensor_over(scales, DType::f32, rows.columns / block_size)};
+    const FrozenMatrix rounded{rounding_, tensor_over(codes, DType::u8, inputs_ / weights_per_byte(rounding_)),
+                               tensor_over(scales, DType::f32, inputs_ / block_size)};
     backend.quantize(rows, rounded);
     backend.expand(rounded, rows);
   }
 
- private:
+  int64_t inputs_;
+  Quantization rounding_;
   StoredMatrix stored_;
   std::optional<StoredMatrix> scales_;
 };
@@ -62,29 +74,28 @@ MatrixMerger::MatrixMerger(const ModelSpec& spec, WeightSource& weights, const A
                            Quantization rounding)
     : spec_(spec), weights_(weights), adapter_(adapter), rounding_(rounding), backend_(make_cpu_backend(1)) {}
 
-void MatrixMerger::merge(int layer, size_t index, const std::function<void(std::span<const float>)>& take) {
+void MatrixMerger::write(int layer, size_t index, DType type, File& file) {
   const Projection projection = spec_.projections()[index];
   const AdapterSpec& lora = adapter_.spec();
   std::map<LoraFactor, std::vector<float>> factors;
   for (const AdapterTensor& tensor : adapter_tensors_of(spec_, lora, layer, index))
     factors[tensor.factor] = adapter_.read(tensor);
 
-  const BaseRows base(weights_, projection.path(layer) + ".weight", projection);
-  const int64_t step = std::max<int64_t>(1, slice_values / projection.inputs);
-  std::vector<float> values;
-  for (int64_t first = 0; first < projection.outputs; first += step) {
-    values.resize(std::min(step, projection.outputs - first) * projection.inputs);
-    const Tensor rows = tensor_over(values, DType::f32, projection.inputs);
-    base.read(*backend_, first, rounding_, rows);
+  const BaseRows base(weights_, projection.path(layer) + ".weight", projection, rounding_);
+  if (factors.empty() && base.is_as_stored()) return write_as(file, base.stored(), type);
+  const auto factor = [&](LoraFactor which, int64_t columns) {
+    return tensor_over(factors.at(which), DType::f32, columns);
+  };
+  write_in_slices(file, projection.outputs, projection.inputs, [&](Slice& slice) {
+    const Tensor rows = base.read(*backend_, slice);
     if (!factors.empty()) {
-      backend_->multiply(tensor_over(factors[LoraFactor::b], DType::f32, lora.rank).row_range(first, rows.rows),
-                         tensor_over(factors[LoraFactor::a], DType::f32, projection.inputs), lora.scale(), rows,
-                         Write::add);
+      backend_->multiply(factor(LoraFactor::b, lora.rank).row_range(slice.first, slice.rows),
+                         factor(LoraFactor::a, projection.inputs), lora.scale(), rows, Write::add);
     }
     if (factors.contains(LoraFactor::magnitudes))
-      set_lengths(rows, std::span(factors[LoraFactor::magnitudes]).subspan(first));
-    take(values);
-  }
+      set_lengths(rows, std::span(factors.at(LoraFactor::magnitudes)).subspan(slice.first));
+    slice.store_values_as(type);
+  });
 }
 
 }  // namespace pptrain

@@ -6,14 +6,14 @@
 
 namespace pptrain {
 
-/// Makes the linear weights of a model with its adapter added, a slice of rows at a time.
+/// Writes the linear weights of a model with its adapter added, a slice of rows at a time.
 class MatrixMerger {
  public:
   /// The adapter is added to the weights as `rounding` leaves them.
   MatrixMerger(const ModelSpec& spec, WeightSource& weights, const AdapterReader& adapter, Quantization rounding);
 
   /// `index` is a position in ModelSpec::projections().
-  void merge(int layer, size_t index, const std::function<void(std::span<const float>)>& take);
+  void write(int layer, size_t index, DType type, File& file);
 
  private:
   const ModelSpec& spec_;

@@ -25,6 +25,8 @@ class File {
   void read(int64_t offset, std::span<std::byte> bytes) const;
   void write(std::span<const std::byte> bytes);
   void write(std::string_view text) { write(std::as_bytes(std::span(text))); }
+  /// Sets the disk to work on what is written so far, so that `sync` has little left to wait for.
+  void start_sync();
   /// Returns once the content is on the disk.
   void sync();
   /// The lock ends with this object, or with the process.
