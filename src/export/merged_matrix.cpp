@@ -58,13 +58,19 @@ class BaseRows {
   std::optional<StoredMatrix> scales_;
 };
 
-void set_lengths(const Tensor& rows, std::span<const float> magnitudes) {
+/// DoRA gives each row its trained length.
+void apply_magnitudes(Backend& backend, const Tensor& rows, const Tensor& magnitudes) {
+  std::vector<float> zeros(rows.columns);
+  Tensor no_change = rows;  // they hold the adapter already
+  no_change.data = tensor_over(zeros, DType::f32, rows.columns).data;
+  no_change.stride = 0;
+  std::vector<float> inverse_norms(rows.rows);
+  std::vector<float> gains(rows.rows);
+  backend.find_gains(
+      rows, no_change,
+      {magnitudes, tensor_over(inverse_norms, DType::f32, rows.rows), tensor_over(gains, DType::f32, rows.rows)});
   for (int64_t row = 0; row < rows.rows; ++row) {
-    const std::span values(rows.row<float>(row), rows.columns);
-    double squares = 0;
-    for (const double value : values) squares += value * value;
-    const auto gain = static_cast<float>(squares > 0 ? magnitudes[row] / std::sqrt(squares) : 0);
-    for (float& value : values) value *= gain;
+    for (float& value : std::span(rows.row<float>(row), rows.columns)) value *= gains[row];
   }
 }
 
@@ -92,8 +98,10 @@ void MatrixMerger::write(int layer, size_t index, DType type, File& file) {
       backend_->multiply(factor(LoraFactor::b, lora.rank).row_range(slice.first, slice.rows),
                          factor(LoraFactor::a, projection.inputs), lora.scale(), rows, Write::add);
     }
-    if (factors.contains(LoraFactor::magnitudes))
-      set_lengths(rows, std::span(factors.at(LoraFactor::magnitudes)).subspan(slice.first));
+    if (factors.contains(LoraFactor::magnitudes)) {
+      const Tensor magnitudes = factor(LoraFactor::magnitudes, projection.outputs);
+      apply_magnitudes(*backend_, rows, magnitudes.column_range(slice.first, slice.rows));
+    }
     slice.store_values_as(type);
   });
 }
