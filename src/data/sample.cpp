@@ -13,16 +13,6 @@ constexpr size_t shown_at_each_end = 100;  // of a long stretch, in tokens
 
 using Spelling = std::function<std::string(size_t begin, size_t end)>;
 
-/// Decoders treat the start of a text apart, so the token before goes first and is taken off again.
-std::string decoded_within(const Tokenizer& tokenizer, std::span<const int32_t> tokens, size_t begin, size_t end) {
-  if (begin > 0) {
-    const std::string before = tokenizer.decode(tokens.subspan(begin - 1, 1));
-    const std::string both = tokenizer.decode(tokens.subspan(begin - 1, end - begin + 1));
-    if (both.starts_with(before)) return both.substr(before.size());
-  }
-  return tokenizer.decode(tokens.subspan(begin, end - begin));
-}
-
 std::string with_brackets(const ExampleView& example, const Spelling& spell, bool in_colour) {
   const auto is_target = [&](size_t at) { return at > 0 && example.labels[at] >= 0; };
   std::string text;
@@ -43,7 +33,8 @@ std::string with_brackets(const ExampleView& example, const Spelling& spell, boo
 
 std::string highlighted(const ExampleView& example, const LazyTokenizer& tokenizer, const SampleStyle& style) {
   const auto as_text = [&](size_t begin, size_t end) {
-    return decoded_within(*tokenizer.get(), example.tokens, begin, end);
+    const size_t known = begin > 0 ? 1 : 0;
+    return tokenizer.get()->decode_after(example.tokens.first(end).subspan(begin - known), known);
   };
   const auto as_ids = [&](size_t begin, size_t end) {
     return fmt::format(" {} ", fmt::join(example.tokens.subspan(begin, end - begin), " "));

@@ -145,4 +145,11 @@ std::string Tokenizer::decode(std::span<const int32_t> ids) const {
   return run_decoder(parts_->decoder, std::move(tokens));
 }
 
+std::string Tokenizer::decode_after(std::span<const int32_t> ids, size_t known) const {
+  const std::string before = decode(ids.first(known));
+  const std::string all = decode(ids);
+  // They disagree where a character's bytes lie on both sides.
+  return all.starts_with(before) ? all.substr(before.size()) : decode(ids.subspan(known));
+}
+
 }  // namespace pptrain

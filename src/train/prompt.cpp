@@ -32,7 +32,7 @@ Prompt::Prompt(ModelFiles& model, const fs::path& adapter, const Sampling& sampl
   if (sampling.raw || !templates.usual) {
     if (sampling.system) refuse("--system needs a chat template, and no --raw");
     tokens_ = tokenizer_.encode_document(sampling.prompt, {}, {true, false}).ids;
-    if (!tokens_.empty()) recent_ = {tokens_.back()};
+    recent_ = tokens_;
     printed_tokens_ = recent_.size();
   } else {
     render_chat(templates, sampling);
@@ -60,11 +60,7 @@ void Prompt::render_chat(const ChatTemplates& templates, const Sampling& samplin
   if (std::ranges::any_of(tokenizer_.added_tokens(), ends_answer)) stops_.insert(tokenizer_.encode(answer).ids.back());
 }
 
-std::string Prompt::unprinted() const {
-  const std::string before = tokenizer_.decode(std::span(recent_).first(printed_tokens_));
-  const std::string all = tokenizer_.decode(recent_);
-  return printable(std::string(std::ranges::mismatch(all, before).in1, all.end()), "\n\t");
-}
+std::string Prompt::unprinted() const { return printable(tokenizer_.decode_after(recent_, printed_tokens_), "\n\t"); }
 
 bool Prompt::extend(int32_t token, std::ostream& output) {
   if (stops_.contains(token)) return false;

@@ -26,7 +26,7 @@ class Prompt {
   Tokenizer tokenizer_;
   std::vector<int32_t> tokens_;
   std::set<int32_t> stops_;
-  std::vector<int32_t> recent_;  ///< the token before the unprinted ones, which decides their leading space, and those
+  std::vector<int32_t> recent_;  ///< the last printed tokens, which decide on a leading space, and the unprinted
   size_t printed_tokens_ = 0;
 };
 

@@ -57,6 +57,8 @@ class Tokenizer {
   Encoding encode_document(std::string_view text, std::span<const ByteRange> marked = {}, Passage passage = {}) const;
   /// Special tokens are kept, and ids that the tokenizer does not have are passed over.
   std::string decode(std::span<const int32_t> ids) const;
+  /// The text that follows the first `known` ids. Decoders treat the start of a text apart, so they need those.
+  std::string decode_after(std::span<const int32_t> ids, size_t known) const;
 
   const TokenizerSettings& settings() const { return settings_; }
   std::vector<std::string> added_tokens() const;
