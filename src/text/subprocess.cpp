@@ -1,6 +1,5 @@
 #include "subprocess.hpp"
 
-#include <spawn.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -11,6 +10,7 @@
 
 #include "pptrain/core/activity.hpp"
 #include "pptrain/core/error.hpp"
+#include "pptrain/core/spawn.hpp"
 
 namespace pptrain {
 
@@ -21,14 +21,7 @@ Subprocess::Subprocess(std::vector<std::string> command) {
     fail("cannot start {}: {}", command.front(), std::strerror(errno));
   }
   socket_ = ends[0];
-  std::vector<char*> arguments(command.size() + 1);
-  for (size_t i = 0; i < command.size(); ++i) arguments[i] = command[i].data();
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_adddup2(&actions, ends[1], STDIN_FILENO);
-  posix_spawn_file_actions_adddup2(&actions, ends[1], STDOUT_FILENO);
-  if (posix_spawnp(&process_, arguments[0], &actions, nullptr, arguments.data(), environ) != 0) process_ = 0;
-  posix_spawn_file_actions_destroy(&actions);
+  process_ = spawn(std::move(command), {.input = ends[1], .output = ends[1]});
   close(ends[1]);
 }
 

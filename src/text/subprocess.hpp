@@ -20,7 +20,7 @@ class Subprocess {
   std::optional<std::string> ask(std::string_view line);
 
  private:
-  pid_t process_ = 0;
+  pid_t process_ = -1;
   int socket_ = -1;
 };
 

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
-#include <spawn.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -11,30 +10,14 @@
 #include <cstring>
 #include <thread>
 
+#include "pptrain/core/spawn.hpp"
+
 namespace pptrain {
 namespace {
 
 // Standard input is a pipe from this process. If that closes without a line, the command's process group is ended.
 constexpr const char* with_lifeline =
     R"(exec 3<&0 >&2; { read -r _ <&3 || kill -s KILL 0; } & exec sh -c "$0" </dev/null 3<&-)";
-
-/// Returns an error number.
-int spawn_in_own_group(std::vector<std::string> words, int input, pid_t& child) {
-  std::vector<char*> arguments;
-  arguments.reserve(words.size() + 1);
-  for (std::string& word : words) arguments.push_back(word.data());
-  arguments.push_back(nullptr);
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_adddup2(&actions, input, STDIN_FILENO);
-  posix_spawnattr_t attributes;
-  posix_spawnattr_init(&attributes);
-  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
-  const int error = posix_spawnp(&child, arguments[0], &actions, &attributes, arguments.data(), environ);
-  posix_spawnattr_destroy(&attributes);
-  posix_spawn_file_actions_destroy(&actions);
-  return error;
-}
 
 std::optional<std::string> await_exit(pid_t child, const std::function<bool()>& keep_waiting) {
   int status = 0;
@@ -57,9 +40,9 @@ std::optional<std::string> run_user_command(const std::string& line, const std::
   words.insert(words.end(), variables.begin(), variables.end());
   words.insert(words.end(), {"sh", "-c", with_lifeline, line});
   std::array<int, 2> lifeline{-1, -1};
-  pid_t child = 0;
-  const int error = pipe2(lifeline.data(), O_CLOEXEC) == 0 ? spawn_in_own_group(words, lifeline[0], child) : errno;
-  auto failure = error == 0 ? await_exit(child, keep_waiting) : fmt::format("cannot start: {}", std::strerror(error));
+  const pid_t child =
+      pipe2(lifeline.data(), O_CLOEXEC) == 0 ? spawn(words, {.input = lifeline[0], .own_group = true}) : -1;
+  auto failure = child > 0 ? await_exit(child, keep_waiting) : fmt::format("cannot start: {}", std::strerror(errno));
   if (!failure) dprintf(lifeline[1], "\n");
   for (const int end : lifeline) close(end);
   return failure;
