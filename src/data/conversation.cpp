@@ -1,7 +1,9 @@
 #include "conversation.hpp"
 
 #include <boost/algorithm/string/case_conv.hpp>
+
 #include "pptrain/core/error.hpp"
+#include "pptrain/text/chat.hpp"
 
 namespace pptrain {
 namespace {
@@ -129,8 +131,8 @@ void Conversation::add_turns(const Fields& record, const char* name, bool may_tr
 }
 
 void Conversation::add_exchange(std::string question, std::string answer) {
-  messages_.push_back({{"role", "user"}, {"content", std::move(question)}});
-  messages_.push_back({{"role", "assistant"}, {"content", std::move(answer)}});
+  messages_.push_back(chat_message("user", std::move(question)));
+  messages_.push_back(chat_message("assistant", std::move(answer)));
   answers_.push_back(true);
 }
 
@@ -143,9 +145,7 @@ void Conversation::add_turn(const Fields& turn, const std::string& prefix, bool 
   if (only_calls && calls.empty()) refuse("{}{} must be the JSON of a tool call", prefix, calls_name);
   if (!calls.empty() && role != "assistant") refuse("{}{} belongs in an assistant turn", prefix, calls_name);
 
-  Fields message = Fields::object();
-  message["role"] = role;
-  message["content"] = "";
+  Fields message = chat_message(role, "");
   copy_other_strings(turn, message);
   if (calls.empty() || (!only_calls && has_any(turn, {content_name(turn)}))) {
     message["content"] = content_of(turn, prefix, role == "tool");
@@ -185,7 +185,7 @@ void Conversation::link_result(Fields& message) {
 void Conversation::add_system_prompt() {
   if (system_prompt_.empty()) return;
   if (messages_.front().at("role") != "system") {
-    messages_.insert(messages_.begin(), Fields{{"role", "system"}, {"content", system_prompt_}});
+    messages_.insert(messages_.begin(), chat_message("system", system_prompt_));
   } else if (messages_.front().at("content") != system_prompt_) {
     refuse("it has a system prompt both as a field and as its first turn. Keep one");
   }
@@ -197,7 +197,7 @@ void Conversation::merge_system_turn() {
   messages_.erase(0);
   if (prompt.empty()) return;
   if (messages_.empty() || messages_.front().at("role") != "user") {
-    messages_.insert(messages_.begin(), Fields{{"role", "user"}, {"content", prompt}});
+    messages_.insert(messages_.begin(), chat_message("user", prompt));
   } else {
     messages_.front().at("content").get_ref<std::string&>().insert(0, prompt + "\n\n");
   }
@@ -207,8 +207,7 @@ ChatContent Conversation::finish() {
   add_system_prompt();
   if (source_.merge_system) merge_system_turn();
   if (only_last_ && !answers_.empty()) std::fill(answers_.begin(), answers_.end() - 1, false);
-  return {fmt::format(R"({{"messages":{},"tools":{}}})", messages_.dump(), tools_.dump()), std::move(answers_),
-          source_.train_on == TrainOn::all};
+  return {chat_request(messages_, tools_), std::move(answers_), source_.train_on == TrainOn::all};
 }
 
 }  // namespace pptrain

@@ -1,6 +1,7 @@
 #include "record_forms.hpp"
 
 #include "pptrain/core/error.hpp"
+#include "pptrain/text/chat.hpp"
 #include "token_record.hpp"
 
 namespace pptrain {
@@ -112,12 +113,11 @@ Content::Body read_answer(Fields record, const char* name, const FormContext& co
     return plain_exchange(record, question(), text_of(record, name), context.source);
   }
   if (answer.is_object()) record[name] = Fields::array({answer});
-  if (!answer.is_structured())
-    record[name] = Fields::array({{{"role", "assistant"}, {"content", text_of(record, name)}}});
+  if (!answer.is_structured()) record[name] = Fields::array({chat_message("assistant", text_of(record, name))});
   record["only_last"] = true;
   Conversation conversation(record, context.source);
   const bool holds_prompt = !record[name].empty() && !is_answer(record[name][0], fmt::format("{}[0].", name));
-  if (!holds_prompt && !has_turns) record[prompt] = Fields::array({{{"role", "user"}, {"content", question()}}});
+  if (!holds_prompt && !has_turns) record[prompt] = Fields::array({chat_message("user", question())});
   if (!holds_prompt) conversation.add_turns(record, prompt);
   conversation.add_turns(record, name);
   return conversation.finish();

@@ -36,6 +36,18 @@ RenderedChat rendered_from(const Json& reply) {
 
 }  // namespace
 
+ChatJson chat_message(std::string_view role, std::string content) {
+  ChatJson message;
+  message["role"] = role;
+  message["content"] = std::move(content);
+  return message;
+}
+
+std::string chat_request(const ChatJson& messages, const ChatJson& tools, ChatEnd end) {
+  return fmt::format(R"({{"messages":{},"tools":{}{}}})", messages.dump(), tools.dump(),
+                     end == ChatEnd::start_of_answer ? R"(,"open":true)" : "");
+}
+
 std::string today() { return fmt::format("{:%Y-%m-%d}", fmt::localtime(std::time(nullptr))); }
 
 std::string find_python_with_jinja() { return find_python("jinja2", "chat data"); }

@@ -44,16 +44,19 @@ Prompt::Prompt(ModelFiles& model, const fs::path& adapter, const Sampling& sampl
 
 void Prompt::render_chat(const ChatTemplates& templates, const Sampling& sampling) {
   ChatRenderer renderer(tokenizer_, templates, today());
-  Json messages = Json::array();
-  if (sampling.system) messages.push_back({{"role", "system"}, {"content", *sampling.system}});
-  messages.push_back({{"role", "user"}, {"content", sampling.prompt}});
-  const RenderedChat open = renderer.render(std::array{Json{{"messages", messages}, {"open", true}}.dump()})[0];
+  const auto render = [&](const ChatJson& messages, ChatEnd end) {
+    return renderer.render(std::array{chat_request(messages, nullptr, end)})[0];
+  };
+  ChatJson question = ChatJson::array();
+  if (sampling.system) question.push_back(chat_message("system", *sampling.system));
+  question.push_back(chat_message("user", sampling.prompt));
+  const RenderedChat open = render(question, ChatEnd::start_of_answer);
   if (!open.fault.empty()) refuse("{}", open.fault);
   tokens_ = tokenizer_.encode(open.text).ids;
 
   // Training teaches the template's terminator, which a base model's config does not list.
-  const Json exchange{{{"role", "user"}, {"content", "Hi"}}, {{"role", "assistant"}, {"content", "Hello"}}};
-  const RenderedChat closed = renderer.render(std::array{Json{{"messages", exchange}, {"tools", nullptr}}.dump()})[0];
+  const ChatJson exchange = ChatJson::array({chat_message("user", "Hi"), chat_message("assistant", "Hello")});
+  const RenderedChat closed = render(exchange, ChatEnd::last_message);
   if (closed.answers.empty()) return;
   const std::string answer = closed.text.substr(0, closed.answers[0].end);
   const auto ends_answer = [&](const std::string& token) { return answer.ends_with(token); };

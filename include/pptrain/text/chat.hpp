@@ -1,9 +1,21 @@
 #pragma once
 
+#include <nlohmann/json_fwd.hpp>
+
 #include "pptrain/text/python.hpp"
 #include "pptrain/text/tokenizer.hpp"
 
 namespace pptrain {
+
+/// Templates see the order of its keys.
+using ChatJson = nlohmann::ordered_json;
+
+enum class ChatEnd : uint8_t { last_message, start_of_answer };
+
+ChatJson chat_message(std::string_view role, std::string content);
+/// A chat for ChatRenderer. `messages` and `tools` are as apply_chat_template takes them, and every message has text as
+/// its content.
+std::string chat_request(const ChatJson& messages, const ChatJson& tools, ChatEnd end = ChatEnd::last_message);
 
 struct RenderedChat {
   std::string text;
@@ -21,8 +33,7 @@ class ChatRenderer {
   /// `date`, as in 2027-01-31, is what the template gets when it asks for today's.
   ChatRenderer(const Tokenizer& tokenizer, const ChatTemplates& templates, const std::string& date);
 
-  /// Each chat is the JSON of an object with `messages` and perhaps `tools`, as apply_chat_template takes them.
-  /// Every message has text as its content. A chat that has `open` ends with the start of an answer instead.
+  /// Each chat comes from `chat_request`.
   std::vector<RenderedChat> render(std::span<const std::string> chats);
 
  private:
