@@ -21,16 +21,21 @@ void check_chat(const ChatContent& chat) {
   expect(answers == chat.answers.size(), "a choice for each assistant turn");
 }
 
-void check_content(const Content& content) {
-  if (const auto* example = std::get_if<Example>(&content.body)) {
+void check_body(const Content::Body& body) {
+  if (const auto* example = std::get_if<Example>(&body)) {
     expect(example->tokens.size() == example->labels.size(), "a label for each token");
     for (const int32_t id : example->tokens) expect(id >= 0 && id < record_vocabulary, "ids that the model has");
-  } else if (const auto* plain = std::get_if<PlainContent>(&content.body)) {
+  } else if (const auto* plain = std::get_if<PlainContent>(&body)) {
     expect(plain->prompt_bytes <= plain->text.size(), "the prompt to lie within the text");
     expect(valid_utf8_length(plain->text) == plain->text.size(), "text to be UTF-8");
   } else {
-    check_chat(std::get<ChatContent>(content.body));
+    check_chat(std::get<ChatContent>(body));
   }
+}
+
+void check_content(const Content& content) {
+  check_body(content.body);
+  if (content.rejected) check_body(*content.rejected);
 }
 
 /// The input's first line has a letter for each option, and then perhaps = and a format string.
@@ -55,7 +60,7 @@ bool check_records(std::string_view input) {
            const auto reader = open_records(file.path(), source.file_type);
            for (size_t count = 1; const auto record = reader->next(); ++count) {
              expect(count <= input.size(), "each record to use up input");
-             if (record->kind == Record::Kind::text) check_content({"", PlainContent{record->body}});
+             if (record->kind == Record::Kind::text) check_body(PlainContent{record->body});
              if (record->kind != Record::Kind::json) continue;
              all_good &= is_accepted([&] {
                check_content(read_content(record->body, {source, record_vocabulary, {}}));
@@ -73,14 +78,21 @@ std::vector<std::string> record_seeds() {
   const std::string sharegpt =
       R"({"conversations":[{"from":"human","value":"a"},{"from":"function_call","value":"{\"name\":\"f\"}"},)"
       R"({"from":"observation","value":"r"}],"system":"s","tools":"[{\"name\":\"f\"}]"})";
-  const std::string pairs =
+  const std::string exchanges =
       R"({"instruction":"i","input":"","output":1,"history":[["a","b"]]},{"prompt":"p","completion":"c"})";
   const std::string turns =
       R"({"prompt":[{"role":"user","content":"a"}],"completion":[{"role":"assistant","content":"b"}]})";
+  const std::string plain_pair = R"({"instruction":"i","input":"n","chosen":"a","rejected":"b"})";
+  const std::string chat_pairs =
+      R"({"conversations":[{"from":"human","value":"q"}],"chosen":{"from":"gpt","value":"a"},"rejected":"b"})"
+      R"({"prompt":"q","chosen":[{"role":"user","content":"q"},{"role":"assistant","content":"a"}],)"
+      R"("rejected":[{"role":"assistant","content":"b"}]})";
   const std::string ids = R"("input_ids":[1,2],"labels":"[-100,2]","attention_mask":[1,0])";
   return {"m\n" + openai + "\r\n\n" + sharegpt,
           "l\n\xef\xbb\xbf[\n" + sharegpt + ",\n" + openai + "\n]\n",
-          "c\n" + pairs,
+          "c\n" + exchanges,
+          "\n" + plain_pair + chat_pairs,
+          "c\n" + plain_pair,
           "\n" + turns,
           "\n{\n" + ids + R"(}{"instruction":"i","output":"o"})",
           std::string("={{{a}}} {b.0}\n") + R"({"a":"\ud83d\ude00","b":[null]})",
