@@ -54,7 +54,7 @@ std::string find_python_with_jinja() { return find_python("jinja2", "chat data")
 
 std::string read_chat_template(const fs::path& path) {
   const std::string text = read_file(path);
-  if (valid_utf8_length(text) < text.size()) refuse("the chat template {} is not UTF-8. Save it so", path.string());
+  if (!is_utf8(text)) refuse("the chat template {} is not UTF-8. Save it so", path.string());
   return text.substr(text.starts_with(byte_order_mark) ? byte_order_mark.size() : 0);
 }
 

@@ -31,7 +31,7 @@ Tokens with_bytes_joined(const Tokens& tokens) {
   Tokens result;
   std::string bytes;
   const auto end_run = [&] {
-    if (valid_utf8_length(bytes) < bytes.size()) {
+    if (!is_utf8(bytes)) {
       result.insert(result.end(), bytes.size(), "\ufffd");
     } else if (!bytes.empty()) {
       result.push_back(bytes);

@@ -20,7 +20,7 @@ void add_end_tokens(const std::optional<fs::path>& file, std::set<int32_t>& stop
 Prompt::Prompt(ModelFiles& model, const fs::path& adapter, const Sampling& sampling, int vocabulary)
     : tokenizer_(model) {
   for (const std::string& text : {sampling.prompt, sampling.system.value_or("")}) {
-    if (valid_utf8_length(text) < text.size()) refuse("the prompt is not UTF-8. Set the terminal to that");
+    if (!is_utf8(text)) refuse("the prompt is not UTF-8. Set the terminal to that");
   }
   add_end_tokens(model.find("generation_config.json"), stops_);
   add_end_tokens(config_json_of(model), stops_);

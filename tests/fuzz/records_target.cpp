@@ -27,7 +27,7 @@ void check_body(const Content::Body& body) {
     for (const int32_t id : example->tokens) expect(id >= 0 && id < record_vocabulary, "ids that the model has");
   } else if (const auto* plain = std::get_if<PlainContent>(&body)) {
     expect(plain->prompt_bytes <= plain->text.size(), "the prompt to lie within the text");
-    expect(valid_utf8_length(plain->text) == plain->text.size(), "text to be UTF-8");
+    expect(is_utf8(plain->text), "text to be UTF-8");
   } else {
     check_chat(std::get<ChatContent>(body));
   }

@@ -30,8 +30,6 @@ class InputModel final : public ModelFiles {
   MemoryFile settings_;
 };
 
-bool is_utf8(std::string_view text) { return valid_utf8_length(text) == text.size(); }
-
 bool check_tokenizer(std::string_view input) {
   return is_accepted([&] {
     InputModel model(input);
