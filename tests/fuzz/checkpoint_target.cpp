@@ -1,8 +1,10 @@
-#include "memory_file.hpp"
+#include <unistd.h>
+
+#include "pptrain/core/error.hpp"
 #include "pptrain/formats/checkpoint.hpp"
 #include "targets.hpp"
 
-namespace pptrain::fuzzing {
+namespace pptrain::testing {
 namespace {
 
 const MatrixShape saved_tensor{"tensor", 2, 2};
@@ -44,4 +46,4 @@ std::vector<std::string> checkpoint_seeds() {
 
 Target checkpoint_target() { return {"checkpoint", check_checkpoint, checkpoint_seeds}; }
 
-}  // namespace pptrain::fuzzing
+}  // namespace pptrain::testing

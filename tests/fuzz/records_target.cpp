@@ -1,10 +1,11 @@
 #include "../../src/data/record_forms.hpp"
 #include "../../src/data/record_reader.hpp"
-#include "memory_file.hpp"
+#include "memory_files.hpp"
 #include "pptrain/text/unicode.hpp"
+#include "refusals.hpp"
 #include "targets.hpp"
 
-namespace pptrain::fuzzing {
+namespace pptrain::testing {
 namespace {
 
 constexpr int record_vocabulary = 100;
@@ -103,4 +104,4 @@ std::vector<std::string> record_seeds() {
 
 Target records_target() { return {"records", check_records, record_seeds}; }
 
-}  // namespace pptrain::fuzzing
+}  // namespace pptrain::testing

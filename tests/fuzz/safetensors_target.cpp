@@ -1,8 +1,9 @@
-#include "memory_file.hpp"
+#include "memory_files.hpp"
 #include "pptrain/formats/safetensors.hpp"
+#include "refusals.hpp"
 #include "targets.hpp"
 
-namespace pptrain::fuzzing {
+namespace pptrain::testing {
 namespace {
 
 bool check_safetensors(std::string_view input) {
@@ -25,4 +26,4 @@ std::vector<std::string> safetensors_seeds() {
 
 Target safetensors_target() { return {"safetensors", check_safetensors, safetensors_seeds}; }
 
-}  // namespace pptrain::fuzzing
+}  // namespace pptrain::testing

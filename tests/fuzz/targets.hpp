@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-namespace pptrain::fuzzing {
+namespace pptrain::testing {
 
 struct Target {
   std::string_view name;
@@ -25,4 +25,4 @@ inline std::vector<Target> all_targets() {
   return {tokenizer_target(), records_target(), safetensors_target(), checkpoint_target()};
 }
 
-}  // namespace pptrain::fuzzing
+}  // namespace pptrain::testing

@@ -1,38 +1,26 @@
 #include <algorithm>
 
-#include "memory_file.hpp"
+#include "memory_files.hpp"
 #include "pptrain/text/tokenizer.hpp"
 #include "pptrain/text/unicode.hpp"
+#include "refusals.hpp"
 #include "targets.hpp"
 
-namespace pptrain::fuzzing {
+namespace pptrain::testing {
 namespace {
 
+std::string_view take_part(std::string_view& input) {
+  const std::string_view part = input.substr(0, input.find('\f'));
+  input.remove_prefix(std::min(input.size(), part.size() + 1));
+  return part;
+}
+
 /// The input is tokenizer.json, tokenizer_config.json and a text, with a form feed between them.
-class InputModel final : public ModelFiles {
- public:
-  explicit InputModel(std::string_view& input) : ModelFiles("input"), tokenizer_(take(input)), settings_(take(input)) {}
-
-  std::optional<fs::path> find(const std::string& file) override {
-    if (file == "tokenizer.json") return tokenizer_.path();
-    if (file == "tokenizer_config.json" || file == "config.json") return settings_.path();
-    return std::nullopt;
-  }
-
- private:
-  static std::string_view take(std::string_view& input) {
-    const std::string_view part = input.substr(0, input.find('\f'));
-    input.remove_prefix(std::min(input.size(), part.size() + 1));
-    return part;
-  }
-
-  MemoryFile tokenizer_;
-  MemoryFile settings_;
-};
-
 bool check_tokenizer(std::string_view input) {
+  const std::string_view file = take_part(input);
+  const std::string_view settings = take_part(input);
+  MemoryModel model{{"tokenizer.json", file}, {"tokenizer_config.json", settings}, {"config.json", settings}};
   return is_accepted([&] {
-    InputModel model(input);
     const Tokenizer tokenizer(model);
     const std::string text = as_valid_utf8(input);
     const Encoding first = tokenizer.encode(text);
@@ -77,4 +65,4 @@ std::vector<std::string> tokenizer_seeds() {
 
 Target tokenizer_target() { return {"tokenizer", check_tokenizer, tokenizer_seeds}; }
 
-}  // namespace pptrain::fuzzing
+}  // namespace pptrain::testing

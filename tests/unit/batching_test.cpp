@@ -1,5 +1,4 @@
 #include <map>
-#include <numeric>
 
 #include "pptrain/data/micro_batch.hpp"
 #include "pptrain/data/steps.hpp"
@@ -9,6 +8,16 @@ using namespace pptrain;
 using namespace pptrain::testing;
 
 namespace {
+
+/// Every token of an example is its id, and so is every label but the first.
+Examples numbered_examples(std::mt19937& chance, int count, int longest) {
+  Examples examples;
+  for (int id = 0; id < count; ++id) {
+    const std::vector<int32_t> tokens(between(chance, 2, longest), id);
+    examples.add({tokens, tokens, id});
+  }
+  return examples;
+}
 
 /// Each target's dropout key, by example and position.
 using Keys = std::map<std::pair<int32_t, int32_t>, uint32_t>;

@@ -10,7 +10,7 @@ namespace {
 const std::string required = "output_dir = 'out'\nmodel.path = 'model'\n[[data]]\npath = 'a.jsonl'\n";
 
 Config load(const std::string& text, const std::vector<std::string>& overrides = {}) {
-  return load_config(TemporaryFile(text).path(), overrides);
+  return load_config(MemoryFile(text).path(), overrides);
 }
 
 }  // namespace

@@ -32,7 +32,7 @@ void mutate(std::mt19937& chance, std::string& input) {
 }  // namespace
 
 TEST_CASE("changed input to a parser is refused, or gives a sound result") {
-  for (const fuzzing::Target& target : fuzzing::all_targets()) {
+  for (const Target& target : all_targets()) {
     const std::vector<std::string> seeds = target.seeds();
     for (const std::string& seed : seeds) REQUIRE_MESSAGE(target.check(seed), seed);
     std::mt19937 chance(7);

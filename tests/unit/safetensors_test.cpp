@@ -17,7 +17,7 @@ std::string two_matrices() {
 }  // namespace
 
 TEST_CASE("what is written is read back, by name and shape") {
-  const TemporaryFile file(two_matrices());
+  const MemoryFile file(two_matrices());
   const SafetensorsReader reader(file.path());
   CHECK(reader.matrix("b", 2, 3, "").read_floats() == std::vector(values.begin(), values.begin() + 6));
   CHECK(reader.matrix("a", 1, 4, "").read_floats() == std::vector(values.begin() + 6, values.end()));
@@ -28,7 +28,7 @@ TEST_CASE("what is written is read back, by name and shape") {
 TEST_CASE("a file that is cut anywhere is refused by name") {
   const std::string whole = two_matrices();
   for (size_t length = 0; length < whole.size(); ++length) {
-    const TemporaryFile file(whole.substr(0, length));
+    const MemoryFile file(whole.substr(0, length));
     CHECK(contains(refusal_of([&] { SafetensorsReader{file.path()}; }), file.path().string()));
   }
 }
@@ -41,7 +41,7 @@ TEST_CASE("a damaged header is read or refused, and nothing else happens") {
     for (int change = between(chance, 1, 3); change > 0; --change) {
       bytes[chance() % bytes.size()] = trial % 2 == 0 ? likely[chance() % likely.size()] : static_cast<char>(chance());
     }
-    const TemporaryFile file(bytes);
+    const MemoryFile file(bytes);
     CHECK_NOTHROW(refusal_of([&] { SafetensorsReader(file.path()).matrix("b", 2, 3, "").read_floats(); }));
   }
 }

@@ -6,22 +6,9 @@ using namespace pptrain::testing;
 
 namespace {
 
-class Configs final : public ModelFiles {
- public:
-  Configs(std::string_view model_type, std::string_view named_class)
-      : ModelFiles("configs"),
-        file_(fmt::format(R"({{"model_type": "{}", "tokenizer_class": "{}"}})", model_type, named_class)) {}
-
-  std::optional<fs::path> find(const std::string& file) override {
-    return file.ends_with("config.json") ? std::optional(file_.path()) : std::nullopt;
-  }
-
- private:
-  TemporaryFile file_;
-};
-
 std::string class_for(std::string_view model_type, std::string_view named_class) {
-  Configs files(model_type, named_class);
+  const std::string config = fmt::format(R"({{"model_type": "{}", "tokenizer_class": "{}"}})", model_type, named_class);
+  MemoryModel files{{"config.json", config}, {"tokenizer_config.json", config}};
   return read_tokenizer_settings(files).class_name;
 }
 

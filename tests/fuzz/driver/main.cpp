@@ -11,14 +11,14 @@ using namespace pptrain;
 
 namespace {
 
-fuzzing::Target chosen;
+testing::Target chosen;
 
 }  // namespace
 
 extern "C" int LLVMFuzzerInitialize(int* /*count*/, char*** /*words*/) {
   const fs::path corpus = environment("PPTRAIN_FUZZ_CORPUS").value();
-  const std::vector targets = fuzzing::all_targets();
-  const auto found = std::ranges::find(targets, corpus.filename().string(), &fuzzing::Target::name);
+  const std::vector targets = testing::all_targets();
+  const auto found = std::ranges::find(targets, corpus.filename().string(), &testing::Target::name);
   expect(found != targets.end(), "the corpus folder to have a target's name");
   chosen = *found;
   int number = 0;
