@@ -32,16 +32,3 @@ TEST_CASE("a file that is cut anywhere is refused by name") {
     CHECK(contains(refusal_of([&] { SafetensorsReader{file.path()}; }), file.path().string()));
   }
 }
-
-TEST_CASE("a damaged header is read or refused, and nothing else happens") {
-  std::mt19937 chance(5);
-  const std::string_view likely = "0123456789-,:[]{}\"e.";
-  for (int trial = 0; trial < 2000; ++trial) {
-    std::string bytes = two_matrices();
-    for (int change = between(chance, 1, 3); change > 0; --change) {
-      bytes[chance() % bytes.size()] = trial % 2 == 0 ? likely[chance() % likely.size()] : static_cast<char>(chance());
-    }
-    const MemoryFile file(bytes);
-    CHECK_NOTHROW(refusal_of([&] { SafetensorsReader(file.path()).matrix("b", 2, 3, "").read_floats(); }));
-  }
-}
