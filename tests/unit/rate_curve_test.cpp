@@ -1,23 +1,21 @@
-#include <doctest/doctest.h>
-
 #include <utility>
 
 #include "pptrain/train/optimizer.hpp"
+#include "support.hpp"
 
-namespace pptrain {
+using namespace pptrain;
+using namespace pptrain::testing;
 
 TEST_CASE("a run that is made longer, again and again, never jumps in its rate and goes on learning") {
-  for (uint64_t seed = 0; seed < 300; ++seed) {
-    const auto draw = [&](std::string_view use, int64_t count) {
-      return static_cast<int64_t>(random_key(seed, use).bits % count);
-    };
+  std::mt19937 chance(1);
+  for (int trial = 0; trial < 300; ++trial) {
     OptimizerSettings settings{};
     settings.learning_rate = 1;
-    settings.schedule = static_cast<RateSchedule>(draw("schedule", 3));
-    RateCurve curve = new_curve(settings, 40 + draw("steps", 200));
+    settings.schedule = static_cast<RateSchedule>(between(chance, 0, 2));
+    RateCurve curve = new_curve(settings, between(chance, 40, 239));
     int64_t done = 0;
-    for (const char* round : {"first", "second"}) {
-      done = seed % 2 == 0 ? curve.steps : done + 1 + draw(round, curve.steps - done);
+    for (int round = 0; round < 2; ++round) {
+      done = trial % 2 == 0 ? curve.steps : between(chance, done + 1, curve.steps);
       double rate = learning_rate_at(settings, curve, done);
       curve = lengthened(settings, curve, done, curve.steps * 2);
       double highest = 0;
@@ -31,5 +29,3 @@ TEST_CASE("a run that is made longer, again and again, never jumps in its rate a
     }
   }
 }
-
-}  // namespace pptrain

@@ -18,48 +18,40 @@ int most_held(const ActionList& list, Kind takes, Kind frees) {
   return most;
 }
 
+ActionList of_range(const Schedule& schedule, int range) {
+  ActionList list = schedule[range % schedule.size()];
+  std::erase_if(list, [&](const Action& action) { return action.range != range; });
+  return list;
+}
+
+void check_ends_within_buffers(int stages, int micro_batches, int chunks) {
+  const Schedule training = one_forward_one_backward(stages, micro_batches, chunks);
+  const Schedule evaluation = forward_only(stages, micro_batches, chunks);
+  REQUIRE_NOTHROW(check_schedule(training));
+  REQUIRE_NOTHROW(check_schedule(evaluation));
+  for (int range = 0; range < stages * chunks; ++range) {
+    const ActionList list = of_range(training, range);
+    const RingSizes rings(stages, range, stages * chunks);
+    REQUIRE(std::ranges::count(list, Kind::backward, &Action::kind) == micro_batches);
+    REQUIRE(most_held(list, Kind::forward, Kind::backward) == std::min(micro_batches, rings.slots));
+    REQUIRE(most_held(list, Kind::receive_input, Kind::backward) <= rings.inputs);
+    REQUIRE(most_held(of_range(evaluation, range), Kind::receive_input, Kind::forward) <= rings.inputs);
+    if (range > 0) REQUIRE(most_held(list, Kind::receive_gradient, Kind::send_gradient) <= rings.gradients);
+    if (chunks > 1) continue;
+    // Without interleaving, nothing is received ahead.
+    REQUIRE(most_held(list, Kind::receive_input, Kind::backward) <= rings.slots);
+    REQUIRE(most_held(list, Kind::receive_gradient, Kind::backward) <= 1);
+  }
+}
+
 }  // namespace
 
 TEST_CASE("every schedule ends, runs each pass once, and stays within a stage's buffers") {
   for (int stages = 1; stages <= 9; ++stages) {
-    for (int micro_batches = 0; micro_batches <= 20; ++micro_batches) {
-      const Schedule schedule = one_forward_one_backward(stages, micro_batches);
-      CHECK_NOTHROW(check_schedule(schedule));
-      CHECK_NOTHROW(check_schedule(forward_only(stages, micro_batches)));
-      for (int stage = 0; stage < stages; ++stage) {
-        const ActionList& list = schedule[stage];
-        CHECK(std::ranges::count(list, Kind::backward, &Action::kind) == micro_batches);
-        CHECK(most_held(list, Kind::forward, Kind::backward) ==
-              std::min(micro_batches, RingSizes(stages, stage, stages).slots));
-        CHECK(most_held(list, Kind::receive_input, Kind::backward) <= RingSizes(stages, stage, stages).slots);
-        CHECK(most_held(list, Kind::receive_gradient, Kind::backward) <= 1);
-      }
-    }
-  }
-}
-
-TEST_CASE("so does every interleaved schedule") {
-  for (int stages = 2; stages <= 8; ++stages) {
-    for (int chunks = 2; chunks <= 5; ++chunks) {
-      for (int micro_batches = 0; micro_batches <= 3 * stages + 1; ++micro_batches) {
-        const Schedule schedule = one_forward_one_backward(stages, micro_batches, chunks);
-        const Schedule evaluation = forward_only(stages, micro_batches, chunks);
-        check_schedule(schedule);
-        check_schedule(evaluation);
-        for (int range = 0; range < stages * chunks; ++range) {
-          const auto own = [&](const Schedule& all) {
-            ActionList list = all[range % stages];
-            std::erase_if(list, [&](const Action& action) { return action.range != range; });
-            return list;
-          };
-          const ActionList list = own(schedule);
-          const RingSizes rings(stages, range, stages * chunks);
-          REQUIRE(std::ranges::count(list, Kind::backward, &Action::kind) == micro_batches);
-          REQUIRE(most_held(list, Kind::forward, Kind::backward) == std::min(micro_batches, rings.slots));
-          REQUIRE(most_held(list, Kind::receive_input, Kind::backward) <= rings.inputs);
-          REQUIRE(most_held(own(evaluation), Kind::receive_input, Kind::forward) <= rings.inputs);
-          if (range > 0) REQUIRE(most_held(list, Kind::receive_gradient, Kind::send_gradient) <= rings.gradients);
-        }
+    for (int chunks = 1; chunks <= (stages == 1 ? 1 : 5); ++chunks) {
+      for (int micro_batches = 0; micro_batches <= std::max(20, 3 * stages + 1); ++micro_batches) {
+        INFO(stages, " stages, ", chunks, " chunks, ", micro_batches, " micro-batches");
+        check_ends_within_buffers(stages, micro_batches, chunks);
       }
     }
   }
