@@ -169,6 +169,7 @@ void write_adapter(const fs::path& folder, ModelFiles& base, const std::optional
   for (const AdapterTensor& tensor : tensors) {
     const std::vector<float> values = values_of(tensor);
     weights.write(std::as_bytes(std::span(values)));
+    weights.start_sync();
   }
   weights.sync();
 

@@ -50,6 +50,7 @@ void CheckpointWriter::add(StatePart part, const MatrixShape& tensor, std::span<
          stored.name);
   }
   file_->write(stored, values);
+  descriptor_.start_sync();
   unsynced_bytes_ += static_cast<int64_t>(values.size_bytes());
   if (unsynced_bytes_ < bytes_between_syncs) return;
   descriptor_.sync();
