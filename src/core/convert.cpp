@@ -1,5 +1,6 @@
 #include <Eigen/Core>
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 #include "pptrain/core/error.hpp"
@@ -16,6 +17,14 @@ void visit_float_type(DType type, const Visitor& visit) {
   visit(0.0F);
 }
 
+template <class Number>
+float widened(Number value) {
+  return static_cast<float>(value);
+}
+
+/// Eigen's own way does not vectorize, and every weight of a model passes here.
+float widened(Eigen::bfloat16 value) { return std::bit_cast<float>(uint32_t{value.value} << 16U); }
+
 }  // namespace
 
 void convert(const void* source, DType source_type, void* destination, DType destination_type, int64_t count) {
@@ -26,7 +35,7 @@ void convert(const void* source, DType source_type, void* destination, DType des
   visit_float_type(source_type, [&]<class From>(From) {
     visit_float_type(destination_type, [&]<class To>(To) {
       std::transform(static_cast<const From*>(source), static_cast<const From*>(source) + count,
-                     static_cast<To*>(destination), [](From value) { return To(static_cast<float>(value)); });
+                     static_cast<To*>(destination), [](From value) { return To(widened(value)); });
     });
   });
 }
