@@ -1,8 +1,10 @@
 #include "pptrain/formats/safetensors.hpp"
 
 #include <fmt/ranges.h>
+#include <sys/mman.h>
 
 #include <bit>
+#include <memory>
 
 #include "pptrain/core/numbers.hpp"
 #include "pptrain/formats/json.hpp"
@@ -22,10 +24,21 @@ const std::map<std::string, DType> float_types{{"F32", DType::f32}, {"BF16", DTy
          path.string(), reason);
 }
 
+/// An embedding takes gigabytes, and faulting those in by small pages takes longer than reading them.
+std::vector<std::byte> zeros_in_huge_pages(size_t count) {
+  constexpr size_t huge_page = 2 * mebibyte;
+  std::vector<std::byte> bytes;
+  bytes.reserve(count);
+  void* start = bytes.data();
+  if (size_t rest = count; std::align(huge_page, huge_page, start, rest)) madvise(start, rest, MADV_HUGEPAGE);
+  bytes.resize(count);
+  return bytes;
+}
+
 }  // namespace
 
 std::vector<std::byte> StoredMatrix::read_rows(int64_t first, int64_t count) const {
-  std::vector<std::byte> bytes(count * row_bytes());
+  std::vector<std::byte> bytes = zeros_in_huge_pages(count * row_bytes());
   read(first * row_bytes(), bytes);
   return bytes;
 }
