@@ -6,15 +6,12 @@
 
 namespace pptrain {
 
-/// The reference is the same model with its adapter switched off.
-Objective::Preferences Objective::compare(std::span<const MicroBatch> micro_batches, int64_t examples,
-                                          PassKind kind) const {
-  std::vector<double> log_ratios = model_.stage().score(micro_batches, examples, {kind.training, false});
-  const std::vector<double> own = model_.stage().score(micro_batches, examples, kind);
+Objective::Preferences Objective::compare(std::vector<double> reference, std::span<const double> own) const {
+  std::vector<double> log_ratios = std::move(reference);
   std::ranges::transform(log_ratios, own, log_ratios.begin(), std::minus());
   world_.sum(log_ratios);
   Preferences found;
-  for (int64_t chosen = 0; chosen < examples; chosen += 2) {
+  for (size_t chosen = 0; chosen < own.size(); chosen += 2) {
     const double margin = config_.train.dpo_beta * (log_ratios[chosen] - log_ratios[chosen + 1]);
     found.loss += std::max(-margin, 0.0) + std::log1p(std::exp(-std::abs(margin)));
     const auto slope = static_cast<float>(config_.train.dpo_beta / (1 + std::exp(margin)));
@@ -29,8 +26,10 @@ StageTotals Objective::train(const Examples& batch, int64_t step, double weight)
       pack(batch, model_.layout(), model_.replica(), random_key(config_.train.seed, "dropout").with(step));
   if (!batches_.course().pairs) return model_.stage().train(micro_batches, static_cast<float>(weight));
   // A pair's weight needs both its answers, which may lie in different micro-batches. So they first pass without a
-  // gradient, with the same dropout.
-  const Preferences preferences = compare(micro_batches, batch.size(), {true, true});
+  // gradient, with the same dropout. The reference is the same model with its adapter switched off.
+  std::vector<double> reference = model_.stage().score(micro_batches, batch.size(), {true, false});
+  const Preferences preferences =
+      compare(std::move(reference), model_.stage().score(micro_batches, batch.size(), {true, true}));
   for (MicroBatch& micro_batch : micro_batches) {
     for (const int32_t example : micro_batch.target_examples)
       micro_batch.target_weights.push_back(preferences.slopes[example]);
@@ -40,18 +39,29 @@ StageTotals Objective::train(const Examples& batch, int64_t step, double weight)
   return totals;
 }
 
-std::optional<Evaluation> Objective::evaluate(bool adapted) const {
+double Objective::evaluate_pairs(int64_t index, std::span<const MicroBatch> micro_batches, int64_t examples,
+                                 bool adapted) {
+  const auto score = [&](bool with_adapter) {
+    return model_.stage().score(micro_batches, examples, {false, with_adapter});
+  };
+  if (index == std::ssize(eval_references_)) eval_references_.push_back(score(false));
+  return compare(eval_references_[index], adapted ? score(true) : eval_references_[index]).loss;
+}
+
+std::optional<Evaluation> Objective::evaluate(bool adapted) {
   std::vector<double> batch_losses;
   int64_t terms = 0;
   for (int64_t index = 0; index < batches_.course().eval_batches; ++index) {
     const Examples batch = batches_.for_evaluation(index);
     const std::vector<MicroBatch> micro_batches = pack(batch, model_.layout(), model_.replica(), {});
-    const PassKind kind{false, adapted};
-    const double own = batches_.course().pairs ? compare(micro_batches, batch.size(), kind).loss
-                                               : model_.stage().evaluate(micro_batches, kind);
+    const double own = batches_.course().pairs ? evaluate_pairs(index, micro_batches, batch.size(), adapted)
+                                               : model_.stage().evaluate(micro_batches, {false, adapted});
     std::array sums{own, stop_requested() ? 1.0 : 0.0};
     world_.sum(sums);
-    if (sums[1] > 0) return std::nullopt;
+    if (sums[1] > 0) {
+      eval_references_.clear();  // a stop cuts a pass short
+      return std::nullopt;
+    }
     batch_losses.push_back(sums[0]);
     terms += terms_of(batch);
   }

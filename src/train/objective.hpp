@@ -21,19 +21,22 @@ class Objective {
   /// This rank's share of the terms' sum. It leaves that sum's gradient, times `weight`.
   StageTotals train(const Examples& batch, int64_t step, double weight) const;
   /// Empty if a stop was requested.
-  std::optional<Evaluation> evaluate(bool adapted = true) const;
+  std::optional<Evaluation> evaluate(bool adapted = true);
 
  private:
   struct Preferences {
     double loss = 0;
     std::vector<float> slopes;  ///< of the loss, by each example's own
   };
-  Preferences compare(std::span<const MicroBatch> micro_batches, int64_t examples, PassKind kind) const;
+  /// From this rank's share of each example's loss, without and with the adapter.
+  Preferences compare(std::vector<double> reference, std::span<const double> own) const;
+  double evaluate_pairs(int64_t index, std::span<const MicroBatch> micro_batches, int64_t examples, bool adapted);
 
   const World& world_;
   const Config& config_;
   LoadedModel& model_;
   const Batches& batches_;
+  std::vector<std::vector<double>> eval_references_;  ///< by batch; they never change
 };
 
 }  // namespace pptrain

@@ -58,6 +58,10 @@ def test_loss_and_gradients_equal_pytorch(tmp_path, chat_model, device, ranks, s
     )
     for name, gradient in peft.get_peft_model_state_dict(adapted, gradients).items():
         assert (start[name] - end[name] - gradient).norm() < tensor_bound * gradient.norm()
+    # The last evaluation reuses the reference of the first.
+    peft.set_peft_model_state_dict(adapted, end)
+    last = read_metrics(output, "eval_loss")[-1]["eval_loss"]
+    assert last == pytest.approx(dpo_loss(adapted, job.dump()).item(), abs=loss_bound * loss.item())
 
 
 def test_every_way_to_write_a_pair_gives_the_same_two_chats(job, chat_model):
