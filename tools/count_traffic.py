@@ -17,6 +17,7 @@ from pathlib import Path
 
 import memory_table
 from reference.files import write_config, write_jsonl
+from reference.shapes import SHAPES
 
 TOKENS = 4096
 LENGTH = 2048
@@ -28,8 +29,7 @@ FOR_ADAPTERS = {"exact": (*THIN, "resolving"), "int8": THIN}
 def count(simulator: Path, model: str, matmul: str, recompute: str, layers: int, batches: int) -> Counter[str]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        config = json.loads((memory_table.write_shape(folder, model) / "config.json").read_text())
-        (folder / "config.json").write_text(json.dumps({**config, "num_hidden_layers": layers, "vocab_size": 64}))
+        SHAPES[model].write(folder, num_hidden_layers=layers, vocab_size=64)
         settings = {
             "output_dir": folder,
             "model.path": folder,
@@ -54,7 +54,7 @@ def count(simulator: Path, model: str, matmul: str, recompute: str, layers: int,
 def floor_bytes(model: str, matmul: str) -> int:
     """Forward and backward, each product's weights are read, expanded and read again, its input is written and read,
     and so is its result."""
-    _, hidden, intermediate, heads, key_heads, _ = memory_table.SHAPES[model]
+    _, hidden, intermediate, heads, key_heads, _ = SHAPES[model]
     qkv = hidden + 2 * key_heads * hidden // heads
     shapes = [(hidden, qkv), (hidden, hidden), (hidden, 2 * intermediate), (intermediate, hidden)]
     factor, result = (1, 4) if matmul == "int8" else (2, 2)

@@ -16,28 +16,21 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any, Callable
+from typing import Callable
 
 from reference.files import overrides, write_config
+from reference.shapes import SHAPES, Shape
 
 ROOT = Path(__file__).parent.parent
 PROGRAMS = ROOT / ("bin" if (ROOT / "bin").exists() else "build")
 SKIPPED = 77
 
-LLAMA_3 = {"model_type": "llama", "vocab_size": 128256, "num_key_value_heads": 8, "torch_dtype": "bfloat16"}
-SHAPES: dict[str, dict[str, Any]] = {
-    "8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_hidden_layers": 32},
+TIMED = {
+    "8B": SHAPES["Llama-3.1-8B"],
     # A tenth of the layers, so that the peer's 16-bit weights fit one card too.
-    "70B": {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_hidden_layers": 8},
+    "70B": SHAPES["Llama-3.1-70B"]._replace(num_hidden_layers=8),
 }
-TINY = {
-    "hidden_size": 64,
-    "intermediate_size": 64,
-    "num_attention_heads": 1,
-    "num_key_value_heads": 1,
-    "num_hidden_layers": 1,
-    "vocab_size": 128,
-}
+TINY = Shape(1, 64, 64, 1, 1, 128)
 EXAMPLES_PER_STEP = 4
 
 
@@ -79,8 +72,7 @@ class Steps:
         subprocess.run([sanitizer, "--tool", tool, *only_ours, self.pptrain, "doctor"], check=True)
 
     def write_shape(self, shape: str) -> str:
-        (self.folder / "config.json").write_text(json.dumps({**LLAMA_3, **(TINY if self.rehearsal else SHAPES[shape])}))
-        return str(self.folder)
+        return str((TINY if self.rehearsal else TIMED[shape]).write(self.folder, torch_dtype="bfloat16"))
 
     def bench(self, shape: str) -> None:
         settings = {

@@ -10,24 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from reference.files import write_config
-
-# Layers, hidden size, MLP size, heads, key heads and vocabulary.
-SHAPES = {
-    "Llama-2-7B": (32, 4096, 11008, 32, 32, 32000),
-    "Llama-3.1-8B": (32, 4096, 14336, 32, 8, 128256),
-    "LLaMA-30B": (60, 6656, 17920, 52, 52, 32000),
-    "Llama-2-70B": (80, 8192, 28672, 64, 8, 32000),
-    "Llama-3.1-70B": (80, 8192, 28672, 64, 8, 128256),
-    "Llama-3.1-405B": (126, 16384, 53248, 128, 8, 128256),
-}
-FIELDS = [
-    "num_hidden_layers",
-    "hidden_size",
-    "intermediate_size",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "vocab_size",
-]
+from reference.shapes import SHAPES
 
 
 class Case(NamedTuple):
@@ -61,18 +44,12 @@ LONGEST = [
 ]
 
 
-def write_shape(folder: Path, model: str) -> Path:
-    folder.mkdir(exist_ok=True)
-    (folder / "config.json").write_text(json.dumps({"model_type": "llama", **dict(zip(FIELDS, SHAPES[model]))}))
-    return folder
-
-
 def plan(pptrain: str | Path, case: Case, *options: str, model: Path | None = None) -> Any:
     with tempfile.TemporaryDirectory() as scratch:
         settings = {
             "output_dir": "unused",
             "data.path": "unused",
-            "model.path": model or write_shape(Path(scratch), case.model),
+            "model.path": model or SHAPES[case.model].write(Path(scratch)),
             "model.quantization": case.quantization,
             "lora.rank": case.rank,
             "train.max_length": case.length,

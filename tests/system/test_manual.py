@@ -11,9 +11,10 @@ import memory_table
 from chats import chat
 from harness import BUILD, PPTRAIN, ROOT, SIMULATOR, needs_simulator, run
 from reference.files import overrides, write_config, write_jsonl
+from reference.shapes import SHAPES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SHAPES = {"70b.toml": "Llama-3.1-70B", "8b.toml": "Llama-3.1-8B"}
+MODELS = {"70b.toml": SHAPES["Llama-3.1-70B"], "8b.toml": SHAPES["Llama-3.1-8B"]}
 
 
 def test_the_config_reference_is_current():
@@ -40,7 +41,7 @@ def test_links_lead_somewhere():
 
 @pytest.mark.parametrize("config", sorted((ROOT / "configs").glob("*.toml")), ids=lambda path: path.name)
 def test_the_shipped_configs_plan_and_read_data(config, model, tmp_path):
-    shape = memory_table.write_shape(tmp_path, SHAPES[config.name]) if config.name in SHAPES else model
+    shape = MODELS[config.name].write(tmp_path) if config.name in MODELS else model
     plan = run([PPTRAIN, "plan", config, "--gpus", "2x24GiB", "--json", "--set", f"model.path={shape}"])
     assert json.loads(plan.stdout)["stages"]
     data = write_jsonl(tmp_path / "data.jsonl", [{"input_ids": [1, 2]}] * 3)
@@ -59,7 +60,7 @@ def test_the_documented_commands_run(tmp_path, chat_model):
     blocks = [block for page in PAGES for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.S)]
     lines = [line.split("  #")[0] for block in blocks for line in block.splitlines()]
     ours = [line for line in lines if re.match(r"((build/)?pptrain( \w+)?|launch/run) job\.toml", line)]
-    shape = memory_table.write_shape(tmp_path / "70b", SHAPES["70b.toml"])
+    shape = MODELS["70b.toml"].write(tmp_path / "70b")
     plans = [f"{line} --set model.path={shape}" for line in lines if re.match("pptrain plan configs/70b.*--gpus", line)]
     assert len(ours) >= 10 and len(plans) >= 2
     for index, line in enumerate([*ours, *plans]):

@@ -28,6 +28,7 @@ from memory_table import Case
 from reference import tiny
 from reference.agreement import PeftRun
 from reference.files import overrides, read_metrics, write_jsonl
+from reference.shapes import SHAPES
 
 GIB = 2**30
 WORKSPACE = 32 * 2**20  # cuBLASLt's, the one allocation beside the arena
@@ -44,7 +45,7 @@ def counts(planned):
 @pytest.mark.parametrize("case", memory_table.FITTING, ids=lambda case: "-".join(map(str, case)))
 def test_the_promised_jobs_fit(case, tmp_path):
     planned = plan(case)
-    assert planned["fits"] and sum(counts(planned)) == memory_table.SHAPES[case.model][0]
+    assert planned["fits"] and sum(counts(planned)) == SHAPES[case.model].num_hidden_layers
     for stage in planned["stages"]:
         assert stage["arena_bytes"] + GIB <= stage["peak_bytes"] <= stage["capacity_bytes"]
         assert stage["host_bytes"] < 40 * GIB
@@ -89,9 +90,7 @@ def test_a_job_that_does_not_fit_is_told_the_nearest_changes_that_do(job, tmp_pa
     assert plan(case._replace(gpus=f"{4 + cards}x21GiB"))["fits"]
     assert 'set model.quantization = "nf4"' in remedies
 
-    result = job.run(
-        "plan", "--gpus", "1x24GiB", model__path=memory_table.write_shape(tmp_path, "Llama-3.1-70B"), status=2
-    )
+    result = job.run("plan", "--gpus", "1x24GiB", model__path=SHAPES["Llama-3.1-70B"].write(tmp_path), status=2)
     assert "too much" in result.stdout and "add 1 more GPU" in the_error(result)
 
 
@@ -159,7 +158,7 @@ def test_the_plan_starts_from_the_memory_that_is_free(job):
 
 def write_hollow_model(folder, name, layers=None):
     """Real shapes in a sparse file, in which all tensors lie over the same zeros."""
-    with edited_json(memory_table.write_shape(folder, name) / "config.json") as config:
+    with edited_json(SHAPES[name].write(folder) / "config.json") as config:
         config.update(num_hidden_layers=layers or config["num_hidden_layers"], head_dim=128, tie_word_embeddings=False)
     shapes = tiny.tensor_shapes(config)
     entries = {n: {"dtype": "BF16", "shape": s, "data_offsets": [0, 2 * math.prod(s)]} for n, s in shapes.items()}
