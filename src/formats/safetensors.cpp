@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include <bit>
+#include <cmath>
 #include <memory>
 
 #include "pptrain/core/numbers.hpp"
@@ -22,6 +23,13 @@ const std::map<std::string, DType> float_types{{"F32", DType::f32}, {"BF16", DTy
 [[noreturn]] void refuse_damaged(const fs::path& path, std::string_view reason) {
   refuse("{} is not a whole safetensors file: {}. Download it again (in a git clone, with `git lfs pull`)",
          path.string(), reason);
+}
+
+bool fills_its_shape(const TensorEntry& entry) {
+  if (!entry.float_type()) return true;
+  auto bytes = static_cast<double>(size_of(*entry.float_type()));  // which no shape can wrap around
+  for (const int64_t size : entry.shape) bytes *= size < 0 ? NAN : static_cast<double>(size);
+  return bytes == static_cast<double>(entry.bytes);
 }
 
 /// An embedding takes gigabytes, and faulting those in by small pages takes longer than reading them.
@@ -68,6 +76,7 @@ SafetensorsReader::SafetensorsReader(const fs::path& path) : file_(path, File::M
       const auto [begin, end] = entry.at("data_offsets").get<std::pair<int64_t, int64_t>>();
       if (begin < 0 || begin > end || end > size - start) refuse("{} lies past its end", name);
       entries_[name] = {{name, entry.at("dtype"), entry.at("shape"), end - begin}, start + begin};
+      if (!fills_its_shape(entries_[name].first)) refuse("{} has the wrong size", name);
     }
   } catch (const Json::exception& error) {
     refuse_damaged(path, reason_of(error));
@@ -108,9 +117,7 @@ StoredMatrix SafetensorsReader::matrix(const std::string& name, int64_t rows, in
     refuse("{}: {} has the shape [{}], but {} asks for [{}, {}]. Check that they belong to the same model", path, name,
            fmt::join(stored.shape, ", "), shape_source, rows, columns);
   }
-  StoredMatrix matrix{bytes(name).read, *stored.float_type(), rows, columns};
-  if (stored.bytes != rows * matrix.row_bytes()) refuse_damaged(path, name + " has the wrong size");
-  return matrix;
+  return {bytes(name).read, *stored.float_type(), rows, columns};
 }
 
 std::optional<DType> TensorEntry::float_type() const {

@@ -110,27 +110,35 @@ std::vector<float> AdapterStore::fetch(Backend& backend, const Tensor& stored) c
   return values;
 }
 
+template <class Visit>
+void AdapterStore::Place::for_each_value(const MatrixShape& tensor, const Visit& visit) const {
+  // An A is transposed. In strips, both sides use each line of the cache whole.
+  constexpr int64_t strip = 16;
+  for (int64_t first = 0; first < tensor.columns; first += strip) {
+    for (int64_t row = 0; row < tensor.rows; ++row) {
+      for (int64_t column = first; column < std::min(first + strip, tensor.columns); ++column)
+        visit(first_column ? column * columns + *first_column + row : row * columns + column,
+              row * tensor.columns + column);
+    }
+  }
+}
+
 void AdapterStore::write(Backend& backend, StateMember member, const MatrixShape& tensor,
                          std::span<const float> values) const {
   const Place& place = places_.at(tensor.name);
   const Tensor stored = place.in(state_.*member);
   std::vector<float> all = fetch(backend, stored);
-  for (int64_t row = 0; row < tensor.rows; ++row) {
-    for (int64_t column = 0; column < tensor.columns; ++column)
-      all[place.index_of(row, column)] = values[row * tensor.columns + column];
-  }
+  place.for_each_value(tensor, [&](int64_t here, int64_t there) { all[here] = values[there]; });
   pieces_.empty() ? backend.upload(all.data(), stored) : void(std::ranges::copy(all, stored.row<float>()));
   if (member == &TrainedState::master) upload_as(backend, all.data(), DType::f32, place.in(state_.working));
 }
 
 std::vector<float> AdapterStore::read(Backend& backend, StateMember member, const MatrixShape& tensor) const {
   const Place& place = places_.at(tensor.name);
-  const std::vector<float> all = fetch(backend, place.in(state_.*member));
+  std::vector<float> all = fetch(backend, place.in(state_.*member));
+  if (!place.first_column && std::ssize(all) == tensor.rows * tensor.columns) return all;
   std::vector<float> values(tensor.rows * tensor.columns);
-  for (int64_t row = 0; row < tensor.rows; ++row) {
-    for (int64_t column = 0; column < tensor.columns; ++column)
-      values[row * tensor.columns + column] = all[place.index_of(row, column)];
-  }
+  place.for_each_value(tensor, [&](int64_t here, int64_t there) { values[there] = all[here]; });
   return values;
 }
 

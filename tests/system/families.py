@@ -46,3 +46,10 @@ def text_config(family, plain=False, **changes):
 
 def write_family(folder, family, **options):
     return save_random(transformers.AutoModelForCausalLM.from_config(text_config(family, **options)), folder)
+
+
+def write_prequantized(folder, model, **options):
+    nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, **{"bnb_4bit_quant_type": "nf4", **options})
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, quantization_config=nf4, device_map="cpu")
+    loaded.save_pretrained(folder, max_shard_size="20KB")
+    return loaded

@@ -11,7 +11,7 @@ import torch
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
-from families import write_family
+from families import write_family, write_prequantized
 from harness import Job, peak_bytes, run
 from reference import peer, tiny
 from reference.agreement import write_random_adapter
@@ -47,6 +47,14 @@ def test_merged_logits_equal_base_plus_adapter(tmp_path, family, onto, lora):
     job_in(tmp_path, model).run("merge", "--output", tmp_path / "merged", "--precision", "fp32", *flags)
     torch.testing.assert_close(logits_of(peer.load_exact(tmp_path / "merged", "none")), wanted, atol=1e-4, rtol=1e-4)
     assert (logits_of(peer.load_exact(model, onto)) - wanted).abs().max() > 1e-2
+
+
+def test_a_quantized_checkpoint_with_matrices_of_several_slices_merges(tmp_path):
+    original = tiny.write_model(tmp_path / "original", num_hidden_layers=1, intermediate_size=40960)
+    write_prequantized(tmp_path / "nf4", original)
+    wanted = logits_of(write_random_adapter(tmp_path / "adapter", original, "nf4"))
+    job_in(tmp_path, tmp_path / "nf4").run("merge", "--output", tmp_path / "merged", "--precision", "fp32")
+    torch.testing.assert_close(logits_of(peer.load_exact(tmp_path / "merged", "none")), wanted, atol=1e-4, rtol=1e-4)
 
 
 def test_a_merge_keeps_the_type_and_rounds_once(tmp_path, model):

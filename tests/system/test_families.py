@@ -10,7 +10,7 @@ import transformers
 from bitsandbytes.functional import dequantize_4bit
 
 from editing import edited_tensors
-from families import FAMILIES, LINEAR, SIZES, save_random, text_config, write_family
+from families import FAMILIES, LINEAR, SIZES, save_random, text_config, write_family, write_prequantized
 from harness import DEVICES, PRECISIONS, SHARED, Job, needs_shared, needs_simulator
 from outputs import progress_of
 from reference import peer, tiny
@@ -66,13 +66,6 @@ def test_gemma_3s_old_config_layout_gives_the_same_model(job, tmp_path):
     old = {**kept, "sliding_window_pattern": 2, "rope_scaling": LINEAR["full_attention"]}
     (model / "config.json").write_text(json.dumps(old))
     assert read_metrics(job.train(model__path=model))[0]["loss"] == wanted
-
-
-def write_prequantized(folder, model, **options):
-    nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, **{"bnb_4bit_quant_type": "nf4", **options})
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, quantization_config=nf4, device_map="cpu")
-    loaded.save_pretrained(folder, max_shard_size="20KB")
-    return loaded
 
 
 @pytest.mark.parametrize("device", DEVICES)

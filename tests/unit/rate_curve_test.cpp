@@ -6,6 +6,20 @@
 using namespace pptrain;
 using namespace pptrain::testing;
 
+TEST_CASE("the learning rate warms up, then follows its schedule") {
+  const auto rates = [](const std::string& schedule) {
+    const Config config = config_from_overrides(
+        {"optimizer.learning_rate=1", "optimizer.warmup_steps=2", "optimizer.schedule=" + schedule});
+    std::vector<double> hundredths;
+    for (int step = 1; step <= 6; ++step)
+      hundredths.push_back(std::round(100 * learning_rate_at(config.optimizer, new_curve(config.optimizer, 6), step)));
+    return hundredths;
+  };
+  CHECK(rates("constant") == std::vector<double>{50, 100, 100, 100, 100, 100});
+  CHECK(rates("linear") == std::vector<double>{50, 100, 100, 75, 50, 25});
+  CHECK(rates("cosine") == std::vector<double>{50, 100, 100, 85, 50, 15});
+}
+
 TEST_CASE("a run that is made longer, again and again, never jumps in its rate and goes on learning") {
   std::mt19937 chance(1);
   for (int trial = 0; trial < 300; ++trial) {

@@ -25,6 +25,13 @@ TEST_CASE("what is written is read back, by name and shape") {
   CHECK(contains(refusal_of([&] { reader.matrix("c", 1, 1, "config.json"); }), "no tensor c"));
 }
 
+TEST_CASE("a tensor whose bytes do not fill its shape is refused") {
+  for (const std::vector<int64_t>& shape : {std::vector<int64_t>{2, 3}, {-2, -2}, {int64_t{1} << 62 | 1, 4}}) {
+    const MemoryFile file(safetensors_header({{"odd", "F32", shape, 16}}) + std::string(16, '\0'));
+    CHECK(contains(refusal_of([&] { SafetensorsReader{file.path()}; }), "odd has the wrong size"));
+  }
+}
+
 TEST_CASE("a file that is cut anywhere is refused by name") {
   const std::string whole = two_matrices();
   for (size_t length = 0; length < whole.size(); ++length) {

@@ -43,10 +43,9 @@ class AdapterStore {
     int64_t columns;
     std::optional<int64_t> first_column;  ///< of an A among those that are stacked here
 
-    int64_t index_of(int64_t row, int64_t column) const {
-      return first_column ? column * columns + *first_column + row : row * columns + column;
-    }
-
+    /// Calls `visit` with each value's index here, and in the shape that PEFT stores.
+    template <class Visit>
+    void for_each_value(const MatrixShape& tensor, const Visit& visit) const;
     Tensor in(const Tensor& flat) const { return flat.column_range(offset, rows * columns).reshaped(rows, columns); }
   };
   Parameter parameter_at(const Place& place) const { return {place.in(state_.working), place.in(state_.gradient)}; }
