@@ -1,8 +1,10 @@
 // The instructions as the PTX manual defines them. It calls lane / 4 the group, and lane % 4 the thread in it.
 
+#include <algorithm>
 #include <bit>
 #include <cfloat>
 #include <cmath>
+#include <device/launch.cuh>
 #include <device/ptx.cuh>
 
 #include <cuda_fp16.h>
@@ -101,14 +103,7 @@ void wait_for_copies() {
 }
 
 void exchange(float (&values)[8], int distance) {
-  std::pair own(&values, distance);
-  const auto swap_all = [](const std::array<void*, lanes>& all) {
-    for (int lane = 0; lane < lanes; ++lane) {
-      const auto& [mine, apart] = *static_cast<decltype(own)*>(all[lane]);
-      if ((lane & apart) == 0) std::swap(*mine, *static_cast<decltype(own)*>(all.at(lane ^ apart))->first);
-    }
-  };
-  gpusim::join_warp(swap_all, &own);
+  std::ranges::copy(__shfl_xor_sync(0xffffffffU, std::to_array(values), distance), values);
 }
 
 void load_matrices(uint32_t (&matrices)[4], const void* row) {
