@@ -86,6 +86,8 @@ void CpuBackend::zero(const Tensor& tensor) {
 
 void CpuBackend::multiply(const Factor& left, const Factor& right, float scale, const Tensor& result, Write write) {
   check_product(left, right, result);
+  expect(result.type != DType::i32 || (!left.transposed && right.transposed && scale == 1 && write == Write::replace),
+         "an operand's codes times a matrix's, transposed");
   note_progress();  // a large model's layer can take minutes here
 #ifdef PPTRAIN_AVX2
   // With any newer instructions, oneDNN is faster.

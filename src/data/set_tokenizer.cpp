@@ -5,6 +5,7 @@
 #include "data_files.hpp"
 #include "length_fitter.hpp"
 #include "pptrain/core/error.hpp"
+#include "pptrain/core/first_failure.hpp"
 #include "pptrain/core/log.hpp"
 #include "pptrain/core/system.hpp"
 #include "pptrain/text/unicode.hpp"
@@ -84,21 +85,17 @@ std::vector<std::vector<Encoded>> encode_groups(const std::vector<RecordGroup>& 
                                                 std::vector<RecordEncoder>& encoders, bool skips) {
   std::vector<std::vector<Encoded>> results(groups.size());
   std::atomic<size_t> first_bad = groups.size();  // nothing after it will be looked at
-  std::exception_ptr failure;
+  FirstFailure failure;
 #pragma omp parallel for schedule(dynamic) num_threads(std::min(encoders.size(), groups.size()))
   for (size_t i = 0; i < groups.size(); ++i) {
     if (i > first_bad) continue;
     const auto stops = [&](const Encoded& one) { return !one.fault.empty() && !(skips && one.blames_record); };
-    try {
+    failure.attempt([&] {
       results[i] = encoders[omp_get_thread_num()].encode(groups[i]);
       if (std::ranges::any_of(results[i], stops)) first_bad = i;
-    } catch (...) {
-      first_bad = 0;
-#pragma omp critical
-      failure = std::current_exception();
-    }
+    });
   }
-  if (failure) std::rethrow_exception(failure);
+  failure.rethrow();
   return results;
 }
 

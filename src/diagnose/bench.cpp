@@ -39,8 +39,8 @@ Examples random_batch(const TrainSettings& settings, int ranks, int vocabulary) 
 /// A frozen weight costs 2 FLOPs forward and 2 backward, a trained one 6, and attention 6 products.
 double flops_per_token(const ModelSetup& model, double mean_keys) {
   double layer = 12 * mean_keys * static_cast<double>(model.spec.heads.query_width());
+  layer += static_cast<double>(4 * model.frozen_per_layer());
   for (const Product product : all_products) {
-    layer += static_cast<double>(4 * model.inputs(product) * model.outputs(product));
     for (const Projection& adapted : model.adapted(product)) {
       layer += static_cast<double>(6 * (adapted.inputs + adapted.outputs) * model.adapter.rank);
     }

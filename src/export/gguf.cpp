@@ -1,10 +1,9 @@
 // GGUF version 3: keys, then each tensor's description, then their aligned data.
 
-#include <bit>
-
 #include "pptrain/core/error.hpp"
 #include "pptrain/export/export.hpp"
 #include "pptrain/formats/adapter.hpp"
+#include "pptrain/formats/little_endian.hpp"
 
 namespace pptrain {
 namespace {
@@ -18,7 +17,7 @@ template <class... Parts>
 void append_gguf(std::string& header, const Parts&... parts) {
   const auto append = [&]<class Part>(const Part& part) {
     if constexpr (std::is_arithmetic_v<Part>) {
-      header.append(std::bit_cast<std::array<char, sizeof part>>(part).data(), sizeof part);
+      header += little_endian(part);
     } else {
       append_gguf(header, uint64_t{std::string_view(part).size()});
       header += part;

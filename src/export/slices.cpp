@@ -3,8 +3,8 @@
 #include <omp.h>
 
 #include <algorithm>
-#include <atomic>
 
+#include "pptrain/core/first_failure.hpp"
 #include "pptrain/core/numbers.hpp"
 
 namespace pptrain {
@@ -13,25 +13,6 @@ namespace {
 constexpr int64_t slice_values = 2 * mebibyte;
 // Slices are written one at a time, so more threads would only wait and take memory.
 constexpr int most_threads = 4;
-
-/// An exception must not leave a thread of OpenMP.
-class FirstFailure {
- public:
-  void attempt(const std::function<void()>& work) {
-    try {
-      if (!failed_) work();
-    } catch (...) {
-      if (!failed_.exchange(true)) failure_ = std::current_exception();
-    }
-  }
-  void rethrow() const {
-    if (failure_) std::rethrow_exception(failure_);
-  }
-
- private:
-  std::atomic<bool> failed_;
-  std::exception_ptr failure_;
-};
 
 }  // namespace
 

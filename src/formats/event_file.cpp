@@ -4,23 +4,18 @@
 
 #include <fmt/format.h>
 
-#include <array>
 #include <bit>
 #include <boost/crc.hpp>
 #include <chrono>
 #include <utility>
 #include <vector>
 
+#include "pptrain/formats/little_endian.hpp"
+
 namespace pptrain {
 namespace {
 
 enum class Wire : uint8_t { varint = 0, fixed64 = 1, sized = 2, fixed32 = 5 };
-
-template <class Number>
-std::string little_endian(Number value) {
-  const auto bytes = std::bit_cast<std::array<char, sizeof value>>(value);
-  return {bytes.begin(), bytes.end()};
-}
 
 std::string varint(uint64_t value) {
   std::string bytes;

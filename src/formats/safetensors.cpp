@@ -3,17 +3,15 @@
 #include <fmt/ranges.h>
 #include <sys/mman.h>
 
-#include <bit>
 #include <cmath>
 #include <memory>
 
 #include "pptrain/core/numbers.hpp"
 #include "pptrain/formats/json.hpp"
+#include "pptrain/formats/little_endian.hpp"
 
 namespace pptrain {
 namespace {
-
-static_assert(std::endian::native == std::endian::little, "safetensors files are little-endian");
 
 constexpr int64_t length_bytes = sizeof(uint64_t);
 constexpr uint64_t longest_header = 100'000'000;  // the format's own limit
@@ -140,8 +138,7 @@ std::string safetensors_header(const std::vector<TensorEntry>& entries, Notes no
   }
   std::string header = tensors.dump();
   header.resize(round_up(std::ssize(header), length_bytes), ' ');
-  const auto length = std::bit_cast<std::array<char, length_bytes>>(uint64_t{header.size()});
-  return std::string(length.begin(), length.end()) + header;
+  return little_endian(uint64_t{header.size()}) + header;
 }
 
 }  // namespace pptrain

@@ -45,6 +45,12 @@ int64_t ModelSetup::outputs(Product product) const {
   return last.first_output + last.outputs;
 }
 
+int64_t ModelSetup::frozen_per_layer() const {
+  int64_t count = 0;
+  for (const Product product : all_products) count += inputs(product) * outputs(product);
+  return count;
+}
+
 std::pair<int64_t, int64_t> ModelSetup::trained_by_rate() const {
   std::pair<int64_t, int64_t> counts;
   for (const Product product : all_products) {

@@ -46,9 +46,7 @@ std::vector<bool> arithmetics(const PlanRequest& request) {
 
 /// A weight costs 4 FLOPs a token. Attention runs 9 products over half of the keys, at about two thirds of the speed.
 int64_t attention_length(const ModelSetup& model, double int8_gain) {
-  double weights = 0;
-  for (const Product product : all_products)
-    weights += static_cast<double>(model.inputs(product) * model.outputs(product));
+  const auto weights = static_cast<double>(model.frozen_per_layer());
   return 1 + std::llround(4 * weights / int8_gain / (13.5 * static_cast<double>(model.spec.heads.query_width())));
 }
 

@@ -79,10 +79,9 @@ StageModel::StageModel(const PlanRequest& request, Layout frame)
       round_up(std::max(work.mean_example, divide_up(work.step_tokens, micro_batches_ * frame_.replicas)),
                frame_.token_multiple));
   const ModelSetup& model = request.model;
-  for (const Product product : all_products) {
-    weights_ += static_cast<double>(model.inputs(product) * model.outputs(product));
+  weights_ = static_cast<double>(model.frozen_per_layer());
+  for (const Product product : all_products)
     widths_ += static_cast<double>(model.inputs(product) + model.outputs(product));
-  }
   down_weights_ = static_cast<double>(model.inputs(Product::down) * model.outputs(Product::down));
   trained_weights_ = static_cast<double>(model.trained_per_layer());
   const Speed speed = speed_of(request, frame_, frame_.stages - 1);

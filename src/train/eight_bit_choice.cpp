@@ -66,14 +66,11 @@ std::vector<uint8_t> choose_products(const World& world, LoadedModel& model, con
 }
 
 double share_in_8_bits(const ModelSetup& model, std::span<const uint8_t> choice) {
-  int64_t all = 0;
   int64_t chosen = 0;
   for_each_entry(model, [&](int layer, Product product, Direction direction) {
-    const int64_t weights = model.inputs(product) * model.outputs(product);
-    all += weights;
-    chosen += choice[entry_of(layer, product, direction)] * weights;
+    chosen += choice[entry_of(layer, product, direction)] * model.inputs(product) * model.outputs(product);
   });
-  return static_cast<double>(chosen) / static_cast<double>(all);
+  return static_cast<double>(chosen) / static_cast<double>(2 * model.frozen_per_layer() * model.spec.layers);
 }
 
 }  // namespace pptrain

@@ -6,9 +6,9 @@
 
 namespace pptrain {
 
-Objective::Preferences Objective::compare(std::vector<double> reference, std::span<const double> own) const {
-  std::vector<double> log_ratios = std::move(reference);
-  std::ranges::transform(log_ratios, own, log_ratios.begin(), std::minus());
+Objective::Preferences Objective::compare(std::span<const double> reference, std::span<const double> own) const {
+  std::vector<double> log_ratios(own.size());
+  std::ranges::transform(reference, own, log_ratios.begin(), std::minus());
   world_.sum(log_ratios);
   Preferences found;
   for (size_t chosen = 0; chosen < own.size(); chosen += 2) {
@@ -27,9 +27,8 @@ StageTotals Objective::train(const Examples& batch, int64_t step, double weight)
   if (!batches_.course().pairs) return model_.stage().train(micro_batches, static_cast<float>(weight));
   // A pair's weight needs both its answers, which may lie in different micro-batches. So they first pass without a
   // gradient, with the same dropout. The reference is the same model with its adapter switched off.
-  std::vector<double> reference = model_.stage().score(micro_batches, batch.size(), {true, false});
-  const Preferences preferences =
-      compare(std::move(reference), model_.stage().score(micro_batches, batch.size(), {true, true}));
+  const std::vector<double> reference = model_.stage().score(micro_batches, batch.size(), {true, false});
+  const Preferences preferences = compare(reference, model_.stage().score(micro_batches, batch.size(), {true, true}));
   for (MicroBatch& micro_batch : micro_batches) {
     for (const int32_t example : micro_batch.target_examples)
       micro_batch.target_weights.push_back(preferences.slopes[example]);

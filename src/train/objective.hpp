@@ -29,7 +29,7 @@ class Objective {
     std::vector<float> slopes;  ///< of the loss, by each example's own
   };
   /// From this rank's share of each example's loss, without and with the adapter.
-  Preferences compare(std::vector<double> reference, std::span<const double> own) const;
+  Preferences compare(std::span<const double> reference, std::span<const double> own) const;
   double evaluate_pairs(int64_t index, std::span<const MicroBatch> micro_batches, int64_t examples, bool adapted);
 
   const World& world_;

@@ -18,6 +18,7 @@ struct ModelSetup {
   std::vector<Projection> adapted(Product product) const;
   int64_t inputs(Product product) const;
   int64_t outputs(Product product) const;
+  int64_t frozen_per_layer() const;
   /// Those of the A matrices, and those that LoRA+ trains faster.
   std::pair<int64_t, int64_t> trained_by_rate() const;
   int64_t trained_per_layer() const { return trained_by_rate().first + trained_by_rate().second; }
