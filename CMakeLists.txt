@@ -40,7 +40,7 @@ add_folder(config src/config tomlplusplus::tomlplusplus)
 add_folder(formats src/formats nlohmann_json::nlohmann_json CURL::libcurl OpenSSL::Crypto HDF5::HDF5
            Boost::headers)
 add_folder(text src/text nlohmann_json::nlohmann_json PkgConfig::PCRE2 PkgConfig::UTF8PROC)
-add_folder(data src/data nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX Boost::headers)
+add_folder(data src/data nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX Boost::iostreams)
 add_folder(model src/model)
 add_folder(schedule src/schedule)
 add_folder(pipeline src/pipeline)
