@@ -2,6 +2,7 @@
 
 #include "command.hpp"
 #include "pptrain/formats/model_weights.hpp"
+#include "pptrain/text/tokenizer.hpp"
 
 namespace pptrain {
 namespace {
@@ -11,6 +12,8 @@ void run_fetch_command(const Arguments& arguments) {
   const fs::path config_json = config_json_of(*files);
   read_model_spec(config_json);  // an unsupported model is refused before its weights are downloaded
   for (const char* name : tokenizer_file_names) files->find(name);
+  for (const char* name : companion_file_names) files->find(name);
+  files->find(tool_template_file);
   ModelWeights(*files).open_all_shards();
   std::cout << config_json.parent_path().string() << '\n';
 }

@@ -8,14 +8,15 @@ namespace pptrain {
 struct Download {
   HttpRequest request;
   std::string title;
-  int64_t size = 0;
-  std::optional<std::string> sha256;
+  std::optional<int64_t> size;
+  std::string etag;  ///< a large file's SHA-256, or a small one's SHA-1
 };
 
-/// Continues from `destination`.incomplete, retries while that gets further, and verifies before it renames.
+/// Returns once `destination` has the right size and hash. It continues what an earlier download left, and retries
+/// while that gets further. Several processes may run it for one destination at once.
 void download(const Download& file, const fs::path& destination);
 
-/// Asks again after a broken connection or a busy server, a few times and with growing pauses.
-HttpResponse with_retries(const std::function<HttpResponse()>& ask);
+/// How much all unfinished downloads of `destination` hold.
+int64_t partial_bytes(const fs::path& destination);
 
 }  // namespace pptrain

@@ -42,6 +42,7 @@ size_t on_body(char* data, size_t /*one*/, size_t size, void* state) {
 size_t on_header(char* data, size_t /*one*/, size_t size, void* state) {
   std::string line(data, size);
   line.erase(line.find_last_not_of(" \r\n") + 1);
+  if (line.starts_with("HTTP/")) static_cast<HttpResponse*>(state)->headers.clear();  // of a redirect, or a proxy
   const size_t colon = line.find(':');
   const size_t value = line.find_first_not_of(": ", colon);
   if (value != std::string::npos) {
@@ -63,6 +64,8 @@ Curl prepare(const HttpRequest& request) {
   curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, 60L);
   curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 512L * 1024);
   if (const auto bundle = environment("SSL_CERT_FILE")) curl_easy_setopt(curl, CURLOPT_CAINFO, bundle->c_str());
+  if (const auto folder = environment("SSL_CERT_DIR")) curl_easy_setopt(curl, CURLOPT_CAPATH, folder->c_str());
+  curl_easy_setopt(curl, CURLOPT_ACCEPT_ENCODING, "identity");  // sizes and ranges must be those of the file itself
   if (request.bearer_token) {
     curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
     curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, request.bearer_token->c_str());
@@ -103,6 +106,19 @@ HttpResponse http_get(const HttpRequest& request, int64_t offset,
   HttpResponse response = perform(curl.get());
   if (body.error) std::rethrow_exception(body.error);
   return response;
+}
+
+std::string origin_of(const std::string& url) {
+  const std::unique_ptr<CURLU, decltype(&curl_url_cleanup)> parsed(curl_url(), curl_url_cleanup);
+  curl_url_set(parsed.get(), CURLUPART_URL, url.c_str(), CURLU_GUESS_SCHEME);
+  std::string origin;
+  for (const CURLUPart part : {CURLUPART_SCHEME, CURLUPART_HOST, CURLUPART_PORT}) {
+    char* text = nullptr;
+    if (curl_url_get(parsed.get(), part, &text, CURLU_DEFAULT_PORT) != CURLUE_OK) return url;
+    origin += boost::to_lower_copy(std::string(text)) + " ";
+    curl_free(text);
+  }
+  return origin;
 }
 
 std::string url_escape(const std::string& text) {

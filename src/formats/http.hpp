@@ -25,6 +25,8 @@ struct HttpResponse {
 HttpResponse http_head(const HttpRequest& request);
 /// Passes the body from `offset` on to `receive`, also where the server ignores ranges. Error pages are dropped.
 HttpResponse http_get(const HttpRequest& request, int64_t offset, const std::function<void(std::string_view)>& receive);
+/// Equal for two addresses if their scheme, host and port are.
+std::string origin_of(const std::string& url);
 std::string url_escape(const std::string& text);
 
 }  // namespace pptrain

@@ -12,7 +12,11 @@ class Folder final : public ModelFiles {
 
   std::optional<fs::path> find(const std::string& file) override {
     const fs::path path = fs::path(name()) / file;
-    return fs::exists(path) ? std::optional(path) : std::nullopt;
+    if (fs::exists(path)) return path;
+    if (fs::is_symlink(path)) {
+      refuse("{} is a link that leads nowhere. Copy the model with `cp -rL`, which follows links", path.string());
+    }
+    return std::nullopt;
   }
 };
 

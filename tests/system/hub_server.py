@@ -1,64 +1,158 @@
-"""A stand-in for the Hub on this machine."""
+"""A stand-in for the Hub on this machine, which answers requests for files as the real one does.
 
+    python3 tests/system/hub_server.py FOLDER OWNER/NAME [--port N]
+
+serves a folder as that public model, and prints the value for HF_ENDPOINT.
+"""
+
+import argparse
+import functools
 import hashlib
 import http.server
+import re
 import threading
+from pathlib import Path
+from urllib.parse import quote, unquote, urlsplit
 
 COMMIT = "c0ffee" * 6 + "abcd"
 TOKEN = "hf_madeUpForThisTest"
+OTHER_TOKEN = "hf_ofAnAccountWithoutAccess"
 NAME = "owner/tiny"
+LARGE_SUFFIXES = {".safetensors", ".model", ".bin"}
+RESOLVE = re.compile(r"/(?P<name>[^/]+/[^/]+)/resolve/(?P<revision>[^/]+)/(?P<file>.+)")
+RESOLVE_CACHE = re.compile(r"/api/resolve-cache/models/(?P<name>[^/]+/[^/]+)/(?P<revision>[^/]+)/(?P<file>.+)")
+
+
+@functools.lru_cache(maxsize=16)
+def etag_of(content, large):
+    digest = hashlib.sha256(content) if large else hashlib.sha1(b"blob %d\0" % len(content) + content)
+    return f'"{digest.hexdigest()}"'
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
-    """As the Hub does, it sends requests for weights on to another host, which here is another name for the same."""
-
     def log_message(self, *_):
         pass
 
     def reply(self, status, headers=None, body=b"", cut=None):
         self.send_response(status)
         for name, value in {"Content-Length": len(body), **(headers or {})}.items():
-            self.send_header(name, str(value))
+            if value is not None:
+                self.send_header(name, str(value))
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(body[:cut])
 
-    def send_weights(self, content):
-        hub = self.server
-        start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if hub.knows_ranges else 0
-        cut = hub.cuts.pop(0) if hub.cuts else None
-        self.reply(206 if start else 200, {}, (content[::-1] if hub.corrupts else content)[start:], cut)
+    def redirect(self, status, location, headers=None):
+        self.reply(status, {"Location": location, **(headers or {})}, f"Redirecting to {location}".encode())
+
+    def error(self, status, code, message, headers=None):
+        code = None if self.server.bare_errors else code
+        self.reply(status, {"X-Error-Code": code, "X-Error-Message": message, **(headers or {})}, message.encode())
+
+    def send_content(self, file, headers):
+        hub, content = self.server, file.read_bytes()
+        start = int(self.headers.get("Range", "bytes=0-")[6:].split("-")[0]) if hub.knows_ranges else 0
+        if start and start >= len(content):
+            return self.reply(416, {"Content-Range": f"bytes */{len(content)}"})
+        if start:
+            headers["Content-Range"] = f"bytes {start}-{len(content) - 1}/{len(content)}"
+        if not hub.knows_sizes:
+            headers["Content-Length"] = None
+        cut = hub.before_content(file.name) if self.command == "GET" else None
+        content = content[::-1] if file.name in hub.corrupts else content
+        self.reply(206 if start else 200, {"Accept-Ranges": "bytes", **headers}, content[start:], cut)
+
+    def refuse_access(self, name):
+        """Answers, and returns True, unless the request may see the model."""
+        hub, token = self.server, self.headers.get("Authorization", "").removeprefix("Bearer ")
+        if name == hub.name and (hub.access == "public" or token == TOKEN):
+            return False
+        if token not in ("", TOKEN, OTHER_TOKEN):
+            self.error(401, None, "Invalid credentials in Authorization header")
+        elif name == hub.name and hub.access == "gated":
+            self.error(403 if token else 401, "GatedRepo", f"Access to model {name} is restricted.")
+        else:
+            self.error(404 if token else 401, "RepoNotFound", "Repository not found")
+        return True
 
     def do_GET(self):
-        hub, file = self.server, self.server.model / self.path.split("/")[-1]
-        hub.requests.append((self.client_address[0], self.path, self.headers))
-        if self.path.startswith("/storage/"):
-            return self.send_weights(file.read_bytes())
-        if self.headers.get("Authorization") != f"Bearer {TOKEN}" or not self.path.startswith(f"/{NAME}/resolve/"):
-            return self.reply(401)
-        if not file.exists():
-            return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": hub.commit})
-        content = file.read_bytes()
-        if file.suffix != ".safetensors":
-            return self.reply(
-                200, {"ETag": f'W/"{hashlib.sha1(content).hexdigest()}"', "X-Repo-Commit": hub.commit}, content
-            )
-        described = {"X-Linked-ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X-Linked-Size": len(content)}
-        self.reply(302, {"Location": f"http://{hub.storage_host}:{hub.server_port}/storage/{file.name}", **described})
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub.requests.append((self.client_address[0], path, self.headers))
+        if trouble := hub.trouble(self.command, path):
+            return self.reply(*trouble)
+        if ".." in path:
+            return self.reply(400)
+        if path.startswith("/storage/"):
+            # Xet's hash has the length of a SHA-256, but is none.
+            return self.send_content(hub.model / path.removeprefix("/storage/"), {"ETag": f'"{"5e" * 32}"'})
+        asked = RESOLVE_CACHE.fullmatch(path) or RESOLVE.fullmatch(path)
+        if not asked:
+            return self.error(404, "EntryNotFound", "Entry not found")
+        if asked["name"] in hub.moved:
+            return self.redirect(307, self.path.replace(f"/{asked['name']}", hub.moved[asked["name"]], 1))
+        if not self.refuse_access(asked["name"]):
+            self.resolve(asked)
 
     do_HEAD = do_GET
 
+    def resolve(self, asked):
+        hub, file = self.server, self.server.model / asked["file"]
+        commit = hub.commit if asked["revision"] == "main" else asked["revision"]
+        if commit not in (hub.commit, COMMIT):
+            return self.error(404, "RevisionNotFound", f"Invalid rev id: {commit}")
+        headers = {"X-Repo-Commit": commit, "RateLimit": '"resolvers";r=2999;t=172'}
+        if not file.is_file():
+            return self.error(404, "EntryNotFound", "Entry not found", headers)
+        large = file.suffix in LARGE_SUFFIXES
+        etag = etag_of(file.read_bytes(), large)
+        if asked.re is RESOLVE_CACHE:
+            return self.send_content(file, {**headers, "ETag": etag})
+        headers["X-Linked-ETag"] = etag
+        if not large:
+            cached = f"/api/resolve-cache/models/{hub.name}/{commit}/{quote(asked['file'], safe='')}"
+            return self.redirect(307, f"{cached}?{quote(self.path, safe='')}=&etag={quote(etag)}", headers)
+        headers.update({"X-Linked-Size": file.stat().st_size if hub.knows_sizes else None, "X-Xet-Hash": "5e" * 32})
+        stored = f"http://{hub.storage_host}:{hub.server_port}/storage/{quote(asked['file'])}"
+        self.redirect(302, f"{stored}?Expires=1&Signature=made-up", headers)
+
+
+class Hub(http.server.ThreadingHTTPServer):
+    """The host that stores large files is another name for the same server. Tests set the attributes."""
+
+    request_queue_size = 64
+
+    def __init__(self, model, address, storage_host, port=0):
+        super().__init__((address, port), Handler)
+        self.model, self.name, self.commit, self.storage_host = model, NAME, COMMIT, storage_host
+        self.access = "private"  # or public, or gated
+        self.moved = {}  # former names, and the path or address that stands for each now
+        self.trouble = lambda method, path: None  # or the status and headers to answer with
+        self.before_content = lambda name: None  # or the number of bytes after which the connection breaks
+        self.corrupts, self.knows_ranges, self.knows_sizes, self.bare_errors = set(), True, True, False
+        self.requests = []
+        self.endpoint = f"http://{address}:{self.server_port}"
+        self.env = {
+            "HF_ENDPOINT": f"{self.endpoint}/",
+            "HF_HUB_CACHE": "",
+            "HF_HUB_OFFLINE": "",
+            "HF_TOKEN": TOKEN,
+            "no_proxy": f"{address},{storage_host}",
+        }
+
 
 def serve(model, address="127.0.0.1", storage_host="localhost"):
-    server = http.server.ThreadingHTTPServer((address, 0), Handler)
-    server.model, server.commit, server.storage_host = model, COMMIT, storage_host
-    server.requests, server.cuts, server.corrupts, server.knows_ranges = [], [], False, True
-    server.env = {
-        "HF_ENDPOINT": f"http://{address}:{server.server_port}/",
-        "HF_HUB_CACHE": "",
-        "HF_HUB_OFFLINE": "",
-        "HF_TOKEN": TOKEN,
-        "no_proxy": f"{address},{storage_host}",
-    }
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    return server
+    hub = Hub(model, address, storage_host)
+    threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+    return hub
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("name")
+    parser.add_argument("--port", type=int, default=0)
+    options = parser.parse_args()
+    server = Hub(options.folder, "127.0.0.1", "localhost", options.port)
+    server.name, server.access = options.name, "public"
+    print(server.endpoint, flush=True)
+    server.serve_forever()
