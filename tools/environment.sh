@@ -16,7 +16,7 @@ debian_packages=(g++ cmake ninja-build pkgconf ca-certificates python3 python3-j
 # g++ 12 is the newest that every CUDA 12 accepts, and CUDA 12.9 runs on every driver from 525 on.
 conda_packages=(gxx=12 gcc=12 cmake ninja pkg-config python jinja2 doctest libboost-devel libcurl "onednn=*=omp*" eigen
   libutf8proc fmt "hdf5=*=nompi*" pcre2 openssl tomlplusplus xxhash nlohmann_json)
-conda_cuda_packages=(cuda-version=12.9 cuda-nvcc cuda-cudart-dev cuda-nvtx-dev libcublas-dev nccl)
+conda_cuda_packages=(cuda-version=12.9 cuda-nvcc cuda-cudart-dev cuda-nvtx-dev libcublas-dev "nccl>=2.26")
 
 can_use_apt() { [[ $EUID == 0 ]] && has apt-get; }
 
@@ -88,23 +88,39 @@ driver_cuda_major() {
   fi
 }
 
-# Prints the first nvcc on this machine whose programs the driver can run.
-installed_nvcc() {
-  local newest=$1 nvcc major
+# From compute capability 10 on, as on the RTX 50 series, cards need CUDA 12.8 and NCCL 2.26.
+has_blackwell_gpu() {
+  nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -E '^[1-9][0-9]\.' >/dev/null
+}
+
+# installed_toolkits NEWEST_MAJOR prints each nvcc on this machine that suits the driver and the cards.
+installed_toolkits() {
+  local newest=$1 oldest=1200 nvcc major minor
+  if has_blackwell_gpu; then oldest=1208; fi
   for nvcc in "${CUDACXX:-}" "$(command -v nvcc)" "${CUDA_HOME:-}/bin/nvcc" /usr/local/cuda{,-*}/bin/nvcc; do
     [[ -x $nvcc ]] || continue
-    major=$("$nvcc" --version | sed -n 's/.*release \([0-9]*\).*/\1/p')
-    ((major >= 12 && major <= newest)) && echo "$nvcc" && return
+    read -r major minor < <("$nvcc" --version | sed -n 's/.*release \([0-9]*\)\.\([0-9]*\).*/\1 \2/p') || continue
+    if ((100 * major + minor >= oldest && major <= newest)); then echo "$nvcc"; fi
   done
-  return 0
 }
 
 has_nccl_beside() {
-  local prefix
-  for prefix in "$(dirname "$1")/.." "${NCCL_HOME:-}" "${NCCL_ROOT:-}" /usr /usr/local; do
-    [[ -e $prefix/include/nccl.h ]] && return
+  local prefix minor oldest=18
+  if has_blackwell_gpu; then oldest=26; fi
+  for prefix in "${NCCL_HOME:-}" "${NCCL_ROOT:-}" "$(dirname "$1")/.." /usr /usr/local; do
+    minor=$(sed -n 's/^#define NCCL_MINOR //p' "$prefix/include/nccl.h" 2>/dev/null) || continue
+    return $((minor < oldest))
   done
   return 1
+}
+
+# Prints the first of those toolkits that has NCCL.
+usable_nvcc() {
+  local nvcc
+  while read -r nvcc; do
+    has_nccl_beside "$nvcc" && echo "$nvcc" && return
+  done < <(installed_toolkits "$1")
+  return 0
 }
 
 has_open_mpi() { has mpirun && has mpicxx && mpicxx --showme:version 2>&1 | grep 'Open MPI' >/dev/null; }
@@ -119,18 +135,18 @@ install_system_toolchain() {
 prepare_toolchain() {
   local newest nvcc cuda=${PPTRAIN_CUDA:-} needs_toolkit=false
   newest=$(driver_cuda_major) || exit
-  nvcc=$(installed_nvcc "$newest")
+  nvcc=$(usable_nvcc "$newest")
   if [[ -z $cuda ]]; then
     cuda=OFF
-    if has_gpu || [[ -n $nvcc ]]; then cuda=ON; fi
+    if has_gpu || [[ -n $(installed_toolkits "$newest") ]]; then cuda=ON; fi
   fi
-  if [[ $cuda == ON ]] && ! { [[ -n $nvcc ]] && has_nccl_beside "$nvcc"; }; then needs_toolkit=true; fi
+  if [[ $cuda == ON && -z $nvcc ]]; then needs_toolkit=true; fi
 
   cmake_options=("-DPPTRAIN_CUDA=$cuda")
   local python=/usr/bin/python3 toolchain=${PPTRAIN_TOOLCHAIN:-}
   # Debian's and conda-forge's libraries do not mix, so a toolkit from conda-forge brings all the rest from there.
   if [[ $toolchain == conda ]] || $needs_toolkit || ! install_system_toolchain; then
-    [[ $toolchain != system ]] || die "the system lacks a CUDA toolkit with NCCL, or some of: ${debian_packages[*]}"
+    [[ $toolchain != system ]] || die "the system lacks a CUDA toolkit with NCCL that suits its cards, or some of: ${debian_packages[*]}"
     local packages=("${conda_packages[@]}") prefix
     has_open_mpi || packages+=(openmpi)
     if $needs_toolkit; then packages+=("${conda_cuda_packages[@]}"); fi

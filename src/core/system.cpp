@@ -27,11 +27,28 @@ int64_t number_in(const fs::path& file, std::string_view key = "") {
   return std::strtoll(value_in(file, key).c_str(), nullptr, 10);
 }
 
-/// The process's cgroup (version 2) and those above it, since each one's limits apply.
-std::vector<fs::path> cgroups() {
-  std::vector<fs::path> folders{"/sys/fs/cgroup"};
-  for (const fs::path& part : fs::path(value_in("/proc/self/cgroup", "0::/"))) folders.push_back(folders.back() / part);
+/// The process's cgroup for `controller` in version 1, or for "" in version 2, and those above it, since each one's
+/// limits apply.
+std::vector<fs::path> cgroups(const std::string& controller) {
+  std::vector<fs::path> folders{fs::path("/sys/fs/cgroup") / controller};
+  std::ifstream lines("/proc/self/cgroup");
+  for (std::string number, controllers, path;
+       std::getline(lines, number, ':') && std::getline(lines, controllers, ':') && std::getline(lines, path);) {
+    if (("," + controllers + ",").find("," + controller + ",") == std::string::npos) continue;
+    // In a container, the path can start with groups above the one that is mounted.
+    for (const fs::path& part : fs::path(path).relative_path()) {
+      std::error_code hidden;
+      if (fs::is_directory(folders.back() / part, hidden)) folders.push_back(folders.back() / part);
+    }
+  }
   return folders;
+}
+
+/// Cached files count as used, but are given up on demand. Anonymous and shared memory are not.
+int64_t room_in(const fs::path& group, int64_t limit, std::string_view anonymous, std::string_view shared) {
+  if (limit <= 0) return INT64_MAX;
+  const fs::path use = group / "memory.stat";
+  return std::max<int64_t>(0, limit - number_in(use, anonymous) - number_in(use, shared));
 }
 
 }  // namespace
@@ -60,23 +77,32 @@ std::string processor_name() {
 
 int64_t available_host_bytes() {
   int64_t available = number_in("/proc/meminfo", "MemAvailable:") * kibibyte;
-  for (const fs::path& group : cgroups()) {
-    // Cached files count as used, but are given up on demand.
-    const int64_t limit = number_in(group / "memory.max");
-    if (limit > 0) available = std::min(available, limit - number_in(group / "memory.stat", "anon "));
+  for (const fs::path& group : cgroups("")) {
+    for (const char* limit : {"memory.max", "memory.high"})
+      available = std::min(available, room_in(group, number_in(group / limit), "anon ", "shmem "));
+  }
+  for (const fs::path& group : cgroups("memory")) {
+    // The second also covers groups above a container's view.
+    for (const int64_t limit :
+         {number_in(group / "memory.limit_in_bytes"), number_in(group / "memory.stat", "hierarchical_memory_limit ")})
+      available = std::min(available, room_in(group, limit, "total_rss ", "total_shmem "));
   }
   return available;
 }
 
 std::optional<int> core_quota() {
   std::optional<int> cores;
-  for (const fs::path& group : cgroups()) {
+  const auto limit_to = [&](int64_t quota, int64_t period) {
+    if (quota > 0 && period > 0) cores = std::min<int>(cores.value_or(INT32_MAX), divide_up(quota, period));
+  };
+  for (const fs::path& group : cgroups("")) {
     int64_t quota = 0;
     int64_t period = 0;
-    if (std::ifstream(group / "cpu.max") >> quota >> period) {
-      cores = std::min<int>(cores.value_or(INT32_MAX), divide_up(quota, period));
-    }
+    std::ifstream(group / "cpu.max") >> quota >> period;
+    limit_to(quota, period);
   }
+  for (const fs::path& group : cgroups("cpu"))
+    limit_to(number_in(group / "cpu.cfs_quota_us"), number_in(group / "cpu.cfs_period_us"));
   return cores;
 }
 

@@ -8,7 +8,10 @@ namespace pptrain::cuda {
 
 enum class Library : uint8_t { cublas_lt, nccl };
 
-/// Refuses if the library cannot be found.
+/// As ncclGetVersion counts. Before 2.26, a second non-blocking communicator can crash, and all ranks can open GPU 0.
+inline constexpr int oldest_nccl = 22600;
+
+/// Takes the first library that is new enough, or else the newest. Refuses if the library cannot be found.
 void* find_function(Library library, const char* name);
 
 }  // namespace pptrain::cuda
