@@ -2,7 +2,8 @@
 
     python3 tools/count_traffic.py [build/pptrain-sim]
 
-A job runs dry with two numbers of layers and two numbers of micro-batches, so that all else cancels out.
+A job runs dry with two numbers of layers and two numbers of micro-batches, so that all else cancels out. That includes
+the loops with which `bench` times the card, since the simulator's clock is the same in every run.
 """
 
 from __future__ import annotations
@@ -69,10 +70,13 @@ def row(simulator: Path, model: str, matmul: str, recompute: str) -> str:
         for batches in (1, 2)
     }
     steps = 5  # that `bench` runs
-    layer = {key: (runs[2, 2][key] - runs[2, 1][key] - runs[1, 2][key] + runs[1, 1][key]) / steps for key in runs[2, 2]}
+    counted = {key: runs[2, 2][key] - runs[2, 1][key] - runs[1, 2][key] + runs[1, 1][key] for key in runs[2, 2]}
+    if any(total % steps for total in counted.values()):
+        raise ValueError(f"more than the layer's own work was counted: {counted}")
+    layer = {key: total // steps for key, total in counted.items()}
     floor = floor_bytes(model, matmul)
     return (
-        f"{model} | {matmul} | {recompute} | {layer['launches']:.0f} | {layer['bytes'] / 1e9:.2f} "
+        f"{model} | {matmul} | {recompute} | {layer['launches']} | {layer['bytes'] / 1e9:.2f} "
         f"| {floor / 1e9:.2f} | {layer['adapters'] / (layer['bytes'] - layer['adapters']):.1%}"
     )
 

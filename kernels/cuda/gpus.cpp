@@ -36,6 +36,15 @@ std::string why_none(cudaError_t status) {
   return fmt::format("CUDA says \"{}\". Check `nvidia-smi`", cudaGetErrorString(status));
 }
 
+/// A build from a login node, which has no card to go by, can meet this.
+void require_toolkit_for(const Gpu& gpu) {
+  int toolkit = 0;
+  cuda::check(cudaRuntimeGetVersion(&toolkit), "reading CUDA's version");
+  if (gpu.architecture < 100 || toolkit >= 12080) return;
+  refuse("GPU {} ({}) needs CUDA 12.8, and this build has {}. Run tools/build here, or with a newer toolkit", gpu.index,
+         gpu.name, version_text(toolkit));
+}
+
 }  // namespace
 
 bool nvidia_driver_loaded() { return driver_version() > 0; }
@@ -54,6 +63,7 @@ std::vector<Gpu> visible_gpus() {
     const std::span uuid(reinterpret_cast<const uint8_t*>(card.uuid.bytes), sizeof card.uuid.bytes);
     gpus.push_back({index, card.name, fmt::format("{:02x}", fmt::join(uuid, "")), 10 * card.major + card.minor,
                     static_cast<int64_t>(card.totalGlobalMem), limits_kernel_time != 0});
+    require_toolkit_for(gpus.back());
   }
   return gpus;
 }

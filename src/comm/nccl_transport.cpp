@@ -6,6 +6,7 @@
 #include "pptrain/comm/transport.hpp"
 #include "pptrain/core/activity.hpp"
 #include "pptrain/core/error.hpp"
+#include "pptrain/core/system.hpp"
 #include "pptrain/kernels/cuda_handles.hpp"
 #include "pptrain/kernels/nvidia_library.hpp"
 
@@ -20,14 +21,23 @@ void check_nccl(ncclResult_t result) {
        NCCL(ncclGetLastError)(nullptr));
 }
 
+int loaded_version() {
+  int version = 0;
+  check_nccl(NCCL(ncclGetVersion)(&version));
+  return version;
+}
+
 /// The ids that the leaders made, by rank. If NCCL fails on one rank here, all throw, and so stay in step.
 std::vector<ncclUniqueId> exchange_ids(const World& world, bool is_leader) {
   ncclUniqueId own{};
   std::string problem;
   try {
-    int version = 0;
-    check_nccl(NCCL(ncclGetVersion)(&version));
-    if (version < NCCL_VERSION(2, 18, 0)) fail("NCCL is older than 2.18. Install a newer one");
+    if (loaded_version() < cuda::oldest_nccl) {
+      fail(
+          "the newest library on {} is {}, which can crash or take memory on GPU 0. Install 2.26 or later, as with "
+          "`pip install --upgrade nvidia-nccl-cu{}`",
+          host_name(), nccl_version(), CUDART_VERSION / 1000);
+    }
     if (is_leader) check_nccl(NCCL(ncclGetUniqueId)(&own));
   } catch (const std::exception& error) {
     problem = error.what();
@@ -141,13 +151,12 @@ class NcclTransport final : public Transport {
 }  // namespace
 
 std::string nccl_version() {
-  int version = 0;
   try {
-    check_nccl(NCCL(ncclGetVersion)(&version));
+    const int version = loaded_version();
+    return fmt::format("NCCL {}.{}.{}", version / 10000, version / 100 % 100, version % 100);
   } catch (const std::exception&) {
     return "NCCL not found";
   }
-  return fmt::format("NCCL {}.{}.{}", version / 10000, version / 100 % 100, version % 100);
 }
 
 std::unique_ptr<Transport> make_nccl_transport(const World& world, Backend& cuda_backend) {

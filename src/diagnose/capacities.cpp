@@ -35,6 +35,23 @@ Machines gather_machines(const World& world, const Backend& backend, const std::
   return machines;
 }
 
+void count_link_memory(const World& world, Device& device, const std::function<void()>& connect) {
+  const auto free_bytes = [&] {
+    world.barrier();  // ranks that share a card must all be done before one looks, and all look before one goes on
+    const int64_t bytes = device.backend->free_bytes();
+    world.barrier();
+    return bytes;
+  };
+  const int64_t before = free_bytes();
+  connect();
+  const int64_t taken = (before - free_bytes()) / device.sharing_ranks;
+  if (device.backend->kind() == DeviceKind::cuda) device.link_bytes += taken;
+}
+
+int64_t beyond_reserve(int64_t link_bytes) {
+  return std::max<int64_t>(0, driver_bytes + link_bytes + spare_bytes - traits_of(DeviceKind::cuda).reserved_bytes);
+}
+
 Machines local_machines(const HardwareSettings& settings) {
   std::vector<Gpu> gpus;
   try {

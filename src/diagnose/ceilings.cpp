@@ -1,9 +1,9 @@
 #include "ceilings.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include "pptrain/core/activity.hpp"
-#include "pptrain/core/log.hpp"
 #include "random_weights.hpp"
 
 namespace pptrain {
@@ -32,10 +32,11 @@ double rate_of(Backend& backend, DType type, const std::function<double(const Sq
     backend.finish();
     double seconds = INFINITY;
     for (int round = 0; round < 3; ++round) {
-      const Stopwatch clock;
+      const Timestamp start = backend.stamp();
       for (int call = 0; call < calls; ++call) work(squares);
+      const Timestamp end = backend.stamp();
       backend.finish();
-      seconds = std::min(seconds, clock.seconds() / calls);
+      seconds = std::min(seconds, (end() - start()) / calls);
     }
     rate = amount / seconds;
     if (seconds > long_enough) break;

@@ -67,8 +67,14 @@ std::optional<Device> examine_machine(World& world, const Config& config, Depth 
   if (!checks.run("device", [&] { device.precision = device.machines.precision(config.model.precision); }))
     return std::nullopt;
   checks.run("kernels", [&] { check_kernels(*device.backend, device.precision, depth, checks); });
-  if (!checks.run("links", [&] { open_links(world, config.hardware, depth, device, checks); })) return std::nullopt;
-  device.machines = gather_machines(world, *device.backend, choice);  // the links have taken memory
+  device.machines = gather_machines(world, *device.backend, choice);  // the kernels have taken memory
+  device.sharing_ranks = choice ? choice->sharing_ranks : 1;
+  bool linked = false;
+  count_link_memory(world, device, [&] {
+    linked = checks.run("links", [&] { open_links(world, config.hardware, depth, device, checks); });
+  });
+  if (!linked) return std::nullopt;
+  device.machines.host_bytes = gather_machines(world, *device.backend, choice).host_bytes;
   return device;
 }
 

@@ -11,6 +11,8 @@ namespace {
 
 /// NCCL reads its variables once a process, so this comes before its first call. The user's own values win.
 void configure_nccl(const World& world, const HardwareSettings& settings) {
+  // Else each algorithm takes its memory at its first use, and a small probe does not use those of a large sum.
+  setenv("NCCL_RUNTIME_CONNECT", "0", 0);
   if (!settings.pcie_peer_to_peer) setenv("NCCL_P2P_LEVEL", "NVL", 0);
   if (!settings.share_gpu) return;
   // NCCL refuses two ranks on one card, unless it takes them for two hosts.
@@ -64,28 +66,37 @@ Delivery carry(const World& world, Device& device, const Tensor& buffer, int fro
   return {seconds, content_of(*device.backend, buffer) == pattern};
 }
 
-/// Every rank and the next in the pipeline's order are a link. The even ones go first, so that nobody waits for more
-/// than one other.
-void probe_chain(const World& world, Device& device, const Tensor& buffer, std::string& rate) {
+using Link = std::pair<int, int>;
+
+/// The links of `ring` that `rank` is an end of. The even ones come first, so that nobody waits for a long chain of
+/// others. The link from the last to the first is for interleaved schedules.
+std::vector<Link> links_of(int rank, const std::vector<int>& ring) {
+  std::vector<Link> links;
+  for (const size_t parity : {0, 1}) {
+    for (size_t place = parity; place + 1 < ring.size(); place += 2) links.emplace_back(ring[place], ring[place + 1]);
+  }
+  if (ring.size() > 2) links.emplace_back(ring.back(), ring.front());
+  std::erase_if(links, [&](const Link& link) { return link.first != rank && link.second != rank; });
+  return links;
+}
+
+/// Returns the rate to the next rank, as text.
+std::string probe_ring(const World& world, Device& device, const Tensor& buffer, const std::vector<int>& ring) {
+  std::string rate;
   std::optional<int> corrupted_from;  // told at the end, or the other neighbour would wait out its deadline
-  const std::vector<int> order = ranks_by_host(world.hosts());
-  const auto place = std::ranges::find(order, world.rank()) - order.begin();
-  for (const int parity : {0, 1}) {
-    const auto link = place % 2 == parity ? place : place - 1;
-    if (link < 0 || link + 1 >= world.size()) continue;
-    const int low = order[link];
-    const int high = order[link + 1];
-    note_progress(fmt::format("testing the link between ranks {} and {}", low, high));
-    const Delivery up = carry(world, device, buffer, low, high);
-    const Delivery down = carry(world, device, buffer, high, low);
-    if (!up.intact || !down.intact) corrupted_from = up.intact ? high : low;
+  for (const auto& [from, to] : links_of(world.rank(), ring)) {
+    note_progress(fmt::format("testing the link between ranks {} and {}", from, to));
+    const Delivery there = carry(world, device, buffer, from, to);
+    const Delivery back = carry(world, device, buffer, to, from);
+    if (!there.intact || !back.intact) corrupted_from = there.intact ? to : from;
     const double gigabytes = static_cast<double>(buffer.bytes()) / 1e9;
-    if (low == world.rank()) {
-      rate = fmt::format("{} to rank {}: {:.2f} GB/s there, {:.2f} GB/s back", device.transport->description(), high,
-                         gigabytes / up.seconds, gigabytes / down.seconds);
+    if (from == world.rank()) {
+      rate = fmt::format("{} to rank {}: {:.2f} GB/s there, {:.2f} GB/s back", device.transport->description(), to,
+                         gigabytes / there.seconds, gigabytes / back.seconds);
     }
   }
   if (corrupted_from) fail("data from rank {} reached rank {} corrupted", *corrupted_from, world.rank());
+  return rate;
 }
 
 void probe_sum(const World& world, Device& device, const Tensor& buffer, const Layout& layout) {
@@ -140,7 +151,7 @@ void open_links(World& world, const HardwareSettings& settings, Depth depth, Dev
       [&] {
         if (device.uses_nccl) device.transport = make_nccl_transport(world, *device.backend);
       },
-      [&] { probe_chain(world, device, buffer.tensor, rate); });
+      [&] { rate = probe_ring(world, device, buffer.tensor, ranks_by_host(world.hosts())); });
   if (!rate.empty()) checks.note(rate);
 }
 
@@ -148,6 +159,13 @@ void join_replicas(World& world, const HardwareSettings& settings, const Layout&
   Checks checks(world);
   checks.run("links between replicas", [&] {
     const ProbeBuffer buffer(*device.backend, 256 * kibibyte);
+    std::vector<int> pipeline(layout.stages);
+    for (int stage = 0; stage < layout.stages; ++stage)
+      pipeline[stage] = layout.rank_of(layout.replica_of(world.rank()), stage);
+    if (layout.stages > 2) {
+      prove_transport(
+          world, settings, device, checks, [] {}, [&] { probe_ring(world, device, buffer.tensor, pipeline); });
+    }
     prove_transport(
         world, settings, device, checks, [&] { device.transport->join_replicas(layout); },
         [&] { probe_sum(world, device, buffer.tensor, layout); });

@@ -23,14 +23,15 @@ struct Card {
   Speed speed;  ///< 16 bits with 32-bit sums, dense
 };
 
-constexpr std::array<Card, 8> cards{{{"rtx3060", "RTX 3060", 86, 12, {25e12, 360e9}},
+constexpr std::array<Card, 9> cards{{{"rtx3060", "RTX 3060", 86, 12, {25e12, 360e9}},
                                      {"rtx3090", "RTX 3090", 86, 24, {71e12, 936e9}},
                                      {"rtx4090", "RTX 4090", 89, 24, {165e12, 1008e9}},
                                      {"rtx5090", "RTX 5090", 120, 32, {210e12, 1792e9}},
                                      {"t4", "Tesla T4", 75, 15, {65e12, 320e9}},
                                      {"a100-80gb", "A100.*80GB", 80, 80, {312e12, 1935e9}},
                                      {"a100", "A100(?!0)", 80, 40, {312e12, 1555e9}},
-                                     {"h100", "H100", 90, 80, {989e12, 3350e9}}}};
+                                     {"h100", "H100", 90, 80, {989e12, 3350e9}},
+                                     {"h200", "H200", 90, 139, {989e12, 4800e9}}}};
 
 /// From published timings of int8 against bf16 products; sm_75 counts like the A100, whose peaks have the same ratio.
 /// Other architectures get no gain until one is known.

@@ -2,7 +2,6 @@
 
 #include <cublasLt.h>
 #include <dnnl.h>
-#include <unistd.h>
 
 #include <cstring>
 #include <map>
@@ -237,7 +236,6 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
     } else {
       multiply(problem, std::bit_cast<float>(scale), a, b, std::bit_cast<float>(kept), c, d);
     }
-    if (setting("GPUSIM_THROTTLED_CARD") == std::to_string(current_card().number)) usleep(100'000);
   });
   return CUBLAS_STATUS_SUCCESS;
 }

@@ -22,7 +22,15 @@ using Blocks = std::map<const void*, std::unique_ptr<FencedBlock>, std::greater<
 Blocks device_blocks;
 Blocks pinned_blocks;
 int64_t allocated_bytes = 0;
+int64_t library_bytes = 0;
 bool is_open = false;
+
+int64_t used_bytes() { return context_bytes + library_bytes + allocated_bytes; }
+
+void note_use() {
+  counters().peak_bytes = std::max(counters().peak_bytes, allocated_bytes);
+  counters().peak_used_bytes = std::max(counters().peak_used_bytes, used_bytes());
+}
 
 size_t round_up(size_t value, size_t multiple) { return (value + multiple - 1) / multiple * multiple; }
 
@@ -75,15 +83,22 @@ bool FencedBlock::margins_intact() const {
   return std::all_of(inner_, data_, untouched) && std::all_of(data_ + bytes_, inner_ + inner_bytes_, untouched);
 }
 
-int64_t free_device_bytes() {
-  return current_card().total_bytes - current_card().foreign_bytes - context_bytes - allocated_bytes;
+int64_t free_device_bytes() { return current_card().total_bytes - current_card().foreign_bytes - used_bytes(); }
+
+bool take_library_memory(int64_t bytes) {
+  if (bytes > free_device_bytes()) return false;
+  library_bytes += bytes;
+  note_use();
+  return true;
 }
+
+void return_library_memory(int64_t bytes) { library_bytes -= bytes; }
 
 void* allocate_device(size_t bytes) {
   for (const int signal : {SIGSEGV, SIGILL, SIGTRAP}) std::signal(signal, on_signal);
   if (static_cast<int64_t>(bytes) > free_device_bytes()) return nullptr;
   allocated_bytes += static_cast<int64_t>(bytes);
-  counters().peak_bytes = std::max(counters().peak_bytes, allocated_bytes);
+  note_use();
   const FencedBlock& block = add(device_blocks, bytes);
   if (!dry()) block.fill_with_poison();
   block.set_accessible(is_open);

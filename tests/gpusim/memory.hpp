@@ -35,6 +35,9 @@ class FencedBlock {
 void* allocate_device(size_t bytes);
 void free_device(void* start);
 int64_t free_device_bytes();
+/// What NCCL holds for itself. False if the card is full.
+bool take_library_memory(int64_t bytes);
+void return_library_memory(int64_t bytes);
 bool is_device_memory(const void* start, size_t bytes);
 void require_device_memory(const void* start, size_t bytes);
 

@@ -45,6 +45,10 @@ bool link_fault(const std::string& kind) {
   return chosen == kind || chosen == fmt::format("{}:{}", kind, own_process());
 }
 
+int library_version() { return std::stoi(setting("GPUSIM_NCCL_VERSION", "22803")); }
+
+int64_t connection_bytes() { return std::stoll(setting("GPUSIM_NCCL_MIB", "1")) << 20U; }
+
 struct Message {
   int process;
   int tag;
@@ -99,7 +103,8 @@ struct ncclComm {
   std::vector<Member> members;
   bool aborted = false;
   bool initializing = true;
-  std::function<void()> not_yet_enqueued;
+  std::function<void()> not_yet_enqueued{};
+  std::set<std::string> connections{};
 };
 
 namespace {
@@ -108,7 +113,20 @@ namespace {
 std::vector<std::unique_ptr<ncclComm>> communicators;
 std::vector<std::shared_ptr<Exchange>> abandoned;
 
-ncclResult_t submit(ncclComm_t communicator, cudaStream_t stream, const char* name, Exchange described) {
+bool any_call_made = false;
+
+/// Each direction to a peer, and each algorithm of the sum, takes memory at its first use.
+bool connect(ncclComm_t communicator, const std::string& connection) {
+  if (communicator->connections.contains(connection)) return true;
+  return take_library_memory(connection_bytes()) && communicator->connections.insert(connection).second;
+}
+
+ncclResult_t submit(ncclComm_t communicator, cudaStream_t stream, const char* name, const std::string& connection,
+                    Exchange described) {
+  if (library_version() < NCCL_VERSION(2, 24, 0) && current_card_index() != 0)
+    fault("this version of NCCL opens a context on GPU 0");
+  if (!connect(communicator, connection)) return ncclUnhandledCudaError;
+  any_call_made = true;
   if (communicator->initializing || communicator->not_yet_enqueued)
     fault("{} on a communicator that is in progress", name);
   ++counters().transfers;
@@ -163,7 +181,7 @@ const char* ncclGetErrorString(ncclResult_t result) {
 const char* ncclGetLastError(ncclComm_t /*communicator*/) { return ""; }
 
 ncclResult_t ncclGetVersion(int* version) {
-  *version = NCCL_VERSION_CODE;
+  *version = library_version();
   return link_fault("missing") ? ncclSystemError : ncclSuccess;
 }
 
@@ -176,6 +194,8 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* result, int size, ncclUniqueId id, int rank, ncclConfig_t* config) {
   if (config->blocking != 0) fault("a blocking communicator is not simulated");
+  if (any_call_made && library_version() >= NCCL_VERSION(2, 23, 0) && library_version() < NCCL_VERSION(2, 26, 0))
+    fault("this version of NCCL crashes at a second non-blocking communicator");
   Meeting meeting{};
   std::memcpy(&meeting, id.internal, sizeof meeting);
   const uint64_t card = std::hash<std::string>()(fmt::format("{} {}", setting("NCCL_HOSTID"), current_card().number));
@@ -184,8 +204,10 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* result, int size, ncclUniqueId i
   for (const Member& member : members) cards.insert(member.card);
   if (std::ssize(cards) < size) return ncclInvalidUsage;
   if (link_fault("error")) return ncclSystemError;
-  communicators.push_back(std::make_unique<ncclComm>(ncclComm{rank, meeting.tag + 1, members, false, true, {}}));
+  communicators.push_back(std::make_unique<ncclComm>(ncclComm{rank, meeting.tag + 1, members}));
   *result = communicators.back().get();
+  if (setting("NCCL_RUNTIME_CONNECT") == "0" && !(connect(*result, "tree") && connect(*result, "ring")))
+    return ncclUnhandledCudaError;
   return ncclInProgress;
 }
 
@@ -198,6 +220,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t communicator, ncclResult_t* state)
 
 ncclResult_t ncclCommAbort(ncclComm_t communicator) {
   communicator->aborted = true;
+  return_library_memory(connection_bytes() * std::ssize(communicator->connections));
   return ncclSuccess;
 }
 
@@ -208,7 +231,8 @@ ncclResult_t ncclSend(const void* buffer, size_t count, ncclDataType_t type, int
   const int process = communicator->members.at(peer).process;
   const auto begin = [=] {
     // With the IOMMU on, PCIe peer-to-peer copies can arrive as zeros.
-    const bool corrupt = link_fault("zeros") || (link_fault("iommu") && setting("NCCL_P2P_LEVEL") != "NVL");
+    const bool corrupt = link_fault("zeros") || (link_fault("ring") && peer < communicator->rank - 1) ||
+                         (link_fault("iommu") && setting("NCCL_P2P_LEVEL") != "NVL");
     return std::vector<Message>{
         {process, communicator->tag, true, corrupt ? room_for(bytes) : read_device(buffer, bytes)}};
   };
@@ -216,7 +240,7 @@ ncclResult_t ncclSend(const void* buffer, size_t count, ncclDataType_t type, int
     if (setting("GPUSIM_LINK").empty() && sent[0].bytes != read_device(buffer, bytes))
       fault("a buffer changed while it was sent");
   };
-  return submit(communicator, stream, "ncclSend", {begin, end, {}});
+  return submit(communicator, stream, "ncclSend", fmt::format("to {}", peer), {begin, end, {}});
 }
 
 ncclResult_t ncclRecv(void* buffer, size_t count, ncclDataType_t type, int peer, ncclComm_t communicator,
@@ -230,7 +254,7 @@ ncclResult_t ncclRecv(void* buffer, size_t count, ncclDataType_t type, int peer,
     return std::vector<Message>{{process, communicator->tag, false, room_for(bytes)}};
   };
   const auto end = [=](const std::vector<Message>& received) { write_device(buffer, received[0].bytes); };
-  return submit(communicator, stream, "ncclRecv", {begin, end, {}});
+  return submit(communicator, stream, "ncclRecv", fmt::format("from {}", peer), {begin, end, {}});
 }
 
 ncclResult_t ncclAllReduce(const void* input, void* output, size_t count, ncclDataType_t type, ncclRedOp_t operation,
@@ -257,5 +281,5 @@ ncclResult_t ncclAllReduce(const void* input, void* output, size_t count, ncclDa
     }
     write_device(output, sum);
   };
-  return submit(communicator, stream, "ncclAllReduce", {begin, end, {}});
+  return submit(communicator, stream, "ncclAllReduce", bytes > 1U << 20U ? "ring" : "tree", {begin, end, {}});
 }

@@ -14,14 +14,23 @@
 using namespace gpusim;
 
 struct CUevent_st {
-  /// When the latest record was reached, or 0. A wait keeps the record that it saw.
-  std::shared_ptr<int64_t> reached = std::make_shared<int64_t>(1);
+  /// Whether the latest record was reached. A wait keeps the record that it saw.
+  std::shared_ptr<bool> reached = std::make_shared<bool>(true);
   bool asked = true;
+  int64_t milliseconds = 0;
 };
 
 namespace {
 
 int driver_version() { return std::stoi(setting("GPUSIM_DRIVER", std::to_string(CUDART_VERSION).c_str())); }
+
+/// It only counts launches and its own readings, so that all that follows from it repeats, and nobody takes it for a
+/// GPU's time. A launch is so slow that loops which grow until they can be timed end at their smallest size.
+int64_t read_clock() {
+  static int64_t readings = 0;
+  const bool throttled = setting("GPUSIM_THROTTLED_CARD") == std::to_string(current_card().number);
+  return ++readings + counters().launches * (throttled ? 40 : 20);
+}
 
 }  // namespace
 
@@ -31,6 +40,11 @@ const char* cudaGetErrorString(cudaError_t error) {
 
 cudaError_t cudaDriverGetVersion(int* version) {
   *version = driver_version();
+  return cudaSuccess;
+}
+
+cudaError_t cudaRuntimeGetVersion(int* version) {
+  *version = std::stoi(setting("GPUSIM_TOOLKIT", "13000"));
   return cudaSuccess;
 }
 
@@ -138,27 +152,22 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-  *event = {std::make_shared<int64_t>(0), false};
-  enqueue(stream, "an event", [reached = event->reached] {
-    static int64_t records_reached = 0;
-    *reached = ++records_reached;
-    return true;
-  });
+  *event = {std::make_shared<bool>(false), false, read_clock()};
+  enqueue(stream, "an event", [reached = event->reached] { return *reached = true; });
   return cudaSuccess;
 }
 
-// The clock only counts events, so that nobody takes it for a GPU's time.
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
-  *milliseconds = static_cast<float>(*end->reached - *start->reached);
-  return *start->reached > 0 && *end->reached > 0 ? cudaSuccess : cudaErrorNotReady;
+  *milliseconds = static_cast<float>(end->milliseconds - start->milliseconds);
+  return *start->reached && *end->reached ? cudaSuccess : cudaErrorNotReady;
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
-  enqueue(stream, "a wait", [reached = event->reached] { return *reached > 0; });
+  enqueue(stream, "a wait", [reached = event->reached] { return *reached; });
   return cudaSuccess;
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   if (!std::exchange(event->asked, true)) ++counters().host_waits;
-  return advance_until([&] { return *event->reached > 0; }) ? cudaSuccess : cudaErrorNotReady;
+  return advance_until([&] { return *event->reached; }) ? cudaSuccess : cudaErrorNotReady;
 }

@@ -1,6 +1,7 @@
 """Faults of cards and links, provoked in the simulator. Each is named or repaired before any weights load."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -22,6 +23,7 @@ pytestmark = needs_simulator
         ({"CUDA_VISIBLE_DEVICES": "0,9"}, 'they see 1 (CUDA_VISIBLE_DEVICES="0,9")'),
         ({"GPUSIM_CARDS": "86:24576"}, "would share GPUs"),
         ({"GPUSIM_CARDS": "86:24576,61:8192"}, "GPU 1 (simulated) is sm_61"),
+        ({"GPUSIM_CARDS": "2*120:32768", "GPUSIM_TOOLKIT": "12040"}, "needs CUDA 12.8, and this build has 12.4"),
         ({"GPUSIM_CARDS": "2*130:24576"}, "no code for the GPU's architecture"),
         ({"GPUSIM_CARDS": "86:24576,86:24576:24500"}, "another process has filled or locked GPU 1"),
         ({"GPUSIM_CARDS": "86:24576,86:24576:23900"}, "other processes hold about 23.2"),
@@ -71,11 +73,41 @@ def test_ranks_share_a_card_when_asked_to(job):
     ],
 )
 def test_a_run_goes_on_over_mpi_when_nccl_fails_its_probe(job, fault, cause):
-    options = {"ranks": 4, "device": "cuda", "hardware__stages": 2, "hardware__timeout_seconds": 12}
+    options = {"ranks": 4, "device": "cuda", "hardware__stages": 2}
+    if fault.startswith(("hang", "error")):  # in which some rank waits out the probe's deadline
+        options["hardware__timeout_seconds"] = 12
     printed = job.run(env={"GPUSIM_LINK": fault}, **options).stderr
     assert printed.count("NCCL failed its probe") == 1 and cause in printed
     repaired = [row["loss"] for row in read_metrics(job.output)]
     assert repaired == pytest.approx([row["loss"] for row in read_metrics(job.train())], rel=5e-3)
+
+
+@pytest.mark.parametrize("ranks", [3, 6])
+def test_the_link_from_the_last_stage_to_the_first_is_probed(job, ranks):
+    options = {"ranks": ranks, "device": "cuda", "hardware__stages": 3, "train__steps": 1}
+    printed = job.run(env={"GPUSIM_LINK": "ring:2"}, **options).stderr
+    assert "data from rank 2 reached rank 0 corrupted" in printed and "Tensors go over MPI" in printed
+
+
+@pytest.mark.parametrize(("version", "usable"), [("2.21.05", False), ("2.25.01", False), ("2.26.02", True)])
+def test_an_nccl_before_2_26_is_named_and_not_used(job, version, usable):
+    env = {"GPUSIM_NCCL_VERSION": version.replace(".", "")}
+    printed = job.run(ranks=2, device="cuda", env=env, hardware__stages=1, train__steps=1).stderr
+    assert ("Links: NCCL 2.26.2" if usable else "Links: MPI") in printed
+    assert ("Install 2.26 or later" in printed) != usable
+
+
+@pytest.mark.parametrize(("ranks", "stages"), [(2, 2), (6, 3)])
+def test_the_plan_counts_all_that_nccl_takes_and_leaves_256_mib(job, tmp_path, ranks, stages):
+    """The gradient is large enough to be summed by another algorithm than the probe."""
+    env = {"GPUSIM_NCCL_MIB": "200", "GPUSIM_REPORT": str(tmp_path / "report")}
+    options = {"ranks": ranks, "device": "cuda", "hardware__stages": stages, "lora__rank": 256, "train__steps": 1}
+    printed = job.run(env=env, **options).stderr
+    planned = [float(peak) * 2**30 for peak in re.findall(r"stage .* ([\d.]+) GiB of", printed)]
+    for rank in range(ranks):
+        used = json.loads((tmp_path / f"report.{rank}").read_text())["peak_used_bytes"]
+        assert used + 256 * 2**20 <= planned[rank % stages]
+    assert "does not fit" in job.refusal(env=env, hardware__memory_limit=used + 255 * 2**20, **options)
 
 
 def test_peer_to_peer_over_pcie_is_off_unless_asked_for(job):

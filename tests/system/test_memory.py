@@ -49,6 +49,7 @@ def test_the_promised_jobs_fit(case, tmp_path):
     for stage in planned["stages"]:
         assert stage["arena_bytes"] + GIB <= stage["peak_bytes"] <= stage["capacity_bytes"]
         assert stage["host_bytes"] < 40 * GIB
+    assert plan(case._replace(gpus=re.sub(r"(\d+)GiB", lambda size: f"{int(size[1]) - 0.8:g}GiB", case.gpus)))["fits"]
     if SHARED.exists():
         shutil.copyfile(SHARED / f"data/configs/{case.model}.json", tmp_path / "config.json")
         assert plan(case, model=tmp_path) == planned
@@ -188,6 +189,18 @@ def test_the_70b_config_runs_dry_on_eight_cards_within_its_plan(tmp_path):
     for rank in range(8):
         report = json.loads((tmp_path / f"report.{rank}").read_text())
         assert report["peak_bytes"] - WORKSPACE == stages[rank % len(stages)]["arena_bytes"]
+
+
+@needs_simulator
+def test_70b_runs_dry_on_two_cards_of_23_5_gib_beside_nccl_with_256_mib_to_spare(tmp_path):
+    limit = int(23.5 * GIB)
+    settings = {"model.path": SHAPES["Llama-3.1-70B"].write(tmp_path), "train.max_length": 4096}
+    settings.update({"train.examples_per_step": 2, "hardware.memory_limit": limit})
+    # Four connections, with the 0.6 GiB by which a rank on an H200 exceeded the simulator's context and its arena.
+    env = {"GPUSIM_CARDS": "2*89:24576", "GPUSIM_DRY": "1", "GPUSIM_NCCL_MIB": "150"}
+    report = run([*MPIRUN, "-np", 2, SIMULATOR, "bench", "--json", *overrides(settings)], env).stdout
+    for rank in json.loads(report)["ranks"]:
+        assert rank["used_bytes"] + 256 * 2**20 <= rank["planned_bytes"] <= limit
 
 
 @needs_simulator

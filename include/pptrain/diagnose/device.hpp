@@ -11,7 +11,9 @@ struct Device {
   std::unique_ptr<Backend> backend;
   std::unique_ptr<Transport> transport;
   bool uses_nccl = false;
-  Machines machines;
+  int sharing_ranks = 1;   ///< on this rank's GPU
+  int64_t link_bytes = 0;  ///< of that GPU's memory, which this rank's transport holds
+  Machines machines;       ///< with the GPUs' memory as it was before the links took theirs
   DType precision = DType::f32;
 };
 
