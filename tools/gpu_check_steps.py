@@ -18,7 +18,7 @@ import time
 from pathlib import Path
 from typing import Callable
 
-from reference.files import overrides, write_config
+from reference.files import overrides, read_metrics, write_config
 from reference.shapes import SHAPES, Shape
 
 ROOT = Path(__file__).parent.parent
@@ -53,23 +53,30 @@ class Steps:
 
         model = tiny.write_model(self.folder / "model", head_dim=64 * ranks, num_hidden_layers=3)
         wanted = PeftRun(self.folder, model, longest=min(self.length, 300))
-        settings = {"output_dir": self.folder / "out", "hardware.stages": ranks, "hardware.share_gpu": True}
-        config = write_config(self.folder / "job.toml", {**wanted.settings, **settings})
         launcher = [str(self.mpirun), "--allow-run-as-root", "--oversubscribe", "-np", str(ranks)] if ranks > 1 else []
-        result = subprocess.run([*launcher, self.pptrain, config], stderr=subprocess.PIPE, text=True)
-        print(result.stderr, end="")
-        result.check_returncode()
-        print(wanted.check(self.folder / "out", "bf16"))
-        if ranks > 1 and "Links: NCCL" not in result.stderr:
-            raise AssertionError("the stages did not talk over NCCL")
+        # `auto` takes int8 for real models, but not for one so small.
+        for matmul, bounds in {"exact": "bf16", "int8": "int8"}.items():
+            output = self.folder / matmul
+            settings = {"output_dir": output, "model.matmul": matmul, "hardware.stages": ranks}
+            config = write_config(self.folder / "job.toml", {**wanted.settings, **settings, "hardware.share_gpu": True})
+            result = subprocess.run([*launcher, self.pptrain, config], stderr=subprocess.PIPE, text=True)
+            print(result.stderr, end="")
+            result.check_returncode()
+            print(f"{matmul}: {wanted.check(output, bounds)}")
+            if matmul == "int8" and read_metrics(output)[0]["int8_share"] < 1:
+                raise AssertionError("some matmuls failed their own check in int8, and so were compared in 16 bits")
+            if ranks > 1 and "Links: NCCL" not in result.stderr:
+                raise AssertionError("the stages did not talk over NCCL")
 
     def sanitize(self, tool: str) -> None:
         sanitizer = shutil.which("compute-sanitizer", path=f"{os.environ['PATH']}:/usr/local/cuda/bin")
         if not sanitizer:
             print("compute-sanitizer is not installed")
             sys.exit(SKIPPED)
-        only_ours = ["--kernel-name", "kns=pptrain", "--target-processes", "all", "--error-exitcode", "1"]
-        subprocess.run([sanitizer, "--tool", tool, *only_ours, self.pptrain, "doctor"], check=True)
+        options = ["--tool", tool, "--target-processes", "all", "--error-exitcode", "1"]
+        if tool != "racecheck":  # which, with a filter, itself crashes in a launch of cuBLASLt
+            options += ["--kernel-name", "kns=pptrain"]
+        subprocess.run([sanitizer, *options, self.pptrain, "doctor"], check=True)
 
     def write_shape(self, shape: str) -> str:
         return str((TINY if self.rehearsal else TIMED[shape]).write(self.folder, torch_dtype="bfloat16"))

@@ -19,17 +19,19 @@ def gpu_check(root, report, *options, **settings):
 
 def test_gpu_check_rehearses_from_the_bundle(bundle, tmp_path):
     stand_in = tmp_path / "compute-sanitizer"
-    stand_in.write_text('#!/bin/sh\nwhile [ "${1#--}" != "$1" ]; do shift 2; done\nexec "$@"\n')
+    crash = 'case "$*" in *racecheck*--kernel-name*) exit 139;; esac'
+    stand_in.write_text(f'#!/bin/sh\n{crash}\nwhile [ "${{1#--}}" != "$1" ]; do shift 2; done\nexec "$@"\n')
     stand_in.chmod(0o755)
-    options = ["--patience", 4, "--mpirun", BUILD / "mpirun"]  # the simulator is built against the system's MPI
+    options = ["--patience", 100, "--mpirun", BUILD / "mpirun"]  # the simulator is built against the system's MPI
     verdicts = gpu_check(bundle, tmp_path / "report.md", *options, env={"PATH": f"{tmp_path}:/usr/bin:/bin"})
     assert list(verdicts.values()) == ["passed"] * 9
-    assert "GiB planned" in (tmp_path / "report.md").read_text()
+    report = (tmp_path / "report.md").read_text()
+    assert "GiB planned" in report and report.count("int8: relative error") == 2
 
 
 def test_gpu_check_goes_on_after_a_step_that_fails_or_runs_too_long(tmp_path):
     report, steps = tmp_path / "report.md", ["--only", "doctor", "transformers + PEFT at 8B"]
-    verdicts = gpu_check(ROOT, report, *steps, "--patience", 4, env={"GPUSIM_DRIVER": "0"}, status=1)
+    verdicts = gpu_check(ROOT, report, *steps, "--patience", 100, env={"GPUSIM_DRIVER": "0"}, status=1)
     assert list(verdicts.values()) == ["FAILED", "passed"]
     assert list(gpu_check(ROOT, report, *steps, "--patience", 0.0001, status=1).values()) == ["FAILED"] * 2
     assert report.read_text().count("stopped after") == 2
