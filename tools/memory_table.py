@@ -68,15 +68,12 @@ def gibibytes(planned: Any, key: str) -> str:
 def fitting_row(pptrain: str | Path, case: Case) -> str:
     planned = plan(pptrain, case)
     stages = planned["stages"]
-    kinds = [
-        str(sum(stage["layers"][kind] for stage in stages)) for kind in ("kept", "cheap", "recomputed", "offloaded")
-    ]
-    split = f"{len(stages)} x {planned['replicas']}" if planned["fits"] else "does not fit"
+    kinds = [sum(stage["layers"][kind] for stage in stages) for kind in ("kept", "cheap", "recomputed", "offloaded")]
+    split = [len(stages), planned["replicas"]] if planned["fits"] else ["does not fit", ""]
     optimizer = "host" if any(stage["optimizer_on_host"] for stage in stages) else "GPU"
-    job = [case.model, f"{case.quantization}, {case.rank}", f"{case.length:,}", case.gpus]
-    return " | ".join(
-        [*job, split, " / ".join(kinds), optimizer, gibibytes(planned, "peak_bytes"), gibibytes(planned, "host_bytes")]
-    )
+    job = [case.model, case.quantization, case.rank, f"{case.length:,}", case.gpus]
+    memory = [gibibytes(planned, "peak_bytes"), gibibytes(planned, "host_bytes")]
+    return " | ".join(map(str, [*job, *split, *kinds, optimizer, *memory]))
 
 
 def longest_length(pptrain: str | Path, case: Case) -> int:
@@ -97,7 +94,10 @@ def table(heading: str, rows: list[str]) -> str:
 
 
 def tables(pptrain: str | Path) -> list[str]:
-    fitting = "Model | Weights, rank | Length | Cards | Stages x replicas | Layers | Optimizer | Peak GiB | Host GiB"
+    fitting = (
+        "Model | Weights | Rank | Length | Cards | Stages | Replicas | Kept | Partly recomputed | Recomputed "
+        "| Recomputed from the host | Optimizer | Peak GiB | Host GiB"
+    )
     return [
         table(fitting, [fitting_row(pptrain, case) for case in FITTING]),
         table("Model | Card | Longest | Host GiB | Unsloth", [longest_row(pptrain, case) for case in LONGEST]),
