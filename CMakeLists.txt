@@ -36,7 +36,7 @@ endfunction()
 add_folder(core src/core Eigen3::Eigen PkgConfig::XXHASH)
 add_folder(cpu kernels/cpu Eigen3::Eigen OpenMP::OpenMP_CXX DNNL)
 add_folder(comm src/comm MPI::MPI_CXX OpenMP::OpenMP_CXX Threads::Threads)
-add_folder(config src/config tomlplusplus::tomlplusplus)
+add_folder(config src/config tomlplusplus::tomlplusplus nlohmann_json::nlohmann_json)
 add_folder(formats src/formats nlohmann_json::nlohmann_json CURL::libcurl OpenSSL::Crypto HDF5::HDF5
            Boost::headers)
 add_folder(text src/text nlohmann_json::nlohmann_json PkgConfig::PCRE2 PkgConfig::UTF8PROC)

@@ -1,6 +1,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 
 #include "keys.hpp"
 #include "pptrain/core/error.hpp"
@@ -9,15 +10,48 @@ namespace pptrain {
 namespace {
 
 void read_column(DataSource& source, const Value& value) {
-  constexpr std::array fields{"messages",  "tools",  "system",         "text",   "instruction",
-                              "input",     "output", "history",        "prompt", "completion",
-                              "input_ids", "labels", "attention_mask", "chosen", "rejected"};
+  constexpr std::array fields{"messages",       "tools",   "system",   "text",       "instruction", "input",
+                              "output",         "history", "prompt",   "completion", "input_ids",   "labels",
+                              "attention_mask", "chosen",  "rejected", "context",    "reasoning"};
   const std::string field = value.key.substr(value.key.rfind('.') + 1);
   if (std::ranges::count(fields, field) == 0) {
     refuse("{}: {} names no field of pptrain's. Put one of {} on the left, and your column on the right", value.origin,
            value.key, fmt::join(fields, ", "));
   }
   source.columns[field] = value.text();
+}
+
+nlohmann::json json_of(const Value& value) {
+  switch (value.kind) {
+    case Value::Kind::text:
+      return value.spelling;
+    case Value::Kind::integer:
+      return value.whole;
+    case Value::Kind::real:
+      return value.number;
+    case Value::Kind::boolean:
+      return value.boolean();
+    case Value::Kind::list: {
+      nlohmann::json items = nlohmann::json::array();
+      for (const Value& item : value.items) items.push_back(json_of(item));
+      return items;
+    }
+    default:
+      value.reject("text in quotes, a number, true, false or a list");
+  }
+}
+
+void read_template_argument(DataSource& source, const Value& value) {
+  constexpr std::string_view table = "template_arguments";
+  std::string path = value.key.substr(value.key.find(table) + table.size());
+  std::ranges::replace(path, '.', '/');
+  nlohmann::json arguments = nlohmann::json::parse(source.template_arguments);
+  try {
+    arguments[nlohmann::json::json_pointer(path)] = json_of(value);
+    source.template_arguments = arguments.dump();
+  } catch (const nlohmann::json::exception&) {
+    value.reject("a value in UTF-8, under a plain name");
+  }
 }
 
 void read_file_type(DataSource& source, const Value& value) {
@@ -53,6 +87,11 @@ std::span<const Key<DataSource>> source_keys() {
   static const std::vector<Key<DataSource>> keys{
       {"path", "", "Required. A file, a folder or a glob. `[[data]]` and `[[eval_data]]` may each stand several times.",
        [](DataSource& s, const Value& v) { s.path = v.path(); }},
+      {"split", R"("auto")",
+       "Which files of a folder or a glob, such as `train`, `test` or `all`. `auto` takes a folder's training split "
+       "for "
+       "`[[data]]`, and its validation or else its test split for `[[eval_data]]`.",
+       [](DataSource& s, const Value& v) { s.split = v.is("auto") ? "" : v.text(); }},
       {"name", "", "What reports and metrics call this set. By default, the last part of its path.",
        [](DataSource& s, const Value& v) { s.name = v.text(); }},
       {"eval_fraction", "0.0", "The share of this set that is held out for evaluation.",
@@ -71,6 +110,11 @@ std::span<const Key<DataSource>> source_keys() {
        read_record_form},
       {"columns.FIELD", "", R"(Your name for one of pptrain's fields, as in `columns.prompt = "question"`.)",
        read_column},
+      {"ignore_fields", "[]",
+       R"(Fields to train without, even if they would be read or refused. A turn's stand after its role: `["images", "user.weight"]`.)",
+       [](DataSource& s, const Value& v) {
+         for (const Value& name : v.list()) s.ignored_fields.push_back(name.text());
+       }},
       {"prompt_format", "", R"(Makes the prompt from a record's fields, as in `"Translate: {english}\n"`.)",
        [](DataSource& s, const Value& v) { s.formats["prompt"] = v.text(); }},
       {"completion_format", "", "Makes the completion in the same way.",
@@ -82,8 +126,21 @@ std::span<const Key<DataSource>> source_keys() {
        "Whether Alpaca records, preference pairs of plain strings, and prompts with completions go through the chat "
        "template. `auto` does that for the first two if there is a template.",
        [](DataSource& s, const Value& v) { s.as_chat = v.boolean_or_auto(); }},
-      {"chat_template", "", "A Jinja file to use in place of the model's chat template.",
+      {"chat_template", "",
+       "A Jinja file to use in place of the model's chat template, or `model` for that one. `[[eval_data]]` inherits "
+       "this, `as_chat` and the next three keys from the training data.",
        [](DataSource& s, const Value& v) { s.chat_template = v.path(); }},
+      {"template_arguments.FIELD", "",
+       "A variable for the chat template, as in `template_arguments.enable_thinking = false`. A record's "
+       "`chat_template_kwargs` overrule it.",
+       read_template_argument},
+      {"reasoning", R"("field")",
+       "An answer's reasoning goes to the template as a `field`, or `inline` into the answer as a `<think>` block. "
+       "`drop` trains the answers without it.",
+       [](DataSource& s, const Value& v) {
+         s.reasoning = v.choice<Reasoning>(
+             {{"field", Reasoning::field}, {"inline", Reasoning::inline_block}, {"drop", Reasoning::drop}});
+       }},
       {"system_turn", R"("keep")",
        "`merge` puts a system prompt at the start of the first user turn, for templates that refuse or drop it.",
        [](DataSource& s, const Value& v) {
@@ -105,6 +162,12 @@ std::span<const Key<DataSource>> source_keys() {
       {"cache_dir", R"("auto")", "The folder for tokenized data. `auto` is `~/.cache/pptrain/tokens`.",
        [](DataSource& s, const Value& v) {
          if (!v.is("auto")) s.cache_dir = v.path();
+       }},
+      {"reading", R"("current")",
+       "`legacy`, in any table, reads all of the job's data as pptrain did before it checked fields and splits. It is "
+       "for continuing a run that began then.",
+       [](DataSource& s, const Value& v) {
+         s.legacy = v.choice<bool>({{"current", false}, {"legacy", true}});
        }},
   };
   return keys;

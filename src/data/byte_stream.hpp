@@ -1,12 +1,10 @@
 #pragma once
 
-#include <fstream>
-
-#include "pptrain/core/files.hpp"
+#include "file_bytes.hpp"
 
 namespace pptrain {
 
-/// A file or a pipe, seen through a window that grows at its end and is used up from its start.
+/// The content of a file or a pipe, seen through a window that grows at its end and is used up from its start.
 class ByteStream {
  public:
   explicit ByteStream(fs::path path);
@@ -20,16 +18,15 @@ class ByteStream {
   bool skip(std::string_view prefix);
 
   const fs::path& path() const { return path_; }
-  int64_t consumed() const { return consumed_; }
+  const FileBytes& file() const { return file_; }
   /// The line at the start of the window, from 1.
   int64_t line() const { return line_; }
 
  private:
   fs::path path_;
-  std::ifstream stream_;
+  FileBytes file_;
   std::string buffer_;
   size_t start_ = 0;
-  int64_t consumed_ = 0;
   int64_t line_ = 1;
 };
 

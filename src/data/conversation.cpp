@@ -1,48 +1,11 @@
 #include "conversation.hpp"
 
-#include <boost/algorithm/string/case_conv.hpp>
-
 #include "pptrain/core/error.hpp"
-#include "pptrain/text/chat.hpp"
+#include "reasoning.hpp"
+#include "turns.hpp"
 
 namespace pptrain {
 namespace {
-
-/// ShareGPT's turn whose text is the JSON of tool calls.
-constexpr std::string_view calling_role = "function_call";
-
-std::string_view role_of(const Fields& turn, const std::string& prefix) {
-  static const std::map<std::string, std::string_view> roles{{"system", "system"},
-                                                             {"developer", "system"},
-                                                             {"user", "user"},
-                                                             {"human", "user"},
-                                                             {"assistant", "assistant"},
-                                                             {"gpt", "assistant"},
-                                                             {"chatgpt", "assistant"},
-                                                             {"model", "assistant"},
-                                                             {"bot", "assistant"},
-                                                             {"bing", "assistant"},
-                                                             {"bard", "assistant"},
-                                                             {"function_call", calling_role},
-                                                             {"tool_call", calling_role},
-                                                             {"tool", "tool"},
-                                                             {"observation", "tool"},
-                                                             {"function", "tool"},
-                                                             {"function_response", "tool"},
-                                                             {"tool_response", "tool"},
-                                                             {"ipython", "tool"}};
-  const char* name = first_present(turn, {"role", "from"});
-  const auto found = roles.find(boost::to_lower_copy(string_of(turn, name, prefix)));
-  if (found == roles.end()) {
-    refuse(R"({}{} is "{:.40}". Use "system", "user", "assistant" or "tool")", prefix, name, string_of(turn, name));
-  }
-  return found->second;
-}
-
-const char* content_name(const Fields& turn) {
-  return turn.contains("from") ? first_present(turn, {"value", "content", "text"})
-                               : first_present(turn, {"content", "text", "value"});
-}
 
 std::string joined_parts(const Fields& parts, const std::string& name) {
   std::string text;
@@ -57,14 +20,17 @@ std::string joined_parts(const Fields& parts, const std::string& name) {
   return text;
 }
 
-std::string content_of(const Fields& turn, const std::string& prefix, bool is_result) {
+std::string content_of(const Fields& turn, const std::string& prefix, bool is_result, bool legacy) {
   const char* name = content_name(turn);
   const Fields& content = value_of(turn, name);
   const bool has_parts =
       content.is_array() &&
       (!is_result || (!content.empty() && has_any(content[0], {"type"}) && has_any(content[0], {"text"})));
   if (has_parts) return joined_parts(content, prefix + name);
-  return is_result && content.is_structured() ? content.dump() : text_of(turn, name, prefix);
+  if (!is_result || !content.is_structured()) return text_of(turn, name, prefix);
+  Fields result = content;
+  if (legacy) round_long_integers(result);
+  return json_text(result);
 }
 
 bool flag_of(const Fields& object, const char* name, std::string_view prefix, bool fallback) {
@@ -109,17 +75,31 @@ void copy_other_strings(const Fields& turn, Fields& message) {
 
 }  // namespace
 
-bool is_answer(const Fields& turn, const std::string& prefix) {
-  const std::string_view role = role_of(turn, prefix);
-  return role == "assistant" || role == calling_role;
-}
-
 Conversation::Conversation(const Fields& record, const DataSource& source)
     : source_(source),
+      reasoning_(optional_text_of(record, "reasoning_content")),
       tools_(tools_of(record)),
+      arguments_(value_of(record, "chat_template_kwargs")),
       only_last_(flag_of(record, "only_last", "", false) || source.train_on == TrainOn::last) {
   const char* system = first_present(record, {"system", "system_prompt"});
   if (!value_of(record, system).empty()) system_prompt_ = text_of(record, system);
+  add_history(record);
+}
+
+void Conversation::add_history(const Fields& record) {
+  const Fields history = unpacked(record, "history");
+  if (history.is_array() && !history.empty() && history[0].is_object() && !source_.legacy) {
+    add_turns(record, "history");
+  } else {
+    for (const Fields& pair : history) {
+      if (!pair.is_array() || pair.size() != 2 || !pair[0].is_string() || !pair[1].is_string()) {
+        refuse(
+            R"(history must be a list of turns, or of pairs of a question and its answer. To train without it, set data.ignore_fields = ["history"])");
+      }
+      add_exchange(pair[0], pair[1]);
+    }
+  }
+  history_turns_ = messages_.size();
 }
 
 void Conversation::add_turns(const Fields& record, const char* name, bool may_train) {
@@ -148,17 +128,42 @@ void Conversation::add_turn(const Fields& turn, const std::string& prefix, bool 
   Fields message = chat_message(role, "");
   copy_other_strings(turn, message);
   if (calls.empty() || (!only_calls && has_any(turn, {content_name(turn)}))) {
-    message["content"] = content_of(turn, prefix, role == "tool");
+    message["content"] = content_of(turn, prefix, role == "tool", source_.legacy);
   }
-  if (!calls.empty()) add_calls(calls, prefix + calls_name, message);
+  if (!calls.empty() && !source_.legacy && (only_calls || !has_any(turn, {content_name(turn)}))) {
+    message["content"] = nullptr;
+    if (!only_calls && !turn.contains(content_name(turn))) message.erase("content");
+  }
+  if (only_calls && !source_.legacy && !messages_.empty() && messages_.back().at("role") == "assistant") {
+    return join_calls(turn, prefix, may_train, message);
+  }
+  if (!calls.empty()) {
+    open_calls_.clear();
+    add_calls(calls, prefix + calls_name, message);
+  }
   if (role == "tool") link_result(message);
   if (role == "assistant") answers_.push_back(flag_of(turn, "weight", prefix, true) && may_train);
-  messages_.push_back(std::move(message));
+  const bool opens = role == "system" && messages_.size() == history_turns_;
+  messages_.insert(opens ? messages_.begin() : messages_.end(), std::move(message));
+}
+
+// A model says its text and makes all its calls in one turn, before it gets any result.
+void Conversation::join_calls(const Fields& turn, const std::string& prefix, bool may_train, const Fields& message) {
+  Fields& joined = messages_.back();
+  const bool has_calls = joined.contains("tool_calls");
+  // Among calls, ms-swift takes the flag of the first for all.
+  const bool trained = flag_of(turn, "weight", prefix, has_calls ? answers_.back() : true) && may_train;
+  if (trained != answers_.back()) {
+    refuse("{}{} makes one turn with the one before it, but only one of them is to be trained. Mark them alike", prefix,
+           content_name(turn));
+  }
+  if (!has_calls) open_calls_.clear();
+  for (const auto& [name, value] : message.items()) joined.emplace(name, Fields(value));
+  add_calls(unpacked(turn, content_name(turn), prefix), prefix + content_name(turn), joined);
 }
 
 void Conversation::add_calls(const Fields& calls, const std::string& name, Fields& message) {
   Fields list = calls.is_array() ? calls : Fields::array({calls});
-  open_calls_.clear();
   for (size_t i = 0; i < list.size(); ++i) {
     const std::string place = calls.is_array() ? fmt::format("{}[{}]", name, i) : name;
     Fields call = wrapped_function(std::move(list[i]), place);
@@ -170,16 +175,14 @@ void Conversation::add_calls(const Fields& calls, const std::string& name, Field
     // Mistral's templates insist on an id of nine letters or digits.
     if (value_of(call, "id").is_null()) call["id"] = fmt::format("call{:05}", ++calls_);
     open_calls_.push_back(call.at("id"));
-    list[i] = std::move(call);
+    message["tool_calls"].push_back(std::move(call));
   }
-  std::ranges::reverse(open_calls_);
-  message["tool_calls"] = std::move(list);
 }
 
 void Conversation::link_result(Fields& message) {
   if (open_calls_.empty()) return;
-  if (!message.contains("tool_call_id")) message["tool_call_id"] = open_calls_.back();
-  open_calls_.pop_back();
+  if (!message.contains("tool_call_id")) message["tool_call_id"] = open_calls_.front();
+  open_calls_.pop_front();
 }
 
 void Conversation::add_system_prompt() {
@@ -203,11 +206,61 @@ void Conversation::merge_system_turn() {
   }
 }
 
-ChatContent Conversation::finish() {
+void Conversation::remove_template_marks(const TemplateMarks& marks) {
+  for (Fields& message : messages_) {
+    if (!value_of(message, "content").is_string()) continue;
+    auto& text = message.at("content").get_ref<std::string&>();
+    if (message.at("role") == "assistant") text.resize(marks.bare(text).size());
+    if (message.at("role") != "user" || (!marks.wrote(text) && !looks_templated(text))) continue;
+    refuse(
+        "its prompt has been through a chat template already, and would become a chat inside a chat. Give its turns "
+        "as messages, or train a prompt and its answer as they are with data.as_chat = false");
+  }
+}
+
+std::string Conversation::place_reasoning() {
+  const auto is_assistant = [](const Fields& message) { return message.at("role") == "assistant"; };
+  const auto last = std::find_if(messages_.rbegin(), messages_.rend(), is_assistant);
+  if (last == messages_.rend()) return "";
+  if (!reasoning_.empty() && optional_text_of(*last, "content").find(trimmed(reasoning_)) == std::string::npos) {
+    last->emplace("reasoning_content", reasoning_);
+  }
+  std::string reasoning;
+  for (Fields& message : messages_) {
+    if (!is_assistant(message)) continue;
+    const std::string text = optional_text_of(message, "content");
+    const ReasonedText parts = part_reasoning(text);
+    const std::string field(trimmed(optional_text_of(message, "reasoning_content")));
+    reasoning = field.empty() ? parts.reasoning : field;
+    if (reasoning.empty()) continue;
+    if (source_.reasoning == Reasoning::field) {
+      has_reasoning_field_ = has_reasoning_field_ || !field.empty();
+      continue;
+    }
+    message.erase("reasoning_content");
+    if (source_.reasoning == Reasoning::drop) {
+      reasoning.clear();
+      if (!parts.reasoning.empty()) message["content"] = parts.answer;
+    } else if (reasoning != parts.reasoning) {
+      message["content"] = with_reasoning(reasoning, text);
+    }
+  }
+  return answers_.back() ? reasoning : "";
+}
+
+ChatContent Conversation::finish(const std::function<const TemplateMarks&()>& marks) {
   add_system_prompt();
+  if (!source_.legacy) remove_template_marks(marks());
   if (source_.merge_system) merge_system_turn();
   if (only_last_ && !answers_.empty()) std::fill(answers_.begin(), answers_.end() - 1, false);
-  return {chat_request(messages_, tools_), std::move(answers_), source_.train_on == TrainOn::all};
+  std::string reasoning = source_.legacy ? "" : place_reasoning();
+  Fields request;
+  request["messages"] = std::move(messages_);
+  request["tools"] = std::move(tools_);
+  if (!arguments_.empty()) request["arguments"] = std::move(arguments_);
+  if (has_reasoning_field_) request["has_reasoning"] = true;
+  if (source_.legacy) round_long_integers(request);
+  return {json_text(request), std::move(answers_), source_.train_on == TrainOn::all, std::move(reasoning)};
 }
 
 }  // namespace pptrain

@@ -5,10 +5,15 @@
 
 #include <algorithm>
 #include <memory>
+#include <set>
 
 #include <boost/algorithm/string/case_conv.hpp>
+
+#include "file_bytes.hpp"
+#include "pptrain/core/activity.hpp"
 #include "pptrain/core/error.hpp"
 #include "pptrain/text/unicode.hpp"
+#include "splits.hpp"
 
 namespace pptrain {
 namespace {
@@ -31,20 +36,86 @@ std::vector<fs::path> files_below(const fs::path& folder) {
   return files;
 }
 
-/// Markdown in a folder is more often its README than its data.
-std::vector<fs::path> data_in_folder(const fs::path& folder) {
-  std::vector<fs::path> files = files_below(folder);
-  std::erase_if(files, [](const fs::path& file) { return !type_by_extension(file) || file.extension() == ".md"; });
-  if (files.empty()) {
-    refuse("the folder {} has no .jsonl, .json, .csv, .tsv, .parquet or .txt file. Name others with a glob",
-           folder.string());
+/// What stands beside the data in a repository.
+bool is_paperwork(const fs::path& file) {
+  constexpr std::array names{"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "config.json",
+                             "dummy_data.zip"};
+  const std::string name = boost::to_lower_copy(file.filename().string());
+  return std::ranges::count(names, name) > 0 || name == "readme.txt" || name == "license.txt" ||
+         name == "requirements.txt" || (name == "state.json" && fs::exists(file.parent_path() / "dataset_info.json"));
+}
+
+/// Markdown in a folder is more often its README than its data. Formats that pptrain cannot read count, so that they
+/// are refused.
+bool looks_like_data(const fs::path& file, bool legacy) {
+  const bool compressed = unpacked_name(file) != file;
+  if (unpacked_name(file).extension() == ".md") return false;
+  if (legacy) return !compressed && type_by_extension(file);
+  constexpr std::array others{".arrow", ".feather", ".avro", ".orc", ".xlsx", ".xls",  ".ods",       ".zip", ".tar",
+                              ".tgz",   ".7z",      ".rar",  ".lz4", ".br",   ".lzma", ".jsonlines", ".pq"};
+  const std::string extension = boost::to_lower_copy(file.extension().string());
+  return !is_paperwork(file) && (compressed || type_by_extension(file) || std::ranges::count(others, extension) > 0);
+}
+
+void check_one_type(const std::vector<fs::path>& files, const fs::path& folder) {
+  const auto glob_for = [&](const fs::path& file) {
+    const fs::path unpacked = unpacked_name(file);
+    return (folder / "**/*").string() + unpacked.extension().string() + (unpacked == file ? "" : "*");
+  };
+  for (const fs::path& file : files) {
+    if (file.extension() == ".arrow") refuse("the folder {} {}", folder.string(), arrow_remedy);
+    if (type_by_extension(file) || unpacked_name(file) != file) continue;
+    refuse(
+        "the folder {} has {}, which looks like data that pptrain does not read. Convert or unpack it, or name the "
+        "files to read with a glob",
+        folder.string(), printable(file.filename().string()));
   }
-  const auto change = std::ranges::adjacent_find(files, std::not_equal_to(), type_by_extension);
+  const auto type_of = [](const fs::path& file) { return type_by_extension(file).value_or(FileType::json); };
+  const auto change = std::ranges::adjacent_find(files, std::not_equal_to(), type_of);
   if (change != files.end()) {
     refuse(R"(the folder {} has files of several types, such as {} and {}. Choose with a glob, as in "{}")",
            folder.string(), printable(change[0].filename().string()), printable(change[1].filename().string()),
-           (folder / "**/*").string() + change->extension().string());
+           glob_for(*change));
   }
+}
+
+/// As `gzip -k` and `unzstd` leave one beside the other.
+bool is_packed_copy(const fs::path& file, const std::vector<fs::path>& sorted) {
+  const fs::path original = unpacked_name(file);
+  if (original == file || !std::ranges::binary_search(sorted, original)) return false;
+  FileBytes one(file);
+  FileBytes other(original);
+  for (std::string piece; (piece = one.next()) == other.next(); note_progress()) {
+    if (piece.empty()) return true;
+  }
+  return false;
+}
+
+fs::path name_within(const fs::path& folder, const fs::path& file) {
+  return file.lexically_normal().lexically_proximate(folder.lexically_normal());
+}
+
+std::vector<fs::path> in_split(std::vector<fs::path> files, const fs::path& folder, const DataSource& source,
+                               SplitUse use) {
+  std::vector<fs::path> names;
+  std::ranges::transform(files, std::back_inserter(names),
+                         [&](const fs::path& file) { return name_within(folder, file); });
+  const std::vector<fs::path> chosen = files_of_split(names, source, use);
+  const std::set<fs::path> wanted(chosen.begin(), chosen.end());
+  std::erase_if(files, [&](const fs::path& file) { return !wanted.contains(name_within(folder, file)); });
+  const std::vector<fs::path> all = files;
+  std::erase_if(files, [&](const fs::path& file) { return is_packed_copy(file, all); });
+  return files;
+}
+
+std::vector<fs::path> data_among(std::vector<fs::path> files, const DataSource& source, SplitUse use) {
+  std::erase_if(files, [&](const fs::path& file) { return !looks_like_data(file, source.legacy); });
+  if (files.empty()) {
+    refuse("the folder {} has no .jsonl, .json, .csv, .tsv, .parquet or .txt file. Name others with a glob",
+           source.path.string());
+  }
+  if (!source.legacy) files = in_split(std::move(files), source.path, source, use);
+  check_one_type(files, source.path);
   return files;
 }
 
@@ -87,7 +158,7 @@ std::optional<FileType> type_by_extension(const fs::path& path) {
                                                      {".ndjson", FileType::json}, {".csv", FileType::csv},
                                                      {".tsv", FileType::csv},     {".parquet", FileType::parquet},
                                                      {".txt", FileType::text},    {".md", FileType::text}};
-  const std::string extension = boost::to_lower_copy(path.extension().string());
+  const std::string extension = boost::to_lower_copy(unpacked_name(path).extension().string());
   return types.contains(extension) ? std::optional(types.at(extension)) : std::nullopt;
 }
 
@@ -101,13 +172,28 @@ std::optional<int64_t> total_size(const std::vector<fs::path>& files) {
   return total;
 }
 
-std::vector<fs::path> list_data_files(const fs::path& path) {
+DataFiles list_data_files(const DataSource& source, bool trained) {
+  const std::string path = source.path;
   std::error_code told_when_opened;
   const fs::file_status status = fs::status(path, told_when_opened);
-  const bool is_glob = !fs::exists(status) && path.string().find_first_of("*?[") != std::string::npos;
-  if (!is_glob && !fs::is_directory(status)) return {path};
-  std::vector<fs::path> files = is_glob ? data_by_glob(path) : data_in_folder(path);
-  std::ranges::sort(files);
+  const size_t wildcard = fs::exists(status) ? std::string::npos : path.find_first_of("*?[");
+  const bool is_folder = fs::is_directory(status);
+  if (wildcard == std::string::npos && !is_folder) {
+    if (!source.split.empty()) files_of_split({source.path.filename()}, source, SplitUse::as_matched);
+    return {{source.path}, {}};
+  }
+  const fs::path folder = is_folder ? source.path : fs::path(path.substr(0, wildcard)).parent_path();
+  std::vector<fs::path> all = is_folder ? files_below(folder) : data_by_glob(path);
+  std::ranges::sort(all);
+  DataFiles files{all, {}};
+  if (is_folder) {
+    files.read = data_among(all, source, trained ? SplitUse::training : SplitUse::evaluation);
+  } else if (!source.legacy) {
+    files.read = in_split(all, folder, source, SplitUse::as_matched);
+  }
+  for (const fs::path& file : all) {
+    if (!std::ranges::binary_search(files.read, file)) files.left_out.push_back(name_within(folder, file));
+  }
   return files;
 }
 

@@ -1,5 +1,7 @@
 #include "pptrain/data/dataset.hpp"
 
+#include <sys/stat.h>
+
 #include <algorithm>
 
 #include "data_files.hpp"
@@ -55,6 +57,7 @@ std::vector<bool> choose_held_out(const DataSource& source, int64_t count, Rando
 
 /// All of them before any is tokenized, so that a wrong path in the last table costs no time.
 std::vector<NamedSet> list_sets(const Config& config) {
+  const bool legacy = reads_legacy(config);
   std::vector<NamedSet> sets;
   for (const auto& [table, sources] : {std::pair("data", &config.data), std::pair("eval_data", &config.eval_data)}) {
     for (const DataSource& source : *sources) {
@@ -64,16 +67,62 @@ std::vector<NamedSet> list_sets(const Config& config) {
       set.name = printable(source.name.empty() ? last.string() : source.name);
       while (std::ranges::count(sets, set.name, &NamedSet::name) > 0) set.name += " (" + set.table + ")";
       set.source = source;
-      set.files = list_data_files(source.path);
-      if (source.chat_template) set.own_template = read_chat_template(*source.chat_template);
+      set.source.legacy = legacy;
+      DataFiles files = list_data_files(set.source, set.is_trained());
+      set.files = std::move(files.read);
+      set.left_out = std::move(files.left_out);
+      if (source.chat_template && source.chat_template != "model")
+        set.own_template = read_chat_template(*source.chat_template);
       sets.push_back(std::move(set));
     }
   }
   return sets;
 }
 
+void check_held_apart(const std::vector<NamedSet>& sets) {
+  std::map<std::pair<dev_t, ino_t>, const NamedSet*> trained;
+  for (const NamedSet& set : sets) {
+    for (const fs::path& file : set.files) {
+      struct stat status {};
+      if (stat(file.c_str(), &status) != 0) continue;  // told when it is opened
+      const std::pair place(status.st_dev, status.st_ino);
+      if (set.is_trained()) trained.emplace(place, &set);
+      if (set.is_trained() || !trained.contains(place)) continue;
+      refuse(
+          "{} is both trained, by {}, and evaluated, by {}, so its loss would say nothing of new data. Evaluate other "
+          "files, or hold out a share with data.eval_fraction",
+          printable(file.string()), trained.at(place)->table, set.table);
+    }
+  }
+}
+
+/// A loss means something only if the evaluated chats are written as the trained ones are.
+void inherit_template(const NamedSet& leader, const Config& config, NamedSet& set) {
+  const auto lacks = [&](const char* key) { return !config.given.contains(fmt::format("{}.{}", set.table, key)); };
+  DataSource& source = set.source;
+  if (lacks("chat_template")) {
+    source.chat_template = leader.source.chat_template;
+    set.own_template = leader.own_template;
+  }
+  if (lacks("as_chat")) source.as_chat = leader.source.as_chat;
+  if (lacks("system_turn")) source.merge_system = leader.source.merge_system;
+  if (lacks("reasoning")) source.reasoning = leader.source.reasoning;
+  if (source.template_arguments == "{}") source.template_arguments = leader.source.template_arguments;
+}
+
+/// Only one template can be saved with the adapter, so two must be the user's choice.
+void check_one_template(const NamedSet& leader, const NamedSet& set, const EncoderSetup& setup) {
+  if (set.report.chats == 0 || leader.source.chat_template.has_value() == set.source.chat_template.has_value()) return;
+  const auto& models = setup.tokenizer.get()->settings().templates.usual;
+  if ((leader.own_template ? leader.own_template : models) == setup.templates().usual) return;
+  const bool leader_names = leader.source.chat_template.has_value();
+  refuse(
+      R"({} names a chat template and {} does not, so the model would learn two. Name it in both, or set {}.chat_template = "model")",
+      (leader_names ? leader : set).table, (leader_names ? set : leader).table, (leader_names ? set : leader).table);
+}
+
 void add_examples(NamedSet& set, PreparedSet prepared, uint64_t seed, Dataset& dataset) {
-  const bool trained = set.table.starts_with("data.");
+  const bool trained = set.is_trained();
   dataset.identity[set.table] = prepared.digest;
   if (trained) {
     dataset.identity[set.table + ".eval_fraction"] = fmt::format("{}", set.source.eval_fraction);
@@ -94,20 +143,33 @@ void add_examples(NamedSet& set, PreparedSet prepared, uint64_t seed, Dataset& d
 
 }  // namespace
 
+bool reads_legacy(const Config& config) {
+  return std::ranges::any_of(config.data, &DataSource::legacy) ||
+         std::ranges::any_of(config.eval_data, &DataSource::legacy);
+}
+
 Dataset load_dataset(const Config& config, ModelFiles& model, int vocabulary,
                      const std::optional<std::string>& first_date) {
   Dataset dataset;
   dataset.tokenizer = std::async(std::launch::deferred, [&model] { return std::make_unique<const Tokenizer>(model); });
   dataset.sets = list_sets(config);
+  const bool legacy = reads_legacy(config);
+  if (!legacy) {
+    check_held_apart(dataset.sets);
+    dataset.identity[current_reading_key] = "yes";
+  }
   dataset.used_tokens.resize(vocabulary);
+  PythonPool pythons;
   const std::string date = first_date.value_or(today());
   for (NamedSet& set : dataset.sets) {
-    PreparedSet prepared =
-        prepare_set(set, config, model, {set.source, dataset.tokenizer, vocabulary, set.own_template, date});
+    if (!set.is_trained() && !legacy) inherit_template(dataset.leading_set(), config, set);
+    const EncoderSetup setup{set.source, dataset.tokenizer, vocabulary, set.own_template, date, pythons};
+    PreparedSet prepared = prepare_set(set, config, model, setup);
     set.report = prepared.report;
     set.from_cache = prepared.from_cache;
     if (prepared.used_date) dataset.template_date = date;
     check_usable(set, config.train);
+    if (set.is_trained() && !legacy) check_one_template(dataset.leading_set(), set, setup);
     if (set.report.pairs != (dataset.has_pairs() ? set.report.records - set.report.skipped : 0)) {
       refuse("{}: the job mixes preference pairs with other records. Train on one kind at a time",
              set.source.path.string());
@@ -125,10 +187,10 @@ std::vector<WeightedRange> Dataset::mixture() const {
   return ranges;
 }
 
-std::optional<std::string> Dataset::own_template() const {
-  const auto first = std::ranges::find_if(
-      sets, [](const NamedSet& set) { return set.report.chats > 0 && set.train.end > set.train.begin; });
-  return first == sets.end() ? std::nullopt : first->own_template;
+const NamedSet& Dataset::leading_set() const {
+  return *std::ranges::max_element(sets, {}, [](const NamedSet& set) {
+    return !set.is_trained() ? 0 : set.report.chats > 0 ? 3 : set.own_template ? 2 : 1;
+  });
 }
 
 }  // namespace pptrain

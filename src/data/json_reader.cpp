@@ -60,7 +60,7 @@ class JsonReader final : public RecordReader {
     return record;
   }
 
-  int64_t bytes_read() const override { return stream_.consumed(); }
+  int64_t bytes_read() const override { return stream_.file().position(); }
   std::string type_name() const override { return by_lines_ ? "JSON Lines" : is_array_ ? "JSON array" : "JSON"; }
 
  private:

@@ -10,7 +10,7 @@ namespace pptrain {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SetReport, file_types, forms, records, chats, pairs, cut, dropped, split,
                                    without_targets, skipped, longest, targets, lost_targets, first_skipped_file,
-                                   first_skipped)
+                                   first_skipped, unused_fields)
 
 namespace {
 
@@ -59,17 +59,22 @@ void add_options(const Config& config, const std::string& table, Digest& digest)
 
 std::string digest_of_set(const NamedSet& set, const Config& config, const EncoderSetup& setup) {
   Digest digest;
-  add_content("/proc/self/exe", digest);  // no version number to forget
+  static const std::string program = [] {  // no version number to forget
+    Digest content;
+    add_content("/proc/self/exe", content);
+    return content.hex();
+  }();
+  digest.add(program);
   add_options(config, set.table, digest);
   add_text(setup.own_template.value_or(""), digest.add_number(setup.vocabulary));
+  // These may come from another table.
+  const DataSource& source = set.source;
+  add_text(source.template_arguments, digest.add_number(source.as_chat.has_value()).add_number(source.as_chat == true));
+  digest.add_number(source.merge_system).add_number(source.reasoning).add_number(source.legacy);
   for (const fs::path& file : set.files) {
     add_content(file, digest.add_number(type_by_extension(file).value_or(FileType::json)));
   }
   return digest.hex();
-}
-
-bool asks_for_date(const ChatTemplates& templates) {
-  return (templates.usual.value_or("") + templates.with_tools.value_or("")).find("strftime_now") != std::string::npos;
 }
 
 /// None if the file is damaged, or was made for another date.
@@ -123,7 +128,7 @@ PreparedSet prepare_set(const NamedSet& set, const Config& config, ModelFiles& m
   const auto written = std::make_shared<const File>(draft, File::Mode::read);
   if (!cache.keeps()) fs::remove(draft);  // at once, so that a job that is killed leaves nothing
   const SetReport report = tokenize_set(set.files, setup, config.train.max_length, writer);
-  const bool used_date = report.chats > 0 && asks_for_date(setup.templates());
+  const bool used_date = report.chats > 0 && setup.template_text().find("strftime_now") != std::string::npos;
   writer.finish(Json{{"report", report}, {"date", used_date ? Json(setup.date) : Json()}}.dump());
   auto made = read_set(written, setup);
   if (!made) fail("{} does not hold what was just written to it. Check the disk", draft.string());

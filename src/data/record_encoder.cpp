@@ -34,10 +34,25 @@ std::vector<ByteRange> trained_ranges(const ChatContent& chat, const RenderedCha
   return ranges;
 }
 
+void check_reasoning_kept(const std::string& reasoning, const RenderedChat& rendered) {
+  const size_t found = rendered.text.rfind(reasoning, rendered.answers.back().end);
+  if (found != std::string::npos && found + reasoning.size() > rendered.answers.back().begin) return;
+  refuse(
+      "the chat template drops the reasoning of the last answer, so it would not be trained. Name a template that "
+      "keeps "
+      R"(it with data.chat_template; for one that knows no reasoning, data.reasoning = "inline" puts it into the answer. )"
+      R"(data.reasoning = "drop" trains the answers alone)");
+}
+
 }  // namespace
 
 ChatTemplates EncoderSetup::templates() const {
   return own_template ? ChatTemplates{own_template, {}} : tokenizer.get()->settings().templates;
+}
+
+std::string EncoderSetup::template_text() const {
+  const ChatTemplates all = templates();
+  return all.usual.value_or("") + all.with_tools.value_or("");
 }
 
 const Tokenizer& RecordEncoder::tokenizer() const {
@@ -48,20 +63,41 @@ const Tokenizer& RecordEncoder::tokenizer() const {
   }
 }
 
-std::vector<RenderedChat> RecordEncoder::render(std::span<const std::string> chats) {
+bool RecordEncoder::has_template() const { return setup_.own_template || tokenizer().settings().templates.usual; }
+
+ChatRenderer& RecordEncoder::renderer() {
   try {
-    if (!renderer_) renderer_ = std::make_unique<ChatRenderer>(tokenizer(), setup_.templates(), setup_.date);
+    if (!renderer_) {
+      renderer_ = std::make_unique<ChatRenderer>(tokenizer(), setup_.templates(), setup_.date,
+                                                 setup_.source.template_arguments, &setup_.pythons);
+    }
   } catch (const Refusal& refusal) {
     throw SetupRefusal(refusal);
   }
-  return renderer_->render(chats);
+  return *renderer_;
 }
 
-Content RecordEncoder::content_in(const Record& record) const {
+const TemplateMarks& RecordEncoder::marks() {
+  if (!marks_) marks_ = marks_of(renderer(), tokenizer());
+  return *marks_;
+}
+
+Content RecordEncoder::content_in(const Record& record) {
   if (record.kind == Record::Kind::fault) refuse("{}", record.body);
   if (record.kind == Record::Kind::text) return {"text", PlainContent{record.body, 0, true}};
-  const auto has_template = [this] { return setup_.own_template || tokenizer().settings().templates.usual; };
-  return read_content(record.body, {setup_.source, setup_.vocabulary, has_template});
+  return read_content(record.body, {setup_.source, setup_.vocabulary, [this] { return has_template(); },
+                                    [this]() -> const TemplateMarks& { return marks(); }});
+}
+
+// The template is asked last, since raw text otherwise needs no Python.
+bool RecordEncoder::ends_in_terminator(std::string_view text) {
+  if (!added_tokens_) added_tokens_ = tokenizer().added_tokens();
+  if (!text.ends_with('>') && !text.ends_with(']')) return false;
+  if (std::ranges::none_of(*added_tokens_, [&](const std::string& token) { return text.ends_with(token); }))
+    return false;
+  const auto& special = tokenizer().settings().special_tokens;
+  if (special.contains("eos_token") && text.ends_with(special.at("eos_token"))) return true;
+  return has_template() && !marks().terminator.empty() && text.ends_with(marks().terminator);
 }
 
 Example RecordEncoder::labelled(Encoding encoding, bool all) const {
@@ -76,13 +112,19 @@ Example RecordEncoder::labelled(Encoding encoding, bool all) const {
   return example;
 }
 
-Example RecordEncoder::encode_plain(const PlainContent& plain, Passage passage) const {
-  const ByteRange trained{plain.prompt_bytes, plain.text.size()};
+Example RecordEncoder::encode_plain(const PlainContent& plain, Passage passage) {
+  ByteRange trained{plain.prompt_bytes, plain.text.size()};
+  const std::string_view written = trimmed_end(plain.text);
+  if (passage.ends && !setup_.source.legacy && written.size() > trained.begin && ends_in_terminator(written)) {
+    passage.ends = false;
+    trained.end = written.size();
+  }
   return labelled(tokenizer().encode_document(plain.text, {&trained, 1}, passage), plain.prompt_bytes == 0);
 }
 
 Example RecordEncoder::encode_chat(const ChatContent& chat, const RenderedChat& rendered) const {
   if (!rendered.fault.empty()) refuse("{}", rendered.fault);
+  if (!chat.reasoning.empty()) check_reasoning_kept(chat.reasoning, rendered);
   return labelled(tokenizer().encode(rendered.text, trained_ranges(chat, rendered)), false);
 }
 
@@ -112,12 +154,13 @@ std::vector<Encoded> RecordEncoder::encode(std::span<const Record> records) {
     note_fault(result, [&] {
       Content content = content_in(records[i]);
       result.form = content.form;
+      result.unused = std::move(content.unused);
       encode_into(result.example, content.body);
       if (content.rejected) encode_into(result.rejected.emplace(), *content.rejected);
     });
   }
   std::vector<RenderedChat> rendered;
-  if (!chats.empty()) note_fault(chats.front().result, [&] { rendered = render(questions); });
+  if (!chats.empty()) note_fault(chats.front().result, [&] { rendered = renderer().render(questions); });
   for (size_t i = 0; i < rendered.size(); ++i) {
     note_fault(chats[i].result, [&] { chats[i].example = encode_chat(chats[i].content, rendered[i]); });
   }

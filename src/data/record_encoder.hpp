@@ -12,6 +12,7 @@ struct Encoded {
   Example example;
   std::optional<Example> rejected;  ///< of a preference pair
   std::string_view form;
+  UnusedFields unused;
   bool is_document = false;  ///< raw text, which may be split anywhere
   bool is_chat = false;
   std::string fault;
@@ -25,8 +26,11 @@ struct EncoderSetup {
   int vocabulary;
   std::optional<std::string> own_template;
   std::string date;
+  PythonPool& pythons;
 
   ChatTemplates templates() const;
+  /// Of all its templates together.
+  std::string template_text() const;
 };
 
 /// Turns records into examples. One thread may use it.
@@ -39,14 +43,19 @@ class RecordEncoder {
 
  private:
   const Tokenizer& tokenizer() const;
-  Content content_in(const Record& record) const;
-  std::vector<RenderedChat> render(std::span<const std::string> chats);
-  Example encode_plain(const PlainContent& plain, Passage passage) const;
+  bool has_template() const;
+  ChatRenderer& renderer();
+  const TemplateMarks& marks();
+  Content content_in(const Record& record);
+  bool ends_in_terminator(std::string_view text);
+  Example encode_plain(const PlainContent& plain, Passage passage);
   Example encode_chat(const ChatContent& chat, const RenderedChat& rendered) const;
   Example labelled(Encoding encoding, bool all) const;
 
   EncoderSetup setup_;
   std::unique_ptr<ChatRenderer> renderer_;
+  std::optional<TemplateMarks> marks_;
+  std::optional<std::vector<std::string>> added_tokens_;
 };
 
 }  // namespace pptrain

@@ -1,19 +1,15 @@
 #include "record_forms.hpp"
 
+#include "form_choice.hpp"
 #include "pptrain/core/error.hpp"
 #include "pptrain/text/chat.hpp"
+#include "reasoning.hpp"
+#include "standard_record.hpp"
 #include "token_record.hpp"
+#include "turns.hpp"
 
 namespace pptrain {
 namespace {
-
-void require_fields(const Fields& record, FieldNames names) {
-  for (const char* name : names) {
-    if (has_any(record, {name})) continue;
-    refuse(R"({0} is missing. {1}. Fill it in, or name the field that holds it with data.columns.{0} = "NAME")", name,
-           describe_fields(record));
-  }
-}
 
 Content read_tokens(const Fields& record, const FormContext& context) {
   return {"token ids", read_token_record(record, context.vocabulary)};
@@ -22,31 +18,54 @@ Content read_tokens(const Fields& record, const FormContext& context) {
 Content read_turns(std::string_view form, const Fields& record, FieldNames names, const FormContext& context) {
   Conversation conversation(record, context.source);
   conversation.add_turns(record, first_present(record, names));
-  return {form, conversation.finish()};
+  return {form, conversation.finish(context.marks)};
 }
 
-Content read_messages(const Fields& record, const FormContext& context) {
-  return read_turns("messages", record, {"messages", "interactions"}, context);
-}
-
-Content read_sharegpt(const Fields& record, const FormContext& context) {
-  return read_turns("ShareGPT", record, {"conversations", "conversation"}, context);
-}
-
-Content read_document(const Fields& record, const FormContext& /*context*/) {
+Content read_document(const Fields& record) {
   return {"text", PlainContent{string_of(record, first_present(record, {"text", "content"})), 0, true}};
 }
 
-PlainContent plain_exchange(const Fields& record, std::string prompt, const std::string& answer,
-                            const DataSource& source) {
-  if (!unpacked(record, "tools").empty()) refuse("tools need a chat template. Set data.as_chat = true");
+PlainContent plain_exchange(const Fields& record, std::string prompt, std::string answer, const DataSource& source) {
+  for (const char* name : {"tools", "history"}) {
+    if (unpacked(record, name).empty()) continue;
+    refuse(
+        R"(its {0} can be trained only through a chat template. Set data.as_chat = true, or data.ignore_fields = ["{0}"])",
+        name);
+  }
+  const std::string reasoning = optional_text_of(record, "reasoning_content");
+  if (answer.find(trimmed(reasoning)) == std::string::npos) {
+    if (source.reasoning != Reasoning::inline_block) {
+      refuse(R"(its reasoning has no place in plain text. Set data.reasoning = "inline" to train it, or "drop")");
+    }
+    answer = with_reasoning(reasoning, answer);
+  }
+  if (source.reasoning == Reasoning::drop) answer = std::string(part_reasoning(answer).answer);
   const std::string system = optional_text_of(record, first_present(record, {"system", "system_prompt"}));
-  if (!system.empty()) prompt.insert(0, system + "\n\n");
+  if (system.empty() || source.legacy || !looks_templated(prompt)) {
+    if (!system.empty()) prompt.insert(0, system + "\n\n");
+  } else if (prompt.find(trimmed(system)) == std::string::npos) {
+    refuse(
+        R"(its prompt has been through a chat template without its system prompt. Put that in, or set data.ignore_fields = ["system"])");
+  }
   return {prompt + answer, source.train_on == TrainOn::all ? 0 : prompt.size()};
 }
 
 bool goes_as_chat(const FormContext& context) {
   return context.source.as_chat ? *context.source.as_chat : context.has_template();
+}
+
+/// A prompt that has been through the template needs only its answer, and the terminator after that.
+std::optional<PlainContent> templated_exchange(const Fields& record, const std::string& prompt, std::string answer,
+                                               const FormContext& context) {
+  if (context.source.legacy) return std::nullopt;
+  if (!goes_as_chat(context)) {
+    return looks_templated(prompt) ? std::optional(plain_exchange(record, prompt, answer, context.source))
+                                   : std::nullopt;
+  }
+  const TemplateMarks& marks = context.marks();
+  if (!marks.wrote(prompt)) return std::nullopt;
+  if (marks.bare(answer).size() == answer.size()) answer += marks.terminator;
+  return plain_exchange(record, prompt, answer, context.source);
 }
 
 /// The prompt that Stanford's Alpaca was trained with.
@@ -63,28 +82,21 @@ Content read_alpaca(const Fields& record, const FormContext& context) {
   const std::string instruction = text_of(record, "instruction");
   const std::string input = optional_text_of(record, "input");
   const std::string output = text_of(record, "output");
-  const Fields history = unpacked(record, "history");
+  const std::string question = instruction + (instruction.empty() || input.empty() ? "" : "\n\n") + input;
+  if (auto plain = templated_exchange(record, question, output, context)) {
+    return {"Alpaca, templated already", std::move(*plain)};
+  }
   if (!goes_as_chat(context)) {
-    if (!history.empty()) refuse("history has no place in the Alpaca prompt. Use a chat template");
     return {"Alpaca, in the Alpaca prompt",
             plain_exchange(record, alpaca_prompt(instruction, input), output, context.source)};
   }
   Conversation conversation(record, context.source);
-  for (const Fields& pair : history) {
-    if (!pair.is_array() || pair.size() != 2 || !pair[0].is_string() || !pair[1].is_string()) {
-      refuse("history must be a list of pairs, each an instruction and its output");
-    }
-    conversation.add_exchange(pair[0], pair[1]);
-  }
-  conversation.add_exchange(instruction + (instruction.empty() || input.empty() ? "" : "\n\n") + input, output);
-  return {"Alpaca, as a chat", conversation.finish()};
+  conversation.add_exchange(question, output);
+  return {"Alpaca, as a chat", conversation.finish(context.marks)};
 }
 
 Content read_completion(const Fields& record, const FormContext& context) {
   require_fields(record, {"prompt", "completion"});
-  if (value_of(record, "label") == false) {
-    refuse("its label is false, which marks a completion that was rejected. Take such records out");
-  }
   const bool has_turns = value_of(record, "prompt").is_array();
   if (!has_turns && !context.source.as_chat.value_or(false)) {
     return {"prompt and completion, as plain text",
@@ -95,9 +107,14 @@ Content read_completion(const Fields& record, const FormContext& context) {
     conversation.add_turns(record, "prompt", context.source.train_on == TrainOn::all);
     conversation.add_turns(record, "completion");
   } else {
-    conversation.add_exchange(text_of(record, "prompt"), text_of(record, "completion"));
+    const std::string prompt = text_of(record, "prompt");
+    const std::string completion = text_of(record, "completion");
+    if (auto plain = templated_exchange(record, prompt, completion, context)) {
+      return {"prompt and completion, templated already", std::move(*plain)};
+    }
+    conversation.add_exchange(prompt, completion);
   }
-  return {"prompt and completion, as a chat", conversation.finish()};
+  return {"prompt and completion, as a chat", conversation.finish(context.marks)};
 }
 
 /// One answer of a pair: a text, a turn, or a list of turns, which may hold the prompt too.
@@ -109,8 +126,9 @@ Content::Body read_answer(Fields record, const char* name, const FormContext& co
     const std::string input = std::string_view(prompt) == "instruction" ? optional_text_of(record, "input") : "";
     return text_of(record, prompt) + (input.empty() ? "" : "\n\n" + input);
   };
-  if (!has_turns && !answer.is_structured() && !goes_as_chat(context)) {
-    return plain_exchange(record, question(), text_of(record, name), context.source);
+  if (!has_turns && !answer.is_structured()) {
+    if (auto plain = templated_exchange(record, question(), text_of(record, name), context)) return std::move(*plain);
+    if (!goes_as_chat(context)) return plain_exchange(record, question(), text_of(record, name), context.source);
   }
   if (answer.is_object()) record[name] = Fields::array({answer});
   if (!answer.is_structured()) record[name] = Fields::array({chat_message("assistant", text_of(record, name))});
@@ -120,7 +138,7 @@ Content::Body read_answer(Fields record, const char* name, const FormContext& co
   if (!holds_prompt && !has_turns) record[prompt] = Fields::array({chat_message("user", question())});
   if (!holds_prompt) conversation.add_turns(record, prompt);
   conversation.add_turns(record, name);
-  return conversation.finish();
+  return conversation.finish(context.marks);
 }
 
 Content read_pair(const Fields& record, const FormContext& context) {
@@ -128,43 +146,35 @@ Content read_pair(const Fields& record, const FormContext& context) {
   return {"preference pairs", read_answer(record, "chosen", context), read_answer(record, "rejected", context)};
 }
 
-struct Form {
-  RecordForm form;
-  const char* sign;  ///< the field that tells it
-  Content (*read)(const Fields&, const FormContext&);
-};
-
-/// The first that fits decides. To add a form, add its reader and a row.
-constexpr auto record_forms = std::to_array<Form>({{RecordForm::tokens, "input_ids", read_tokens},
-                                                   {RecordForm::messages, "messages", read_messages},
-                                                   {RecordForm::text, "text", read_document},
-                                                   {RecordForm::preference, "rejected", read_pair},
-                                                   {RecordForm::messages, "interactions", read_messages},
-                                                   {RecordForm::sharegpt, "conversations", read_sharegpt},
-                                                   {RecordForm::sharegpt, "conversation", read_sharegpt},
-                                                   {RecordForm::completion, "completion", read_completion},
-                                                   {RecordForm::alpaca, "instruction", read_alpaca},
-                                                   {RecordForm::completion, "prompt", read_completion},
-                                                   {RecordForm::alpaca, "output", read_alpaca},
-                                                   {RecordForm::text, "content", read_document}});
-
-const Form& form_of(const Fields& record, const DataSource& source) {
-  const auto* chosen = std::ranges::find_if(record_forms, [&](const Form& form) {
-    if (source.format) return form.form == source.format;
-    return source.columns.contains(form.sign) || source.formats.contains(form.sign);
-  });
-  if (chosen != record_forms.end()) return *chosen;
-
-  const auto* found = std::ranges::find_if(record_forms, [&](const Form& form) {
-    return has_any(record, {form.sign}) && (form.form != RecordForm::preference || has_any(record, {"chosen"}));
-  });
-  if (found == record_forms.end() || (found->form == RecordForm::text && has_any(record, {"role"}))) {
-    refuse(
-        "it has no field that pptrain knows, such as messages, conversations, instruction, prompt or text. {}. Name "
-        R"(yours as in data.columns.prompt = "question", or with a format string. In a CSV file, the first row must name the columns)",
-        describe_fields(record));
+Content read_form(RecordForm form, const Fields& record, const FormContext& context) {
+  switch (form) {
+    case RecordForm::tokens:
+      return read_tokens(record, context);
+    case RecordForm::messages:
+      return read_turns("messages", record, {"messages", "interactions"}, context);
+    case RecordForm::sharegpt:
+      return read_turns("ShareGPT", record, {"conversations", "conversation"}, context);
+    case RecordForm::alpaca:
+      return read_alpaca(record, context);
+    case RecordForm::completion:
+      return read_completion(record, context);
+    case RecordForm::preference:
+      return read_pair(record, context);
+    default:
+      return read_document(record);
   }
-  return *found;
+}
+
+/// Checkpoints from before the field rules hold a digest of this reading, so it must never change.
+Content read_legacy(Fields record, const FormContext& context) {
+  round_long_integers(record);
+  add_mapped_fields(context.source, record);
+  const RecordForm form = first_form(record, context.source);
+  record.erase("reasoning_content");
+  record.erase("chat_template_kwargs");
+  if (form != RecordForm::alpaca) record.erase("history");
+  if (form == RecordForm::completion && value_of(record, "label") == false) refuse("its label is false");
+  return read_form(form, record, context);
 }
 
 }  // namespace
@@ -172,8 +182,17 @@ const Form& form_of(const Fields& record, const DataSource& source) {
 Content read_content(std::string_view json, const FormContext& context) {
   Fields record = parse_fields(json, "it");
   if (!record.is_object()) refuse("it is a JSON {}, but a record is an object", record.type_name());
-  add_mapped_fields(context.source, record);
-  return form_of(record, context.source).read(record, context);
+  if (context.source.legacy) return read_legacy(std::move(record), context);
+  const std::vector<std::string> origins = add_mapped_fields(context.source, record);
+  for (const std::string& origin : origins) {
+    if (!context.source.maps(origin)) record.erase(origin);
+  }
+  UnusedFields unused;
+  const StandardRecord standard = standardize(std::move(record), context.source, unused);
+  std::erase_if(unused.unread, [&](const std::string& name) { return std::ranges::count(origins, name + ".") > 0; });
+  Content content = read_form(standard.form, standard.fields, context);
+  content.unused = std::move(unused);
+  return content;
 }
 
 }  // namespace pptrain

@@ -5,6 +5,7 @@
 
 #include "conversation.hpp"
 #include "example.hpp"
+#include "field_rules.hpp"
 
 namespace pptrain {
 
@@ -21,12 +22,14 @@ struct Content {
   using Body = std::variant<Example, PlainContent, ChatContent>;
   Body body;
   std::optional<Body> rejected{};  ///< of a preference pair
+  UnusedFields unused{};
 };
 
 struct FormContext {
   const DataSource& source;
   int vocabulary;
-  std::function<bool()> has_template;  ///< asked only where it matters, since it loads the tokenizer
+  std::function<bool()> has_template;           ///< asked only where it matters, since it loads the tokenizer
+  std::function<const TemplateMarks&()> marks;  ///< and this starts Python
 };
 
 Content read_content(std::string_view json, const FormContext& context);

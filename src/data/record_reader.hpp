@@ -5,6 +5,7 @@
 #include "byte_stream.hpp"
 #include "pptrain/config/data_source.hpp"
 #include "pptrain/core/numbers.hpp"
+#include "pptrain/text/python.hpp"
 #include "pptrain/text/tokenizer.hpp"
 
 namespace pptrain {
@@ -39,12 +40,12 @@ class RecordReader {
   virtual std::string type_name() const = 0;
 };
 
-/// Without a `type`, the file's name and first bytes decide.
-std::unique_ptr<RecordReader> open_records(const fs::path& path, std::optional<FileType> type);
+/// Without a data.file_type, the file's name and first bytes decide.
+std::unique_ptr<RecordReader> open_records(const fs::path& path, const DataSource& source, PythonPool& pythons);
 
 std::unique_ptr<RecordReader> open_json(ByteStream stream);
 std::unique_ptr<RecordReader> open_text(ByteStream stream);
-std::unique_ptr<RecordReader> open_table(const fs::path& path, FileType type);
+std::unique_ptr<RecordReader> open_table(ByteStream stream, FileType type, bool legacy, PythonPool& pythons);
 
 [[noreturn]] void refuse_record(const fs::path& path, const Record& record, std::string_view fault);
 

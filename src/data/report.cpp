@@ -33,21 +33,30 @@ std::string notes_on(const NamedSet& set) {
   return text;
 }
 
-std::string notes_on_templates(const Dataset& dataset) {
-  std::string text;
-  for (const NamedSet& set : dataset.sets) {
-    if (set.report.chats == 0 || set.own_template == dataset.own_template()) continue;
-    text += fmt::format(
-        "\npptrain: warning: {} has another chat template than the one saved with the adapter. Check {}.chat_template",
-        set.name, set.table);
-  }
-  return text;
-}
-
 std::string listed(const SetReport::Counts& counts) {
   std::vector<std::string> items;
   for (const auto& [name, count] : counts) items.push_back(fmt::format("{} x {}", count, name));
   return fmt::format("{}", fmt::join(items, "; "));
+}
+
+std::string reading_of(const Dataset& dataset, const NamedSet& set) {
+  std::string text = fmt::format("{}: {}", set.name, listed(set.report.forms));
+  if (set.source.legacy) text += ", by the legacy reading, which checks no fields or splits";
+  if (!set.report.unused_fields.empty()) {
+    text += fmt::format("\n  Fields not used: {}",
+                        printable(fmt::format("{:.40}", fmt::join(set.report.unused_fields, ", "))));
+  }
+  if (!set.left_out.empty()) {
+    const size_t shown = std::min<size_t>(set.left_out.size(), 10);
+    std::vector<std::string> names(set.left_out.begin(), set.left_out.begin() + static_cast<int64_t>(shown));
+    if (shown < set.left_out.size()) names.push_back(fmt::format("and {} more", set.left_out.size() - shown));
+    text += fmt::format("\n  Files not read: {}", printable(fmt::format("{}", fmt::join(names, ", "))));
+  }
+  if (set.report.chats > 0 && set.own_template != dataset.own_template()) {
+    text += fmt::format("\n  Its chat template is not that of {}, which is saved with the adapter",
+                        dataset.leading_set().name);
+  }
+  return text + "\n";
 }
 
 /// By powers of two, as train.max_length is usually set.
@@ -104,10 +113,13 @@ std::string summarize(const Dataset& dataset) {
   const auto totals = [](const StoredExamples& examples) {
     return fmt::format("{}, longest {}", totals_of(examples, 0, examples.size()), examples.longest());
   };
-  std::string text = "Training data: " + totals(dataset.train);
+  std::string text;
+  for (const NamedSet& set : dataset.sets) text += reading_of(dataset, set);
+  text += dataset.has_pairs() ? "Objective: DPO\n" : "Objective: supervised fine-tuning\n";
+  text += "Training data: " + totals(dataset.train);
   if (dataset.eval.size() > 0) text += "\nEvaluation data: " + totals(dataset.eval);
   for (const NamedSet& set : dataset.sets) text += notes_on(set);
-  return text + notes_on_templates(dataset);
+  return text;
 }
 
 std::string describe(const Dataset& dataset, const SampleStyle& samples) {

@@ -18,6 +18,7 @@ using RecordGroup = std::vector<Record>;
 constexpr size_t group_bytes = 64 * kibibyte;
 constexpr size_t group_records = 256;
 constexpr size_t round_bytes_a_thread = 2 * mebibyte;
+constexpr size_t most_unused_fields = 100;
 
 /// More than this rank's share of the cores: the other ranks only wait for it.
 int tokenizing_threads() {
@@ -28,8 +29,8 @@ int tokenizing_threads() {
 /// The records of several files, one file after another.
 class RecordStream {
  public:
-  RecordStream(const std::vector<fs::path>& files, std::optional<FileType> type, SetReport& report)
-      : files_(files), type_(type), report_(report) {}
+  RecordStream(const std::vector<fs::path>& files, const EncoderSetup& setup, SetReport& report)
+      : files_(files), setup_(setup), report_(report) {}
 
   /// None at the end. What stops the reading is thrown by the call after, since an earlier record may be its cause.
   std::vector<RecordGroup> next_groups(size_t bytes) {
@@ -60,7 +61,7 @@ class RecordStream {
   std::optional<Record> next() {
     for (; file_ < files_.size(); ++file_) {
       if (!reader_) {
-        reader_ = open_records(files_[file_], type_);
+        reader_ = open_records(files_[file_], setup_.source, setup_.pythons);
         ++report_.file_types[reader_->type_name()];
       }
       if (auto record = reader_->next()) {
@@ -73,7 +74,7 @@ class RecordStream {
   }
 
   const std::vector<fs::path>& files_;
-  std::optional<FileType> type_;
+  const EncoderSetup& setup_;
   SetReport& report_;
   size_t file_ = 0;
   std::unique_ptr<RecordReader> reader_;
@@ -137,6 +138,16 @@ class Collector {
   void begin(const Record& record, const Encoded& encoded) {
     const auto counted = report_.forms.find(encoded.form);
     ++(counted == report_.forms.end() ? report_.forms[std::string(encoded.form)] : counted->second);
+    for (const std::string& name : encoded.unused.unread) note_unused(name);
+    for (const std::string& name : encoded.unused.left_to_template) {
+      if (!encoded.is_chat || !template_mentions(name)) note_unused(name);
+    }
+    if (encoded.is_chat && report_.chats == 0) {
+      const Fields arguments = Fields::parse(setup_.source.template_arguments);
+      for (const auto& [name, value] : arguments.items()) {
+        if (!template_mentions(name)) note_unused("template_arguments." + name);
+      }
+    }
     report_.chats += encoded.is_chat ? 1 : 0;
     const LongExamples policy = setup_.source.long_examples.value_or(
         record.kind == Record::Kind::text ? LongExamples::split : LongExamples::cut);
@@ -144,6 +155,15 @@ class Collector {
     // An answer would lose its question.
     if (!encoded.is_document) return fitter_.begin(LongExamples::cut, {});
     fitter_.begin(policy, setup_.tokenizer.get()->document_start());
+  }
+
+  void note_unused(const std::string& name) {
+    if (report_.unused_fields.size() < most_unused_fields) report_.unused_fields.insert(name);
+  }
+
+  bool template_mentions(const std::string& field) {
+    if (!template_text_) template_text_ = setup_.template_text();
+    return template_text_->find(field.substr(field.find('.') + 1)) != std::string::npos;
   }
 
   void reject(const Record& record, const std::string& fault, bool blames_record) {
@@ -160,6 +180,7 @@ class Collector {
   LengthFitter fitter_;
   std::optional<size_t> open_file_;  ///< the text file of which more passages are to come
   int64_t length_ = 0;
+  std::optional<std::string> template_text_;
 };
 
 }  // namespace
@@ -169,7 +190,7 @@ SetReport tokenize_set(const std::vector<fs::path>& files, const EncoderSetup& s
   std::vector<RecordEncoder> encoders;
   for (int left = tokenizing_threads(); left > 0; --left) encoders.emplace_back(setup);
   SetReport report;
-  RecordStream stream(files, setup.source.file_type, report);
+  RecordStream stream(files, setup, report);
   Collector collector(files, setup, max_length, writer, report);
   const std::optional<int64_t> size = total_size(files);
   ProgressBar bar("Tokenizing", size.value_or(0));

@@ -1,6 +1,7 @@
-"""Reads a CSV or Parquet file as records of JSON. It is compiled into pptrain, and takes the type and the path.
+"""Reads CSV and Parquet files as records of JSON. It is compiled into pptrain.
 
-Each line of input is answered with one line, whose items have tabs between them: the share of the file that is read,
+A line of input starts a file, with its type, 1 for the legacy reading or else 0, and its path in hex. An empty line asks
+for more of it. Each is answered with one line, whose items have tabs between them: the share of the file that is read,
 and then some rows, or none at the end. A row is its line number, a space, and its JSON or else ! and what is wrong with
 it. An answer that starts with ! says why the file cannot be read.
 """
@@ -57,6 +58,13 @@ def names_in(header: list[str]) -> list[str]:
     return names
 
 
+def repeats_header(names: list[str], cells: list[str]) -> bool:
+    """Perhaps after a byte-order mark, or in another order."""
+    if len(cells) != len(names) or len(cells[0]) > 200:
+        return False
+    return sorted(cell.strip('\ufeff" ').lower() for cell in cells) == sorted(names)
+
+
 def record_of(names: list[str], cells: list[str]) -> str:
     if any(cell.strip() for cell in cells[len(names) :]):
         return (
@@ -71,7 +79,7 @@ def record_of(names: list[str], cells: list[str]) -> str:
     return encode({name: cell or None for name, cell in zip(names, cells) if name})
 
 
-def csv_rows(path: str) -> Iterator[Row]:
+def csv_rows(path: str, legacy: bool) -> Iterator[Row]:
     csv.field_size_limit(LARGEST_RECORD)
     size = os.path.getsize(path)
     with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
@@ -80,7 +88,9 @@ def csv_rows(path: str) -> Iterator[Row]:
             reader = csv.reader(lines_of(file), **dialect_of(file))
             for cells in reader:
                 # Spreadsheets leave empty rows and a hint at the separator, and joined files repeat their header.
-                if any(cell.strip() for cell in cells) and cells != header:
+                if header is not None and not legacy and repeats_header(names, cells):
+                    header, names = cells, names_in([cell.strip('\ufeff"') for cell in cells])
+                elif any(cell.strip() for cell in cells) and cells != header:
                     if header is not None:
                         yield line, record_of(names, cells), os.lseek(file.fileno(), 0, os.SEEK_CUR) / size
                     elif not cells[0].startswith("sep="):
@@ -92,16 +102,22 @@ def csv_rows(path: str) -> Iterator[Row]:
             ) from error
 
 
-def without_nulls(value: Any) -> Any:
+def as_written(value: Any, legacy: bool) -> Any:
     """Parquet gives each object the fields of all others as nulls, so that a tool call would gain arguments."""
     if isinstance(value, dict):
-        return {name: without_nulls(item) for name, item in value.items() if item is not None}
+        kept = ("content",) if "role" in value else ()  # a turn that only calls tools has null there
+        return {name: as_written(item, legacy) for name, item in value.items() if item is not None or name in kept}
     if isinstance(value, list):
-        return [without_nulls(item) for item in value]
+        if not legacy and value and isinstance(value[0], tuple):  # a map
+            return as_written({str(name): item for name, item in value}, legacy)
+        return [as_written(item, legacy) for item in value]
+    if isinstance(value, bytes) and not legacy:  # text in a binary column, or else something that no form takes
+        text = value.decode(errors="surrogateescape")
+        return {"bytes": len(value)} if UNDECODED.search(text) else text
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def parquet_rows(path: str) -> Iterator[Row]:
+def parquet_rows(path: str, legacy: bool) -> Iterator[Row]:
     import pyarrow.parquet
 
     try:
@@ -111,7 +127,8 @@ def parquet_rows(path: str) -> Iterator[Row]:
             for batch in file.iter_batches(batch_size=64, use_threads=False):
                 for row in batch.to_pylist():
                     number += 1
-                    yield number, encode({name: without_nulls(cell) for name, cell in row.items()}), number / total
+                    record = {name: as_written(cell, legacy) for name, cell in row.items()}
+                    yield number, encode(record), number / total
     except (pyarrow.ArrowException, UnicodeError) as error:
         raise TableError(f"it is not a whole Parquet file ({error}). Copy or download it again") from error
 
@@ -130,14 +147,17 @@ def next_answer(rows: Iterator[Row]) -> str:
 
 
 def main() -> None:
-    kind, path = sys.argv[1:]
-    rows = csv_rows(path) if kind == "csv" else parquet_rows(path)
-    while True:
-        answer = next_answer(rows)  # before the question, so that reading goes on while pptrain tokenizes
-        if not sys.stdin.buffer.readline():
-            return
+    rows: Iterator[Row] = iter(())
+    answer = ""
+    for question in sys.stdin.buffer:
+        if question.strip():
+            kind, legacy, name = question.decode().split()
+            path = os.fsdecode(bytes.fromhex(name))
+            rows = (csv_rows if kind == "csv" else parquet_rows)(path, legacy == "1")
+            answer = next_answer(rows)
         sys.stdout.buffer.write(answer.encode(errors="replace") + b"\n")
         sys.stdout.buffer.flush()
+        answer = next_answer(rows)  # before the question, so that reading goes on while pptrain tokenizes
 
 
 if __name__ == "__main__":

@@ -1,11 +1,14 @@
+#include <boost/algorithm/hex.hpp>
 #include <sstream>
 
+#include "pptrain/core/activity.hpp"
 #include "pptrain/core/error.hpp"
 #include "pptrain/core/log.hpp"
 #include "pptrain/text/python.hpp"
 #include "pptrain/text/unicode.hpp"
 #include "python_sources.hpp"
 #include "record_reader.hpp"
+#include "token_cache.hpp"
 
 namespace pptrain {
 namespace {
@@ -19,20 +22,35 @@ const std::string& python_for_table(FileType type) {
   return python;
 }
 
+const fs::path& copied(ByteStream& stream, const fs::path& to) {
+  File copy(to, File::Mode::append);
+  do {
+    copy.write(stream.window());
+    stream.consume(stream.window().size());
+    note_progress();
+  } while (stream.grow());
+  return to;
+}
+
 /// Python's libraries read the file. table_helper.py describes what it answers.
 class TableReader final : public RecordReader {
  public:
-  TableReader(const fs::path& path, FileType type)
-      : path_(path),
+  TableReader(ByteStream stream, FileType type, bool legacy, PythonPool& pythons)
+      : path_(stream.path()),
         is_csv_(type == FileType::csv),
-        size_(static_cast<double>(fs::file_size(path))),
-        helper_(python_for_table(type), table_helper_source, "reads " + printable(path.string()),
-                {is_csv_ ? "csv" : "parquet", path}) {}
+        helper_(pythons.lend(python_for_table(type), table_helper_source, is_csv_ ? "reads CSV" : "reads Parquet")) {
+    // Python must be able to seek. The copy's name goes once Python has opened it.
+    TokenCache scratch = TokenCache::scratch();
+    const bool is_plain = fs::is_regular_file(path_) && !stream.file().is_compressed();
+    const fs::path file = is_plain ? path_ : copied(stream, scratch.start_draft());
+    size_ = static_cast<double>(is_plain ? fs::file_size(path_) : stream.file().position());
+    fetch_rows(fmt::format("{} {:d} {}", is_csv_ ? "csv" : "parquet", legacy, boost::algorithm::hex(file.string())));
+  }
 
   std::optional<Record> next() override {
     Record record{Record::Kind::json, {}, ++records_};
     if (!(rows_ >> record.line)) {
-      fetch_rows();
+      fetch_rows("");
       if (!(rows_ >> record.line)) return std::nullopt;
     }
     std::getline(rows_.ignore(), record.body, '\t');
@@ -50,8 +68,8 @@ class TableReader final : public RecordReader {
   std::string type_name() const override { return is_csv_ ? "CSV" : "Parquet"; }
 
  private:
-  void fetch_rows() {
-    std::string answer = helper_.ask("");
+  void fetch_rows(std::string_view question) {
+    std::string answer = helper_->ask(question);
     if (answer.starts_with('!')) refuse("{}: {}", printable(path_.string()), printable(answer.substr(1)));
     rows_ = std::istringstream(std::move(answer));
     rows_ >> share_read_;
@@ -59,8 +77,8 @@ class TableReader final : public RecordReader {
 
   fs::path path_;
   bool is_csv_;
-  double size_;
-  PythonHelper helper_;
+  double size_ = 0;
+  std::shared_ptr<PythonHelper> helper_;
   std::istringstream rows_;
   double share_read_ = 0;
   int64_t records_ = 0;
@@ -68,9 +86,8 @@ class TableReader final : public RecordReader {
 
 }  // namespace
 
-std::unique_ptr<RecordReader> open_table(const fs::path& path, FileType type) {
-  if (!fs::is_regular_file(path)) refuse("{} is a pipe. Give CSV and Parquet as files", printable(path.string()));
-  return std::make_unique<TableReader>(path, type);
+std::unique_ptr<RecordReader> open_table(ByteStream stream, FileType type, bool legacy, PythonPool& pythons) {
+  return std::make_unique<TableReader>(std::move(stream), type, legacy, pythons);
 }
 
 }  // namespace pptrain

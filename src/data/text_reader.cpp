@@ -68,7 +68,7 @@ class TextReader final : public RecordReader {
     return Record{Record::Kind::text, with_unix_line_ends(passage), 1, 1, {std::exchange(starts_, false), ends}};
   }
 
-  int64_t bytes_read() const override { return stream_.consumed(); }
+  int64_t bytes_read() const override { return stream_.file().position(); }
   std::string type_name() const override { return "text"; }
 
  private:

@@ -40,7 +40,48 @@ Example without_padding(const Example& padded, const std::vector<int32_t>& mask)
   return example;
 }
 
+void apply_mask(FieldSet& record, const char* name, const Fields& mask, Fields& labels) {
+  if (mask.size() != labels.size()) {
+    record.refuse_field(name, fmt::format("has {} entries for {} tokens", mask.size(), labels.size()),
+                        "Give one for each");
+  }
+  for (size_t i = 0; i < mask.size(); ++i) {
+    const std::optional<bool> trained = as_flag(mask[i]);
+    if (!trained) record.refuse_field(name, fmt::format("has {:.40}", mask[i].dump()), "Give only 0 and 1");
+    if (!*trained) labels[i] = ignored_label;
+  }
+  record.take(name);
+}
+
+/// Otherwise the record holds several examples, which must not attend to each other.
+bool counts_up(const Fields& positions) {
+  if (!positions.is_array()) return false;
+  for (size_t i = 0; i < positions.size(); ++i) {
+    if (positions[i] != i) return false;
+  }
+  return true;
+}
+
 }  // namespace
+
+Fields take_token_fields(FieldSet& record) {
+  Fields fields;
+  for (const char* name : {"input_ids", "labels", "attention_mask"}) {
+    fields[name] = record[name].is_string() ? unpacked(record.all(), name) : record.take(name);
+    record.take(name);
+  }
+  Fields& labels = fields["labels"];
+  if (labels.is_null() && record["label"].is_array()) labels = record.take("label");
+  for (const char* name : training_flag_names) {
+    const Fields mask = is_list(record[name]) ? unpacked(record.all(), name) : Fields();
+    if (mask.empty()) continue;
+    if (labels.is_null()) labels = fields["input_ids"];
+    if (labels.is_array()) apply_mask(record, name, mask, labels);
+  }
+  if (counts_up(unpacked(record.all(), "position_ids"))) record.take("position_ids");
+  if (unpacked(record.all(), "seq_lengths").size() == 1) record.take("seq_lengths");
+  return fields;
+}
 
 Example read_token_record(const Fields& record, int vocabulary) {
   Example example{read_ids(record, "input_ids", vocabulary, false), {}};

@@ -10,14 +10,16 @@
 namespace pptrain {
 namespace {
 
-const std::string& python_for(const ChatTemplates& templates) {
+std::shared_ptr<PythonHelper> helper_for(const ChatTemplates& templates, PythonPool* pool) {
   if (!templates.usual) {
     refuse(
         "the model has no chat template. Use its instruct version, name a template with data.chat_template, or give "
         "records of text");
   }
   static const std::string python = find_python_with_jinja();
-  return python;
+  const std::string job = "runs the chat template";
+  return pool ? pool->lend(python, chat_helper_source, job)
+              : std::make_shared<PythonHelper>(python, chat_helper_source, job);
 }
 
 /// `reply` is a message, or the text in parts, of which every second one is an answer.
@@ -58,20 +60,22 @@ std::string read_chat_template(const fs::path& path) {
   return text.substr(text.starts_with(byte_order_mark) ? byte_order_mark.size() : 0);
 }
 
-ChatRenderer::ChatRenderer(const Tokenizer& tokenizer, const ChatTemplates& templates, const std::string& date)
-    : helper_(python_for(templates), chat_helper_source, "runs the chat template") {
+ChatRenderer::ChatRenderer(const Tokenizer& tokenizer, const ChatTemplates& templates, const std::string& date,
+                           const std::string& arguments, PythonPool* pool)
+    : helper_(helper_for(templates, pool)) {
   const Json setup{{"template", *templates.usual},
                    {"tool_template", templates.with_tools ? Json(*templates.with_tools) : Json()},
                    {"variables", tokenizer.settings().special_tokens},
                    {"added_tokens", tokenizer.added_tokens()},
+                   {"arguments", Json::parse(arguments)},
                    {"date", date}};
-  const Json fault = Json::parse(helper_.ask(setup.dump()));
+  const Json fault = Json::parse(helper_->ask(setup.dump()));
   if (!fault.is_null()) refuse("{}", fault.get<std::string>());
 }
 
 std::vector<RenderedChat> ChatRenderer::render(std::span<const std::string> chats) {
   std::vector<RenderedChat> rendered;
-  for (const Json& reply : Json::parse(helper_.ask(fmt::format("[{}]", fmt::join(chats, ","))))) {
+  for (const Json& reply : Json::parse(helper_->ask(fmt::format("[{}]", fmt::join(chats, ","))))) {
     rendered.push_back(rendered_from(reply));
   }
   return rendered;

@@ -1,11 +1,13 @@
 """Renders chats as transformers does, and finds the assistant's text in the result. It is compiled into pptrain.
 
-The first line of input holds the template. Each further line is a list of chats. The answer has, for each, either a
+A line of input holds a template for the lines after it, or a list of chats. The answer has, for each chat, either a
 message or the rendered text in parts, of which every second one is an assistant turn.
 """
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import json
 import os
 import re
@@ -37,6 +39,8 @@ DICT_ATTRIBUTES = frozenset(dir(dict))
 PLAIN_TYPES = (str, jinja2.runtime.LoopContext, jinja2.utils.Namespace)
 MUST_BE_SHOWN = {"system": "system prompt", "tool": "tool results"}
 MOST_OUTLINES = 1000
+REASONING_NAMES = ("reasoning_content", "thinking", "reasoning", "thinking_content", "thought", "thoughts")
+RESERVED_ARGUMENTS = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
 
 OTHER_TEMPLATE = "name another template with data.chat_template"
 MERGE_SYSTEM = f'Put it into the first user turn with data.system_turn = "merge", or {OTHER_TEMPLATE}'
@@ -116,13 +120,24 @@ def with_text(message: Message, text: str) -> Message:
     """An assistant turn also loses its other fields, such as its reasoning: they are part of the answer."""
     if message["role"] != "assistant":
         return {**message, "content": text}
-    calls = {"tool_calls": message["tool_calls"]} if "tool_calls" in message else {}
-    return {"role": "assistant", "content": text, **calls}
+    kept = {name: message[name] for name in ("role", "content", "tool_calls") if name in message}
+    return {**kept, "content": text} if text or message.get("content") else kept
+
+
+def with_empty_texts(messages: list[Message]) -> list[Message]:
+    return [{**message, "content": message.get("content") or ""} for message in messages]
+
+
+def checked(arguments: dict[str, Any]) -> dict[str, Any]:
+    for name in RESERVED_ARGUMENTS:
+        if arguments.pop(name, None):
+            raise ChatError(f"{name} cannot be an argument of the chat template, since pptrain sets it. Take it out")
+    return arguments
 
 
 def is_shown(message: Message) -> bool:
     """Templates pass over some empty contents, and a placeholder would stop them."""
-    return bool(message["content"]) or (message["role"] == "assistant" and "tool_calls" not in message)
+    return bool(message.get("content")) or (message["role"] == "assistant" and "tool_calls" not in message)
 
 
 def verbatim_spans(text: str, messages: list[Message], outline: list[str]) -> dict[int, Span] | None:
@@ -144,12 +159,22 @@ def verbatim_spans(text: str, messages: list[Message], outline: list[str]) -> di
 
 class Renderer:
     def __init__(
-        self, template: str, tool_template: str | None, variables: dict[str, str], added_tokens: list[str], date: str
+        self,
+        template: str,
+        tool_template: str | None,
+        variables: dict[str, str],
+        added_tokens: list[str],
+        arguments: dict[str, Any],
+        date: str,
     ) -> None:
         sandbox = Sandbox(date)
         self.template = sandbox.load(template)
         self.tool_template = sandbox.load(tool_template) if tool_template else self.template
-        self.variables = {**variables, "documents": None}
+        self.variables = self.usual_variables = {**variables, "documents": None, **checked(arguments)}
+        self.own_arguments = ""  # those of the chat at hand, as a key
+        source = template + (tool_template or "")
+        self.reasoning_name = next((name for name in REASONING_NAMES if re.search(rf"[.'\"]{name}\b", source)), None)
+        self.reads_think_block = "</think>" in source
         tokens = sorted((token for token in added_tokens if token.strip()), key=len, reverse=True)
         self.terminator = re.compile(r"\s*({})".format("|".join(map(re.escape, tokens)) or "(?!)"))
         self.outlines: dict[tuple[Any, ...], list[str]] = {}
@@ -168,8 +193,8 @@ class Renderer:
 
     def outline(self, messages: list[Message], tools: Tools) -> list[str]:
         """The text around the contents, with the number of a turn between each two pieces. Plain chats share it."""
-        plain = not tools and max(map(len, messages), default=2) == 2
-        shape = tuple([(message["role"], not message["content"]) for message in messages])
+        plain = not tools and all(len(message) == 2 and "content" in message for message in messages)
+        shape = (self.own_arguments, *[(message["role"], not message.get("content")) for message in messages])
         if plain and shape in self.outlines:
             return self.outlines[shape]
         numbered = [
@@ -188,7 +213,11 @@ class Renderer:
             suspect = what and str(turn) not in shown and message["content"].strip()
             if suspect and self.try_render(with_turn(messages, turn, with_text(message, PLACEHOLDER)), tools) == text:
                 refuse_dropped(str(what))
-        if tools and (roles := tuple(message["role"] for message in messages)) not in self.roles_that_show_tools:
+        if (
+            tools
+            and (roles := (self.own_arguments, *(message["role"] for message in messages)))
+            not in self.roles_that_show_tools
+        ):
             if self.try_render(messages, STAND_IN_TOOLS) == text:
                 refuse_dropped("tools")
             if len(self.roles_that_show_tools) < MOST_OUTLINES:
@@ -209,7 +238,7 @@ class Renderer:
     def calls_text(self, history: list[Message], tools: Tools, message: Message) -> str:
         """How the template writes a turn's tool calls and ends them: what it puts in the place of a plain answer."""
         plain = self.render([*history, STAND_IN], tools)
-        calling = self.render([*history, with_text(message, "")], tools)
+        calling = self.render([*history, message], tools)
         calls = calling[shared_start(plain, calling) :]
         if message["tool_calls"][0]["function"]["name"] not in calls:
             refuse_dropped("tool calls")
@@ -222,12 +251,17 @@ class Renderer:
 
     def calls_span(self, text: str, start: int, messages: list[Message], tools: Tools, turn: int) -> Span:
         """A chat of one question is quick to render, and enough unless the template numbers its calls."""
+        message = with_text(messages[turn], "")
         try:
-            calls = self.calls_text([{"role": "user", "content": "?"}], tools and STAND_IN_TOOLS, messages[turn])
+            calls = self.calls_text([{"role": "user", "content": "?"}], tools and STAND_IN_TOOLS, message)
         except jinja2.TemplateError:
             calls = PLACEHOLDER
         if text.find(calls, start) < 0:
-            calls = self.calls_text(messages[:turn], tools, messages[turn])
+            calls = self.calls_text(messages[:turn], tools, message)
+        if text.find(calls, start) < 0 and message.get("content") is not None:
+            # The template may write any text, even an empty one, as a turn of its own.
+            with contextlib.suppress(jinja2.TemplateError, TypeError):
+                calls = self.calls_text(messages[:turn], tools, {**message, "content": None})
         begin = text.find(calls, start)
         if begin < 0:
             raise ChatError(
@@ -243,8 +277,28 @@ class Renderer:
             raise ChatError(NO_TERMINATOR)
         return content[0], terminator.end() if terminator else content[1]
 
-    def parts(self, messages: list[Message], tools: Tools = None) -> list[str]:
-        text = self.render(messages, tools)
+    def with_reasoning_named(self, message: Message) -> Message:
+        """Templates differ in the field that they read it from, and some find it only in the text."""
+        reasoning = message.get("reasoning_content")
+        if not reasoning or message["role"] != "assistant":
+            return message
+        others = {name: value for name, value in message.items() if name != "reasoning_content"}
+        if self.reasoning_name or not self.reads_think_block:
+            return {**others, self.reasoning_name or "reasoning_content": reasoning}
+        return {**others, "content": f"<think>\n{reasoning.strip()}\n</think>\n\n{message.get('content') or ''}"}
+
+    def rendering(self, messages: list[Message], tools: Tools) -> tuple[str, list[Message]]:
+        """A turn without text stays so, unless the template then fails or prints None. Also returns the turns taken."""
+        if all(message.get("content") is not None for message in messages):
+            return self.render(messages, tools), messages
+        text, filled = self.try_render(messages, tools), with_empty_texts(messages)
+        if text is None:
+            return self.render(filled, tools), filled
+        other = self.try_render(filled, tools) if "None" in text else None
+        return (other, filled) if other and other.count("None") < text.count("None") else (text, messages)
+
+    def parts(self, messages: list[Message], tools: Tools) -> list[str]:
+        text, messages = self.rendering(messages, tools)
         outline = self.outline(messages, tools)
         self.check_nothing_dropped(text, messages, tools, outline[1::2])
         found = verbatim_spans(text, messages, outline)
@@ -260,6 +314,8 @@ class Renderer:
                 start = max(cuts[-1], (found or {}).get(turn - 1, (0, 0))[1])
                 begin, end = self.calls_span(text, start, messages, tools, turn)
                 begin = min(begin, content[0]) if content[0] < content[1] else begin
+                if end < content[0] < content[1]:  # its text follows as a turn of its own
+                    end = self.plain_span(text, content, False)[1]
             else:
                 begin, end = self.plain_span(text, content, turn == len(messages) - 1)
             cuts += [max(begin, cuts[-1]), max(end, cuts[-1])]
@@ -267,7 +323,13 @@ class Renderer:
 
     def reply_to(self, chat: dict[str, Any]) -> list[str] | str:
         try:
-            return [self.render(chat["messages"], None, True)] if "open" in chat else self.parts(**chat)
+            arguments = checked(chat.get("arguments", {}))
+            self.variables = {**self.usual_variables, **arguments} if arguments else self.usual_variables
+            self.own_arguments = to_json(arguments) if arguments else ""
+            messages = chat["messages"]
+            if "has_reasoning" in chat:
+                messages = [self.with_reasoning_named(message) for message in messages]
+            return [self.render(messages, None, True)] if "open" in chat else self.parts(messages, chat["tools"])
         except ChatError as error:
             return str(error)
         except Exception as error:  # a template can fail in any way
@@ -281,21 +343,34 @@ def answer(reply: Any) -> None:
     sys.stdout.buffer.flush()
 
 
+@functools.lru_cache(maxsize=8)
+def renderer_for(setup: bytes) -> Renderer:
+    return Renderer(**json.loads(setup))
+
+
+def replies_to(renderer: Renderer, chats: list[dict[str, Any]]) -> list[list[str] | str]:
+    replies, last_sign = [], time.monotonic()
+    for chat in chats:
+        replies.append(renderer.reply_to(chat))
+        if time.monotonic() > last_sign + 0.2:
+            os.write(sys.stdout.fileno(), b" ")  # shows that a slow template makes progress
+            last_sign = time.monotonic()
+    return replies
+
+
 def main() -> None:
-    try:
-        renderer = Renderer(**json.loads(sys.stdin.buffer.readline()))
-    except jinja2.TemplateSyntaxError as error:
-        answer(f"line {error.lineno} of the model's chat template: {error}. Repair it")
-        return
-    answer(None)
+    setup = b""
     for line in sys.stdin.buffer:
-        replies, last_sign = [], time.monotonic()
-        for chat in json.loads(line):
-            replies.append(renderer.reply_to(chat))
-            if time.monotonic() > last_sign + 0.2:
-                os.write(sys.stdout.fileno(), b" ")  # shows that a slow template makes progress
-                last_sign = time.monotonic()
-        answer(replies)
+        if line.startswith(b"["):
+            answer(replies_to(renderer_for(setup), json.loads(line)))
+            continue
+        try:
+            renderer_for(setup := line)
+            answer(None)
+        except jinja2.TemplateSyntaxError as error:
+            answer(f"line {error.lineno} of the model's chat template: {error}. Repair it")
+        except ChatError as error:
+            answer(str(error))
 
 
 if __name__ == "__main__":

@@ -13,11 +13,8 @@ constexpr const char* python_preamble =
     "import sys; sys.path = [p for p in sys.path if p]; "
     "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); exec(sys.argv.pop(1))";
 
-std::vector<std::string> python_command(const std::string& python, std::string_view program,
-                                        const std::vector<std::string>& arguments = {}) {
-  std::vector<std::string> command{python, "-c", python_preamble, std::string(program)};
-  command.insert(command.end(), arguments.begin(), arguments.end());
-  return command;
+std::vector<std::string> python_command(const std::string& python, std::string_view program) {
+  return {python, "-c", python_preamble, std::string(program)};
 }
 
 }  // namespace
@@ -37,9 +34,8 @@ std::string find_python(const std::string& module, std::string_view purpose) {
       purpose, module, tried);
 }
 
-PythonHelper::PythonHelper(const std::string& python, std::string_view program, std::string job,
-                           const std::vector<std::string>& arguments)
-    : process_(std::make_unique<Subprocess>(python_command(python, program, arguments))), job_(std::move(job)) {}
+PythonHelper::PythonHelper(const std::string& python, std::string_view program, std::string job)
+    : process_(std::make_unique<Subprocess>(python_command(python, program))), job_(std::move(job)) {}
 
 PythonHelper::~PythonHelper() = default;
 
@@ -48,6 +44,17 @@ std::string PythonHelper::ask(std::string_view line) {
   if (!answer) fail("the Python process that {} ended. Check that the machine has memory left", job_);
   answer->pop_back();
   return std::move(*answer);
+}
+
+std::shared_ptr<PythonHelper> PythonPool::lend(const std::string& python, std::string_view program,
+                                               const std::string& job) {
+  const std::lock_guard lock(mutex_);
+  auto idle = idle_.extract(job);
+  auto helper = idle ? std::move(idle.mapped()) : std::make_unique<PythonHelper>(python, program, job);
+  return {helper.release(), [this, job](PythonHelper* returned) {
+            const std::lock_guard returning(mutex_);
+            idle_.emplace(job, returned);
+          }};
 }
 
 }  // namespace pptrain

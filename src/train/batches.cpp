@@ -2,7 +2,10 @@
 
 #include <algorithm>
 
+#include "checkpoint_folder.hpp"
+#include "identity.hpp"
 #include "pptrain/core/activity.hpp"
+#include "pptrain/core/error.hpp"
 #include "pptrain/core/log.hpp"
 #include "pptrain/data/report.hpp"
 
@@ -32,8 +35,12 @@ Batches::Batches(const World& world, const Config& config, ModelFiles& files, in
     : world_(world) {
   note_progress("waiting for the data");
   if (world.is_root()) {
-    dataset_ = load_dataset(config, files, vocabulary, first_date);
-
+    try {
+      dataset_ = load_dataset(config, files, vocabulary, first_date);
+    } catch (const Refusal& refusal) {
+      if (!fs::exists(config.output_dir / "checkpoints")) throw;
+      refuse("{}{}", refusal.what(), legacy_reading_advice(CheckpointFolder(config).newest_identity(), config));
+    }
     plan_evaluation();
     course_ = plan_course(dataset_, steps_.emplace(dataset_.train, config.train, dataset_.mixture()), config.train,
                           std::ssize(eval_batches_));

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <sstream>
 
+#include "pptrain/data/dataset.hpp"
 #include "pptrain/formats/json.hpp"
 
 namespace pptrain {
@@ -73,19 +74,33 @@ void require_same_run(const Identity& stored, const Identity& current, const Con
   Identity both = stored;
   both.insert(current.begin(), current.end());
   both.erase("model.matmul");  // it counts as it took effect, which the checkpoint says elsewhere
+  both.erase(current_reading_key);
   std::vector<std::string> changes;
+  bool other_examples = false;
   for (const auto& [key, either] : both) {
     const std::string before = value_or(stored, key, value_or(defaults, key, ""));
     const std::string now = value_or(current, key, "");
     // A folder has no revision, and is told from the Hub's model by its tensors.
     const bool unknown = (key == revision_key || key.starts_with(tensor_prefix)) && (before.empty() || now.empty());
-    if (before != now && !unknown) changes.push_back(describe_change(key, before, now, config));
+    if (before == now || unknown) continue;
+    changes.push_back(describe_change(key, before, now, config));
+    const bool is_set =
+        (key.starts_with("data.") || key.starts_with("eval_data.")) && std::ranges::count(key, '.') == 1;
+    other_examples = other_examples || (is_set && !before.empty() && !now.empty());
   }
   if (changes.empty()) return;
   constexpr size_t most_named = 4;
   const std::string rest = changes.size() > most_named ? fmt::format("; and {} more", changes.size() - most_named) : "";
   changes.resize(std::min(changes.size(), most_named));
-  refuse_other_run(config, fmt::format("{}{}", fmt::join(changes, "; "), rest));
+  refuse_other_run(config, fmt::format("{}{}{}", fmt::join(changes, "; "), rest,
+                                       other_examples ? legacy_reading_advice(stored, config) : ""));
+}
+
+std::string legacy_reading_advice(const Identity& stored, const Config& config) {
+  if (stored.empty() || stored.contains(current_reading_key) || reads_legacy(config)) return "";
+  return fmt::format(
+      R"(. The run in output_dir began when pptrain read data by older rules, and {}.reading = "legacy" reads it as before)",
+      config.data.size() > 1 ? "data.0" : "data");
 }
 
 bool shares_revision(const Identity& stored, const Identity& current) {

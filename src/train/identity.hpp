@@ -18,6 +18,8 @@ Identity identity_of(const Config& config, ModelFiles& files, const ModelSetup& 
 /// Passes over the stored digests of the frozen weights unless `current` has them too.
 void require_same_run(const Identity& stored, const Identity& current, const Config& config);
 bool shares_revision(const Identity& stored, const Identity& current);
+/// The setting that reads the data as the run of `stored` did, as the end of a sentence. Empty if no setting is needed.
+std::string legacy_reading_advice(const Identity& stored, const Config& config);
 [[noreturn]] void refuse_other_run(const Config& config, const std::string& difference);
 
 /// Notes the digest of each tensor while it is loaded, so that the weights are read only once.

@@ -14,7 +14,8 @@ void check_chat(const ChatContent& chat) {
   const Fields parsed = Fields::parse(chat.json);
   size_t answers = 0;
   for (const Fields& message : parsed.at("messages")) {
-    expect(message.at("content").is_string(), "each turn to have text");
+    expect(value_of(message, "content").is_string() || message.contains("tool_calls"),
+           "each turn to have text or calls");
     answers += message.at("role") == "assistant" ? 1 : 0;
     if (!message.contains("tool_calls")) continue;
     expect(message.at("tool_calls").at(0).at("function").at("name").is_string(), "each call to have a name");
@@ -47,6 +48,8 @@ DataSource source_from(std::string_view options) {
   source.file_type = has('t') ? FileType::text : FileType::json;
   source.merge_system = has('m');
   source.train_on = has('l') ? TrainOn::last : TrainOn::assistant;
+  source.legacy = has('o');
+  source.reasoning = has('i') ? Reasoning::inline_block : Reasoning::field;
   source.as_chat = has('c');
   if (equals != std::string_view::npos) source.formats["text"] = as_valid_utf8(options.substr(equals + 1));
   return source;
@@ -56,16 +59,17 @@ bool check_records(std::string_view input) {
   const size_t start = input.find('\n') + 1;
   const DataSource source = source_from(input.substr(0, start));
   const MemoryFile file(input.substr(start));
+  const TemplateMarks marks{"<u>", "</u><a>", "</a>"};
+  const FormContext context{source, record_vocabulary, {}, [&]() -> const TemplateMarks& { return marks; }};
+  PythonPool pythons;
   bool all_good = true;
   return is_accepted([&] {
-           const auto reader = open_records(file.path(), source.file_type);
+           const auto reader = open_records(file.path(), source, pythons);
            for (size_t count = 1; const auto record = reader->next(); ++count) {
              expect(count <= input.size(), "each record to use up input");
              if (record->kind == Record::Kind::text) check_body(PlainContent{record->body});
              if (record->kind != Record::Kind::json) continue;
-             all_good &= is_accepted([&] {
-               check_content(read_content(record->body, {source, record_vocabulary, {}}));
-             });
+             all_good &= is_accepted([&] { check_content(read_content(record->body, context)); });
            }
          }) &&
          all_good;
@@ -88,12 +92,20 @@ std::vector<std::string> record_seeds() {
       R"({"conversations":[{"from":"human","value":"q"}],"chosen":{"from":"gpt","value":"a"},"rejected":"b"})"
       R"({"prompt":"q","chosen":[{"role":"user","content":"q"},{"role":"assistant","content":"a"}],)"
       R"("rejected":[{"role":"assistant","content":"b"}]})";
-  const std::string ids = R"("input_ids":[1,2],"labels":"[-100,2]","attention_mask":[1,0])";
+  const std::string swift =
+      R"({"Messages":[{"role":"user","content":"a"},{"role":"assistant","content":"b</a>","thinking":"t","loss":1},)"
+      R"({"role":"tool_call","content":"{\"name\":\"f\",\"arguments\":[123456789012345678901]}"}],)"
+      R"("history":[["h","i"]],"rejected_response":"r","label":true,"chat_template_kwargs":{"x":1}})";
+  const std::string templated = R"({"query":"<u>q</u><a>","response":"<think>t</think>r","weight":"1"})";
+  const std::string ids = R"("input_ids":[1,2],"labels":"[-100,2]","attention_mask":[1,0],"loss_mask":[0,1])";
   return {"m\n" + openai + "\r\n\n" + sharegpt,
           "l\n\xef\xbb\xbf[\n" + sharegpt + ",\n" + openai + "\n]\n",
           "c\n" + exchanges,
           "\n" + plain_pair + chat_pairs,
           "c\n" + plain_pair,
+          "o\n" + openai,
+          "i\n" + swift,
+          "c\n" + templated,
           "\n" + turns,
           "\n{\n" + ids + R"(}{"instruction":"i","output":"o"})",
           std::string("={{{a}}} {b.0}\n") + R"({"a":"\ud83d\ude00","b":[null]})",

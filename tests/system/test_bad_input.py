@@ -39,7 +39,7 @@ GOOD = '{"input_ids": [1, 2, 3]}\n'
         ('{"conversations": [{"from": "human"}]}', "conversations[0].value must be a string"),
         ('{"prompt": [], "chosen": [{"role": "judge"}], "rejected": "b"}', 'chosen[0].role is "judge"'),
         ('{"prompt": "a", "completion": "b", "label": false}', "its label is false"),
-        ('{"instruction": "a", "response": "b"}', 'output is missing. It has "instruction", "response"'),
+        ('{"instruction": "a", "reply": "b"}', 'output is missing. It has "instruction", "reply"'),
         ('{"role": "user", "content": "a"}', "no field that pptrain knows"),
         ('{"\\u001b[2J": 1}', 'It has "\\u001b[2J"'),
         (json.dumps(dict.fromkeys(range(4097))), "more than 4096 fields"),

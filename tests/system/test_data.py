@@ -72,6 +72,7 @@ SAME_RECORDS = {
     "nulls.jsonl": "\n".join(json.dumps({"text": None, "messages": None, "id": 1, **record}) for record in PAIRS),
     "plain.csv": table(),
     "excel.CSV": windows("sep=;\n" + table(";", ("Prompt ", "Completion")) + ";\n;\n"),
+    "joined.csv": table().removesuffix("6 x 7 =,42\n") + windows("Completion,Prompt\n42,6 x 7 =\n"),
     "tabs.tsv": table("\t"),
 }
 
@@ -106,7 +107,7 @@ def test_padded_token_records_from_windows_give_the_same_examples(job, tmp_path)
         ("first.jsonl", '{"text": "a"\n' + LINES[0], "record 1: it is not JSON"),
         ("latin.jsonl", LINES[0].encode("latin-1", "replace"), "record 1: it is not JSON in UTF-8"),
         ("wide.jsonl", LINES[0].encode("utf-16"), "is in UTF-16"),
-        ("packed.jsonl.gz", gzip.compress(LINES[0].encode()), "is compressed"),
+        ("packed.jsonl.gz", gzip.compress(gzip.compress(LINES[0].encode())), "is compressed twice"),
         ("empty.csv", "", "has no records"),
         ("latin.txt", "one\ntwo é".encode("latin-1"), "record 1 (line 2): it is not UTF-8"),
         ("latin.csv", table().encode("latin-1", "replace"), "record 1 (line 2): prompt is not UTF-8"),
@@ -295,9 +296,10 @@ def test_a_held_out_share_is_not_trained_on(job):
 def test_sets_are_mixed_by_weight_and_evaluated_apart(job):
     short = write_jsonl(job.folder / "short.jsonl", [{"input_ids": [7, 8, 9]}] * 5)
     long = write_jsonl(job.folder / "long.jsonl", [{"input_ids": list(range(100, 200))}] * 4)
+    far = saved(job, "far.jsonl", long.read_text())
     sets = [
         f"--set=data=[{{path='{short}', weight=2.5, eval_fraction=0.2}}, {{path='{long}', weight=0.5}}]",
-        f"--set=eval_data=[{{path='{long}', name='\"far\"'}}]",
+        f"--set=eval_data=[{{path='{far}', name='\"far\"'}}]",
     ]
     run([*job.command(ranks=2, train__examples_per_step=100), *sets])
     assert [row["tokens"] for row in read_metrics(job.output)] == [10 * 3 + 2 * 100]
@@ -306,7 +308,7 @@ def test_sets_are_mixed_by_weight_and_evaluated_apart(job):
     assert list(apart) == ["short.jsonl", '"far"']
     targets = [2, count_targets(job.dump(data__path=long))]
     assert first["eval_loss"] == pytest.approx(sum(n * loss for n, loss in zip(targets, apart.values())) / sum(targets))
-    [alone, _] = read_metrics(job.train(eval_data__path=long, train__steps=1), "eval_loss")
+    [alone, _] = read_metrics(job.train(eval_data__path=far, train__steps=1), "eval_loss")
     assert alone == {"step": 0, "eval_loss": pytest.approx(apart['"far"'], rel=1e-5)}
 
 

@@ -40,7 +40,9 @@ def test_loss_and_gradients_equal_pytorch(tmp_path, chat_model, device, ranks, s
     # With these, AdamW's first step is the gradient itself, to a part in a thousand.
     as_sgd = {"learning_rate": 1e3, "epsilon": 1e3, "weight_decay": 0, "clip_norm": 1e9, "schedule": "constant"}
     job = Job(tmp_path, {f"optimizer.{key}": value for key, value in {**as_sgd, "warmup_steps": 0}.items()})
-    job.settings.update({"model.path": chat_model, "data.path": data, "eval_data.path": data})
+    job.settings.update(
+        {"model.path": chat_model, "data.path": data, "eval_data.path": write_jsonl(tmp_path / "again.jsonl", PAIRS)}
+    )
     job.settings.update({"lora.init_from": tmp_path / "start", "train.dpo_beta": BETA, "train.examples_per_step": 5})
     loss = dpo_loss(adapted, job.dump())
     loss.backward()

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <optional>
+#include <vector>
 
 #include "pptrain/core/files.hpp"
 
@@ -10,11 +11,13 @@ namespace pptrain {
 enum class FileType : uint8_t { json, csv, parquet, text };
 enum class RecordForm : uint8_t { tokens, messages, text, sharegpt, alpaca, completion, preference };
 enum class TrainOn : uint8_t { assistant, last, all };
+enum class Reasoning : uint8_t { field, inline_block, drop };
 enum class LongExamples : uint8_t { cut, drop, split, refuse };
 
 /// One [[data]] or [[eval_data]] table. The defaults are in src/config/source_keys.cpp; an empty optional is "auto".
 struct DataSource {
   fs::path path;
+  std::string split;  ///< empty for "auto"
   std::string name;
   double eval_fraction{};
   double weight{};
@@ -23,14 +26,20 @@ struct DataSource {
   std::optional<RecordForm> format;
   std::map<std::string, std::string> columns;  ///< by pptrain's name for a field, the user's
   std::map<std::string, std::string> formats;  ///< by pptrain's name for a field, the format string that makes it
+  std::vector<std::string> ignored_fields;
 
   std::optional<bool> as_chat;
   std::optional<fs::path> chat_template;
+  std::string template_arguments = "{}";  ///< a JSON object
+  Reasoning reasoning{};
   bool merge_system{};
   TrainOn train_on{};
   std::optional<LongExamples> long_examples;
   bool skip_bad_records{};
   std::optional<fs::path> cache_dir;
+  bool legacy{};  ///< read as by the versions that passed over unknown fields and splits
+
+  bool maps(const std::string& field) const { return columns.contains(field) || formats.contains(field); }
 };
 
 }  // namespace pptrain

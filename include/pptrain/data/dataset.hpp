@@ -1,6 +1,7 @@
 #pragma once
 
 #include <future>
+#include <set>
 
 #include "pptrain/config/config.hpp"
 #include "pptrain/data/steps.hpp"
@@ -11,6 +12,9 @@ namespace pptrain {
 
 /// Read by the first thread that needs it, since records of ids need none.
 using LazyTokenizer = std::shared_future<std::unique_ptr<const Tokenizer>>;
+
+/// In the identity of every run whose data is read by the current rules. It only chooses a refusal's advice.
+inline constexpr const char* current_reading_key = "data read by the field rules";
 
 /// What became of the records of one set.
 struct SetReport {
@@ -31,19 +35,23 @@ struct SetReport {
   int64_t lost_targets = 0;
   size_t first_skipped_file = 0;
   std::string first_skipped;  ///< its place in that file, and its fault
+  std::set<std::string> unused_fields;
 };
 
 /// One [[data]] or [[eval_data]] table.
 struct NamedSet {
   std::string table;  ///< "data.0"
   std::string name;   ///< no other set has it
-  DataSource source;
+  DataSource source;  ///< with what it inherits
   std::vector<fs::path> files;
+  std::vector<fs::path> left_out;  ///< the other files of its folder
   SetReport report;
   bool from_cache = false;
   std::optional<std::string> own_template;
   WeightedRange train;  ///< its examples in Dataset::train
   WeightedRange eval;   ///< and in Dataset::eval
+
+  bool is_trained() const { return table.starts_with("data."); }
 };
 
 /// Every example of a job, in file order. Each has at least one target.
@@ -62,10 +70,15 @@ struct Dataset {
   /// Then every example is a preference pair.
   bool has_pairs() const { return sets.front().report.pairs > 0; }
   std::vector<WeightedRange> mixture() const;
-  /// The template that the first trained chats went through, unless that is the model's own.
-  std::optional<std::string> own_template() const;
+  /// The training set whose chat template and its settings stand for the job: the first with chats, or else the first
+  /// that names a template, or else the first.
+  const NamedSet& leading_set() const;
+  /// That set's template, unless it is the model's own.
+  std::optional<std::string> own_template() const { return leading_set().own_template; }
 };
 
+/// One table with reading = "legacy" decides for all.
+bool reads_legacy(const Config& config);
 /// `model` must outlive the result.
 /// Templates are told `first_date` instead of today's, so that a run can be resumed on another day.
 Dataset load_dataset(const Config& config, ModelFiles& model, int vocabulary,

@@ -10,7 +10,7 @@ struct SampleStyle {
   bool in_colour = false;
 };
 
-/// The totals, and whatever was cut or left out.
+/// Each set's forms and unused fields, the objective, the totals, and whatever was cut or left out.
 std::string summarize(const Dataset& dataset);
 /// For each set its format, its counts, a histogram of its lengths and some of its examples; then the summary.
 std::string describe(const Dataset& dataset, const SampleStyle& samples);

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <map>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -16,8 +18,7 @@ class Subprocess;
 class PythonHelper {
  public:
   /// `job` completes "the Python process that ...".
-  PythonHelper(const std::string& python, std::string_view program, std::string job,
-               const std::vector<std::string>& arguments = {});
+  PythonHelper(const std::string& python, std::string_view program, std::string job);
   ~PythonHelper();
 
   /// The answer comes without its line end.
@@ -26,6 +27,18 @@ class PythonHelper {
  private:
   std::unique_ptr<Subprocess> process_;
   std::string job_;
+};
+
+/// Keeps helpers between their uses, since starting Python takes longer than reading a small file. Threads may share
+/// it.
+class PythonPool {
+ public:
+  /// An idle helper for the same job, or a new one. It comes back with the last copy, which the pool must outlive.
+  std::shared_ptr<PythonHelper> lend(const std::string& python, std::string_view program, const std::string& job);
+
+ private:
+  std::mutex mutex_;
+  std::multimap<std::string, std::unique_ptr<PythonHelper>> idle_;
 };
 
 }  // namespace pptrain
