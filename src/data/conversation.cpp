@@ -259,7 +259,10 @@ ChatContent Conversation::finish(const std::function<const TemplateMarks&()>& ma
   request["tools"] = std::move(tools_);
   if (!arguments_.empty()) request["arguments"] = std::move(arguments_);
   if (has_reasoning_field_) request["has_reasoning"] = true;
-  if (source_.legacy) round_long_integers(request);
+  if (source_.legacy) {
+    round_long_integers(request);
+    request["legacy"] = true;
+  }
   return {json_text(request), std::move(answers_), source_.train_on == TrainOn::all, std::move(reasoning)};
 }
 

@@ -10,12 +10,25 @@ namespace pptrain {
 namespace {
 
 /// What a field means when no reader has taken it.
-enum class Rule : uint8_t { harmless, training_flag, label, mask, media, unsupported };
+enum class Rule : uint8_t { harmless, training_flag, masking_flag, label, mask, media, unsupported };
 
-constexpr std::array other_read_names{
-    "text",           "content",    "history",       "only_last",       "input_ids",        "answer",
-    "attention_mask", "role",       "from",          "value",           "solution",         "tool_call_id",
-    "masked",         "tool_calls", "function_call", "enable_thinking", "reasoning_effort", "chat_template_kwargs"};
+constexpr std::array other_read_names{"text",
+                                      "content",
+                                      "history",
+                                      "only_last",
+                                      "input_ids",
+                                      "answer",
+                                      "attention_mask",
+                                      "role",
+                                      "from",
+                                      "value",
+                                      "solution",
+                                      "tool_call_id",
+                                      "tool_calls",
+                                      "function_call",
+                                      "enable_thinking",
+                                      "reasoning_effort",
+                                      "chat_template_kwargs"};
 constexpr std::array label_names{"label", "labels", "kto_tag", "kto_label", "desirable"};
 constexpr std::array mask_names{"mask", "masks"};
 constexpr std::array media_names{
@@ -59,6 +72,7 @@ const KnownField* known_field(std::string_view name) {
     add(Rule::harmless, {turn_list_names, prompt_names, passage_names, answer_names, chosen_names, rejected_names,
                          system_names, tool_list_names, reasoning_names, other_read_names});
     add(Rule::training_flag, {training_flag_names});
+    add(Rule::masking_flag, {std::array{"masked"}});
     add(Rule::label, {label_names});
     add(Rule::mask, {mask_names});
     add(Rule::media, {media_names});
@@ -111,6 +125,7 @@ FieldSet::FieldSet(Fields object, std::string place, UnusedFields& unused)
   std::vector<std::pair<std::string, const char*>> respelled;
   for (const auto& [name, value] : object_.items()) {
     const KnownField* known = known_field(name);
+    has_flags_ = has_flags_ || (known && (known->rule == Rule::training_flag || known->rule == Rule::masking_flag));
     if (known && known->name != name) respelled.emplace_back(name, known->name);
   }
   for (const auto& [name, usual] : respelled) {
@@ -159,6 +174,7 @@ Fields FieldSet::take_synonyms(NameList names) {
 
 std::pair<bool, const char*> FieldSet::take_training_flag() {
   std::pair<bool, const char*> verdict{true, nullptr};
+  if (!has_flags_) return verdict;
   const auto heed = [&](const char* name, bool trained_if) {
     const Fields& value = (*this)[name];
     if (!is_filled(value)) return;
@@ -206,6 +222,7 @@ void FieldSet::check(const std::string& name, const Fields& value) const {
       if (!marks_as_bad(value)) return;
       refuse_field(name, fmt::format("is {:.40}, which marks a bad answer", value.dump()), "Take such records out");
     case Rule::training_flag:
+    case Rule::masking_flag:
       if (!is_list(value)) return;
       refuse_field(name, "has a value for each token, but the record has no input_ids", "Add them");
     case Rule::mask:

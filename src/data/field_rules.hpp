@@ -75,6 +75,7 @@ class FieldSet {
   std::string place_;
   std::string scope_;
   UnusedFields& unused_;
+  bool has_flags_ = false;
 };
 
 }  // namespace pptrain

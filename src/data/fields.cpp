@@ -142,8 +142,13 @@ std::vector<std::string> add_mapped_fields(const DataSource& source, Fields& rec
 
 const Fields& value_of(const Fields& object, const char* name) {
   static const Fields null;
-  const auto found = object.find(name);
-  return found == object.end() ? null : *found;
+  if (!object.is_object()) return null;
+  // Most names that are asked for are absent, and their length tells that sooner than `find` would.
+  const std::string_view wanted = name;
+  for (const auto& [key, value] : object.get_ref<const Fields::object_t&>()) {
+    if (key == wanted) return value;
+  }
+  return null;
 }
 
 const char* first_present(const Fields& object, FieldNames names) {

@@ -45,6 +45,7 @@ class Standardizer {
   Standardizer(Fields record, const DataSource& source, UnusedFields& unused)
       : record_(std::move(record), "", unused), source_(source), unused_(unused) {
     record_.ignore(source);
+    standard_.get_ref<Fields::object_t&>().reserve(8);  // growing would copy the values
   }
 
   StandardRecord run() {

@@ -1,9 +1,9 @@
 """Reads CSV and Parquet files as records of JSON. It is compiled into pptrain.
 
-A line of input starts a file, with its type, 1 for the legacy reading or else 0, and its path in hex. An empty line asks
-for more of it. Each is answered with one line, whose items have tabs between them: the share of the file that is read,
-and then some rows, or none at the end. A row is its line number, a space, and its JSON or else ! and what is wrong with
-it. An answer that starts with ! says why the file cannot be read.
+A line of input starts a file, with its type, 1 for the legacy reading or else 0, and its path in hex. An empty line
+asks for more of it. Each is answered with one line, whose items have tabs between them: the share of the file that is
+read, and then some rows, or none at the end. A row is its line number, a space, and its JSON or else ! and what is
+wrong with it. An answer that starts with ! says why the file cannot be read.
 """
 
 from __future__ import annotations

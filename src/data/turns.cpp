@@ -143,7 +143,8 @@ bool is_answer(const Fields& turn, const std::string& prefix) {
 
 bool holds_turns(const Fields& value) {
   if (!value.is_string()) return value.is_structured() && !value.empty();
-  std::string start = value.get_ref<const std::string&>().substr(0, 40);
+  std::string start(trimmed(value.get_ref<const std::string&>()).substr(0, 40));
+  if (!start.starts_with('[') && !start.starts_with('{')) return false;
   std::erase_if(start, [](char letter) { return letter == ' ' || letter == '\n'; });
   if (!start.starts_with("[{") && !start.starts_with('{')) return false;
   std::ranges::replace(start, '\'', '"');  // as pandas writes a list into a cell
@@ -173,6 +174,7 @@ Fields take_turns(FieldSet& record, const char* name, const DataSource& source, 
 }
 
 Fields take_reasoning(FieldSet& fields, const DataSource& source) {
+  if (!fields.find(reasoning_names)) return {};
   for (const char* name : reasoning_names) {
     if (fields[name].is_null()) continue;
     if (source.reasoning == Reasoning::drop || as_flag(fields[name])) {  // "on" names a mode

@@ -223,6 +223,14 @@ class Renderer:
             if len(self.roles_that_show_tools) < MOST_OUTLINES:
                 self.roles_that_show_tools.add(roles)
 
+    def check_all_calls_shown(self, text: str, messages: list[Message], tools: Tools) -> None:
+        """Some templates write only the first call of a turn."""
+        for turn, message in enumerate(messages):
+            if len(message.get("tool_calls", ())) > 1:
+                fewer = {**message, "tool_calls": message["tool_calls"][:-1]}
+                if self.try_render(with_turn(messages, turn, fewer), tools) == text:
+                    refuse_dropped("tool calls after a turn's first")
+
     def rewritten_span(self, text: str, messages: list[Message], tools: Tools, turn: int) -> Span:
         """What survives of one answer is what changes when it is replaced."""
         without = self.render(with_turn(messages, turn, with_text(messages[turn], PLACEHOLDER)), tools)
@@ -297,10 +305,12 @@ class Renderer:
         other = self.try_render(filled, tools) if "None" in text else None
         return (other, filled) if other and other.count("None") < text.count("None") else (text, messages)
 
-    def parts(self, messages: list[Message], tools: Tools) -> list[str]:
+    def parts(self, messages: list[Message], tools: Tools, legacy: bool) -> list[str]:
         text, messages = self.rendering(messages, tools)
         outline = self.outline(messages, tools)
         self.check_nothing_dropped(text, messages, tools, outline[1::2])
+        if not legacy:
+            self.check_all_calls_shown(text, messages, tools)
         found = verbatim_spans(text, messages, outline)
         cuts = [0]
         for turn, message in enumerate(messages):
@@ -329,7 +339,9 @@ class Renderer:
             messages = chat["messages"]
             if "has_reasoning" in chat:
                 messages = [self.with_reasoning_named(message) for message in messages]
-            return [self.render(messages, None, True)] if "open" in chat else self.parts(messages, chat["tools"])
+            if "open" in chat:
+                return [self.render(messages, None, True)]
+            return self.parts(messages, chat["tools"], "legacy" in chat)
         except ChatError as error:
             return str(error)
         except Exception as error:  # a template can fail in any way

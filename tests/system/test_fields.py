@@ -244,12 +244,15 @@ def test_a_text_and_the_calls_after_it_are_one_turn(job, trained):
         "Both<|close|>",
     ]
     assert "Mark them alike" in refusal(job, {"messages": [turn("user", "a"), turn("assistant", "b", loss=0), *apart]})
+    template(job, CALLS.replace("in m.tool_calls", "in (m.tool_calls or [])[:1]"))
+    assert "drops the tool calls after a turn's first" in refusal(job, {"messages": [turn("user", "a"), *apart]})
 
 
 @pytest.mark.parametrize(
     "turns",
     [
-        f"{{% if m.tool_calls %}}{CALLING_TURN}{{% endif %}}{{% if m.content is not none %}}{SPEAKING_TURN}{{% endif %}}",
+        f"{{% if m.tool_calls %}}{CALLING_TURN}{{% endif %}}"
+        f"{{% if m.content is not none %}}{SPEAKING_TURN}{{% endif %}}",
         f"{{% if m.content is none %}}{CALLING_TURN}{{% else %}}{SPEAKING_TURN}{{% endif %}}",
     ],
     ids=["both", "either"],
