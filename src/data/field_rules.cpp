@@ -112,7 +112,8 @@ std::optional<bool> as_flag(const Fields& value) {
   if (value.is_boolean()) return value.get<bool>();
   if (value.is_structured()) return std::nullopt;
   const Fields plain = as_number_or_itself(value);
-  if (plain == 0 || plain == 1) return plain == 1;
+  if (plain == 0) return false;
+  if (plain == 1) return true;
   if (!plain.is_string()) return std::nullopt;
   const std::string word = boost::to_lower_copy(boost::trim_copy(plain.get<std::string>()));
   if (word == "true" || word == "yes" || word == "on") return true;
