@@ -58,7 +58,7 @@ check_reach() {
   done
 }
 
-# equip_node HOST BUNDLE CONFIG
+# equip_node HOST BUNDLE
 equip_node() {
   local to=$PPTRAIN_NODE_BUNDLE
   if ! on_node "$1" "test -d $to" </dev/null; then
@@ -69,7 +69,6 @@ equip_node() {
   fi
   on_node "$1" "$to/bin/pptrain --help >/dev/null" </dev/null ||
     die "pptrain does not start on $1. Make the bundle on the node with the oldest Linux"
-  on_node "$1" "umask 077 && cat >$PPTRAIN_NODE_CONFIG" <"$3" || die "cannot copy the config to $1"
 }
 
 # Keeps MPI and NCCL off the node's other interfaces, such as Docker's bridge, on which they can hang.

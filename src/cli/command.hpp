@@ -3,6 +3,7 @@
 #include <charconv>
 #include <map>
 
+#include "pptrain/config/adapter_choice.hpp"
 #include "pptrain/config/config.hpp"
 #include "pptrain/core/error.hpp"
 
@@ -34,7 +35,10 @@ struct Arguments {
     refuse("--{}: \"{}\" is no {}number from {} to {}", flag, text, std::is_integral_v<Number> ? "whole " : "", least,
            most);
   }
-  fs::path adapter(const Config& job) const { return value_of("adapter").value_or(job.output_dir / "adapter"); }
+  AdapterChoice adapter(const Config& job) const {
+    return {value_of("adapter").value_or(job.output_dir / "adapter"), !flags.contains("no-adapter"),
+            flags.contains("other-weights")};
+  }
 };
 
 struct Flag {
@@ -46,6 +50,7 @@ inline constexpr Flag json_flag{"json", "print the result as JSON"};
 
 inline constexpr Flag adapter_flag{"adapter", "another adapter than the run's last, such as its best_adapter", "DIR"};
 inline constexpr Flag no_adapter_flag{"no-adapter", "use the model without the adapter"};
+inline constexpr Flag other_weights_flag{"other-weights", "accept a model.path that the adapter was not trained on"};
 
 struct Command {
   std::string_view name;  ///< empty for training

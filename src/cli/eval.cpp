@@ -6,11 +6,8 @@ namespace pptrain {
 namespace {
 
 void run_eval_command(const Arguments& arguments) {
-  on_all_ranks(
-      [&] { return arguments.config(); },
-      [&](World& world, const Config& config) {
-        evaluate_adapter(world, config, {arguments.adapter(config), !arguments.flags.contains(no_adapter_flag.name)});
-      });
+  on_all_ranks([&] { return arguments.config(); },
+               [&](World& world, const Config& config) { evaluate_adapter(world, config, arguments.adapter(config)); });
 }
 
 }  // namespace
@@ -19,7 +16,7 @@ Command eval_command() {
   return {"eval",
           "eval CONFIG",
           "print the evaluation loss with the run's adapter",
-          {adapter_flag, no_adapter_flag},
+          {adapter_flag, no_adapter_flag, other_weights_flag},
           run_eval_command};
 }
 

@@ -19,7 +19,7 @@ Command export_command() {
   return {"export",
           "export CONFIG --gguf FILE",
           "write the run's adapter for llama.cpp's --lora",
-          {{"gguf", "a new file", "FILE"}, adapter_flag},
+          {{"gguf", "a new file", "FILE"}, adapter_flag, other_weights_flag},
           run_export_command};
 }
 

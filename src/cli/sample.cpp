@@ -19,9 +19,7 @@ Sampling sampling_of(const Arguments& arguments) {
 void run_sample_command(const Arguments& arguments) {
   on_all_ranks([&] { return arguments.config(); },
                [&](World& world, const Config& config) {
-                 sample_text(world, config,
-                             {arguments.adapter(config), !arguments.flags.contains(no_adapter_flag.name)},
-                             sampling_of(arguments));
+                 sample_text(world, config, arguments.adapter(config), sampling_of(arguments));
                });
 }
 
@@ -39,7 +37,8 @@ Command sample_command() {
            {"top-p", "draw from the likeliest tokens that together have this probability", "P"},
            {"seed", "for the draws; 0 by default", "N"},
            adapter_flag,
-           no_adapter_flag},
+           no_adapter_flag,
+           other_weights_flag},
           run_sample_command};
 }
 

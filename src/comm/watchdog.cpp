@@ -4,9 +4,9 @@
 
 #include <algorithm>
 #include <cstring>
+#include <future>
 
 #include "pptrain/core/log.hpp"
-#include "pptrain/core/stop.hpp"
 #include "pptrain/core/system.hpp"
 
 namespace pptrain {
@@ -14,9 +14,11 @@ namespace {
 
 // Each look also lets MPI move the main thread's transfers on while that computes.
 constexpr std::chrono::milliseconds between_looks{10};
+constexpr std::chrono::seconds noted_within{2};
 constexpr double own_failure_first = 0.25;  // rank 0 may be about to fail in the same way, and needs no rank's name
 constexpr double root_answers_within = 5;
 constexpr double between_heartbeats = 0.1;
+constexpr double least_for_connecting = 30;  // ranks start at different times, and MPI reports no progress
 constexpr double missing_after = 0.6;
 
 }  // namespace
@@ -24,7 +26,7 @@ constexpr double missing_after = 0.6;
 Watchdog::Watchdog(double timeout_seconds, bool will_connect)
     : timeout_seconds_(timeout_seconds),
       will_connect_(will_connect),
-      liveness_({host_name()}, timeout_seconds),
+      liveness_({host_name()}, will_connect ? std::max(timeout_seconds, least_for_connecting) : timeout_seconds),
       thread_([this](const std::stop_token& stop) { watch(stop); }) {}
 
 Watchdog::~Watchdog() {
@@ -49,6 +51,11 @@ void Watchdog::connect(int rank, const std::vector<std::string>& hosts) {
   liveness_ = Liveness(hosts, timeout_seconds_);
 }
 
+void Watchdog::on_failure(std::function<void(const std::string&)> note) {
+  const std::lock_guard lock(mutex_);
+  note_failure_ = std::move(note);
+}
+
 void Watchdog::end_job(int status, const std::string& message) {
   {
     const std::lock_guard lock(mutex_);
@@ -56,7 +63,7 @@ void Watchdog::end_job(int status, const std::string& message) {
     if (rank_ == 0 && must_stop_at_once()) exit_all(stopped_status, std::string(nothing_to_save));
     if (rank_ == 0) exit_all(status, message);
     failure_ = {status, liveness_.name_of(rank_) + ": " + message, root_answers_within};
-    post(0, {Kind::failure, false, false, status, 0}, failure_->message);
+    post(0, {Kind::failure, false, StopRequest::none, status, 0}, failure_->message);
   }
   for (;;) pause();
 }
@@ -83,7 +90,7 @@ void Watchdog::look_around(double seconds) {
   since_heartbeat_ += seconds;
   if (since_heartbeat_ > std::min(between_heartbeats, timeout_seconds_ / 10)) {
     since_heartbeat_ = 0;
-    post_to_partners({Kind::heartbeat, activity.waiting, stop_requested(), 0, activity.progress}, activity.doing);
+    post_to_partners({Kind::heartbeat, activity.waiting, stop_request(), 0, activity.progress}, activity.doing);
   }
   if (stop_requested()) report_missing_ranks();
   if (must_stop_at_once() && rank_ == 0 && (line_ || !will_connect_)) {
@@ -137,7 +144,7 @@ void Watchdog::exchange_letters() {
     std::memcpy(&header, bytes.data(), sizeof header);
     const std::string text = bytes.substr(sizeof header);
     if (header.kind == Kind::exit) _exit(header.status);
-    if (header.stopping) request_stop();
+    request_stop(header.stop);
     if (header.kind == Kind::heartbeat) liveness_.report(envelope.MPI_SOURCE, {header.progress, header.waiting, text});
     if (header.kind == Kind::failure && !failure_) failure_ = {header.status, text, own_failure_first};
   }
@@ -145,7 +152,12 @@ void Watchdog::exchange_letters() {
 
 void Watchdog::exit_all(int status, const std::string& message) {
   log("pptrain: {}: {}", status == stopped_status ? "stopped by a signal" : "error", message);
-  post_to_partners({Kind::exit, false, false, status, 0}, "");
+  std::future<void> noted;  // on a thread of its own, since a disk that hangs may be the failure
+  if (note_failure_ && status != stopped_status) {
+    noted = std::async(std::launch::async, note_failure_, message);
+    noted.wait_for(noted_within);
+  }
+  post_to_partners({Kind::exit, false, StopRequest::none, status, 0}, "");
   const Stopwatch clock;
   for (Letter& letter : outbox_) {
     for (int done = 0; done == 0 && clock.seconds() < 0.5; std::this_thread::yield()) {

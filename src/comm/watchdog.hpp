@@ -1,11 +1,13 @@
 #pragma once
 
+#include <functional>
 #include <list>
 #include <mutex>
 #include <thread>
 
 #include "communicator.hpp"
 #include "liveness.hpp"
+#include "pptrain/core/stop.hpp"
 
 namespace pptrain {
 
@@ -20,6 +22,7 @@ class Watchdog {
 
   /// Until then it watches this process alone.
   void connect(int rank, const std::vector<std::string>& hosts);
+  void on_failure(std::function<void(const std::string&)> note);
   [[noreturn]] void end_job(int status, const std::string& message);
 
  private:
@@ -27,7 +30,7 @@ class Watchdog {
   struct Header {
     Kind kind;
     bool waiting;
-    bool stopping;
+    StopRequest stop;
     int status;
     uint64_t progress;
   };
@@ -59,6 +62,7 @@ class Watchdog {
   std::unique_ptr<Communicator> line_;
   std::list<Letter> outbox_;
   std::optional<Failure> failure_;
+  std::function<void(const std::string&)> note_failure_;
   double since_heartbeat_ = 0;
   std::jthread thread_;
 };

@@ -108,6 +108,8 @@ void World::broadcast_bytes(std::span<std::byte> bytes) const {
   }
 }
 
+void World::on_failure(std::function<void(const std::string&)> note) const { watchdog_->on_failure(std::move(note)); }
+
 void World::abort(const std::exception& error) const { watchdog_->end_job(exit_status_of(error), error.what()); }
 
 }  // namespace pptrain

@@ -18,6 +18,13 @@ void read_targets(Config& config, const Value& value) {
   for (const Value& item : value.list()) config.lora.targets->push_back(item.text());
 }
 
+/// A command may hold a secret, so its refusal does not repeat it.
+std::string read_command(const Value& value) {
+  const bool bare = value.origin == "--set" && value.kind != Value::Kind::list;
+  if ((value.kind == Value::Kind::text || bare) && !value.spelling.empty()) return value.spelling;
+  refuse("{}: {} must be one line for `sh`, in quotes, and not a list of words", value.origin, value.key);
+}
+
 void read_betas(Config& config, const Value& value) {
   if (value.items.size() != 2) value.reject("two numbers, such as [0.9, 0.999]");
   config.optimizer.betas = {value.items[0].fraction(), value.items[1].fraction()};
@@ -75,6 +82,12 @@ std::span<const Key<Config>> config_keys() {
       {"lora.init_from", "",
        "A PEFT adapter to start from. Rank, alpha, targets, layers and variant then default to its own.",
        [](Config& c, const Value& v) { c.lora.init_from = v.path(); }},
+      {"lora.train_tokens", R"("auto")",
+       "`auto` refuses data that depends on [tokens that the model has never trained](adapters.md#base-models); `none` "
+       "trains all the same.",
+       [](Config& c, const Value& v) {
+         c.lora.needs_trained_tokens = v.choice<bool>({{"auto", true}, {"none", false}});
+       }},
 
       {"train.epochs", "1", "Passes over the data; may be a fraction.",
        [](Config& c, const Value& v) {
@@ -107,6 +120,12 @@ std::span<const Key<Config>> config_keys() {
       {"train.dpo_beta", "0.1",
        "For [preference pairs](data.md#preference-pairs): the larger, the closer the model stays to where it started.",
        [](Config& c, const Value& v) { c.train.dpo_beta = v.positive(); }},
+      {"train.dpo_reference", R"("start")",
+       "What DPO compares with: `start` for the model with `lora.init_from`, if that is set, or `base` for the model "
+       "without any adapter.",
+       [](Config& c, const Value& v) {
+         c.train.dpo_against_base = v.choice<bool>({{"start", false}, {"base", true}});
+       }},
 
       {"optimizer.learning_rate", "2e-4", "AdamW's peak rate.",
        [](Config& c, const Value& v) { c.optimizer.learning_rate = v.not_negative(); }},
@@ -135,10 +154,11 @@ std::span<const Key<Config>> config_keys() {
        [](Config& c, const Value& v) { c.checkpoint.every_steps = v.integer(1); }},
       {"checkpoint.keep", "2", "How many of the newest checkpoints stay.",
        [](Config& c, const Value& v) { c.checkpoint.keep = v.integer(1); }},
-      {"checkpoint.copy_command", "", "A shell command that copies each finished checkpoint off the machine.",
-       [](Config& c, const Value& v) { c.checkpoint.copy_command = v.text(); }},
+      {"checkpoint.copy_command", "",
+       "A shell command that copies each finished checkpoint off the machine. It needs `fetch_command`.",
+       [](Config& c, const Value& v) { c.checkpoint.copy_command = read_command(v); }},
       {"checkpoint.fetch_command", "", "A shell command that brings the checkpoints back at start-up.",
-       [](Config& c, const Value& v) { c.checkpoint.fetch_command = v.text(); }},
+       [](Config& c, const Value& v) { c.checkpoint.fetch_command = read_command(v); }},
       {"checkpoint.command_minutes", "60", "Either command counts as failed after this long.",
        [](Config& c, const Value& v) { c.checkpoint.command_minutes = v.positive(); }},
 

@@ -97,9 +97,23 @@ void write_file(const fs::path& path, std::string_view content) {
   file.sync();
 }
 
+void write_files(const fs::path& folder, const FileTexts& texts) {
+  for (const auto& [name, text] : texts) {
+    make_folder((folder / name).parent_path());
+    write_file(folder / name, text);
+  }
+}
+
 void rename_durably(const fs::path& from, const fs::path& to) {
   if (std::rename(from.c_str(), to.c_str()) != 0) fail_writing(to);
   sync_folder_of(to);
+}
+
+fs::path set_aside(const fs::path& path, std::string_view ending) {
+  fs::path aside = fmt::format("{}.{}", path.string(), ending);
+  for (int count = 2; fs::exists(aside); ++count) aside = fmt::format("{}.{}-{}", path.string(), ending, count);
+  rename_durably(path, aside);
+  return aside;
 }
 
 void replace_file(const fs::path& path, std::string_view content, std::string_view suffix) {

@@ -1,7 +1,20 @@
 #include "pptrain/core/backend.hpp"
-#include "pptrain/core/expect.hpp"
+#include "pptrain/core/error.hpp"
 
 namespace pptrain {
+namespace {
+
+constexpr std::array<std::string_view, 3> quantization_names{"nf4", "int8", "none"};
+
+}  // namespace
+
+std::string_view name_of(Quantization format) { return quantization_names.at(static_cast<size_t>(format)); }
+
+Quantization quantization_named(std::string_view name) {
+  const auto* const found = std::ranges::find(quantization_names, name);
+  if (found == quantization_names.end()) refuse("the quantization \"{}\" is unknown. Update pptrain", name);
+  return static_cast<Quantization>(found - quantization_names.begin());
+}
 
 FrozenMatrix FrozenMatrix::output_range(int64_t first, int64_t count) const {
   return {quantization,

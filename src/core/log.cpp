@@ -1,6 +1,7 @@
 #include "pptrain/core/log.hpp"
 
 #include <fcntl.h>
+#include <fmt/ranges.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
@@ -56,6 +57,11 @@ std::string format_duration(double seconds) {
   const auto whole = static_cast<int64_t>(seconds);
   if (whole >= 3600) return fmt::format("{}h{:02}m", whole / 3600, whole / 60 % 60);
   return whole >= 60 ? fmt::format("{}m{:02}s", whole / 60, whole % 60) : fmt::format("{}s", whole);
+}
+
+std::string list_some(std::span<const std::string> items, size_t most, std::string_view separator) {
+  const std::string named = fmt::to_string(fmt::join(items.first(std::min(most, items.size())), separator));
+  return items.size() > most ? fmt::format("{}{}and {} more", named, separator, items.size() - most) : named;
 }
 
 ProgressBar::ProgressBar(std::string title, int64_t total, int64_t already_done)

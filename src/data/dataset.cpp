@@ -127,9 +127,6 @@ void add_examples(NamedSet& set, PreparedSet prepared, uint64_t seed, Dataset& d
   if (trained) {
     dataset.identity[set.table + ".eval_fraction"] = fmt::format("{}", set.source.eval_fraction);
     if (set.source.weight != 1) dataset.identity[set.table + ".weight"] = fmt::format("{}", set.source.weight);
-    for (size_t id = 0; id < prepared.used_tokens.size(); ++id) {
-      if (prepared.used_tokens[id]) dataset.used_tokens[id] = true;
-    }
   }
   set.train = {dataset.train.size(), 0, set.source.weight};
   set.eval = {dataset.eval.size()};
@@ -149,16 +146,15 @@ bool reads_legacy(const Config& config) {
 }
 
 Dataset load_dataset(const Config& config, ModelFiles& model, int vocabulary,
-                     const std::optional<std::string>& first_date) {
+                     const std::optional<std::string>& first_date, DataUse use) {
   Dataset dataset;
   dataset.tokenizer = std::async(std::launch::deferred, [&model] { return std::make_unique<const Tokenizer>(model); });
   dataset.sets = list_sets(config);
   const bool legacy = reads_legacy(config);
   if (!legacy) {
-    check_held_apart(dataset.sets);
+    if (use == DataUse::training) check_held_apart(dataset.sets);
     dataset.identity[current_reading_key] = "yes";
   }
-  dataset.used_tokens.resize(vocabulary);
   PythonPool pythons;
   const std::string date = first_date.value_or(today());
   for (NamedSet& set : dataset.sets) {

@@ -82,11 +82,9 @@ std::optional<PreparedSet> read_set(std::shared_ptr<const File> file, const Enco
   PreparedSet set;
   set.file = std::move(file);
   Digest digest;
-  std::vector<uint8_t> used(setup.vocabulary);
   const auto ending = scan_examples(*set.file, [&](const ExampleView& example, int64_t offset) {
     set.places.push_back({offset, static_cast<int32_t>(example.length()), static_cast<int32_t>(example.targets())});
     digest.add_number(example.length()).add(std::as_bytes(example.tokens)).add(std::as_bytes(example.labels));
-    for (const int32_t token : example.tokens) used.at(token) = 1;
   });
   if (!ending) return std::nullopt;
   const Json notes = parse_json(*ending);
@@ -94,7 +92,6 @@ std::optional<PreparedSet> read_set(std::shared_ptr<const File> file, const Enco
   if (set.used_date && notes.at("date") != setup.date) return std::nullopt;
   set.report = notes.at("report");
   set.digest = digest.hex();
-  set.used_tokens.assign(used.begin(), used.end());
   return set;
 }
 

@@ -9,7 +9,6 @@ struct PreparedSet {
   std::shared_ptr<const File> file;
   std::deque<ExamplePlace> places;
   std::string digest;  ///< of the examples alone
-  std::vector<bool> used_tokens;
   SetReport report;
   bool from_cache = false;
   bool used_date = false;

@@ -3,7 +3,9 @@
 #include "pptrain/core/error.hpp"
 #include "pptrain/export/export.hpp"
 #include "pptrain/formats/adapter.hpp"
+#include "pptrain/formats/base_model.hpp"
 #include "pptrain/formats/little_endian.hpp"
+#include "staged_output.hpp"
 
 namespace pptrain {
 namespace {
@@ -52,15 +54,26 @@ std::vector<float> interleave_halves(const std::vector<float>& b, int64_t head_s
   return reordered;
 }
 
+/// The export itself needs only config.json, so a folder without weights passes.
+void require_base_model(ModelFiles& files, const ModelSpec& spec, const fs::path& adapter) {
+  const BaseModel base = base_model_of(adapter);
+  if (!base.needs_comparing(files)) return;
+  if (!files.find("model.safetensors.index.json") && !files.find("model.safetensors")) return;
+  ModelWeights weights(files);
+  base.require_weights(weights, spec);
+}
+
 }  // namespace
 
-void export_gguf(const ModelSettings& model, const fs::path& folder, const fs::path& output) {
-  const ModelSpec spec = read_model_spec(config_json_of(*open_model(model.path)));
-  require_adapter(folder);
-  const AdapterReader adapter(folder, spec);
+void export_gguf(const ModelSettings& model, const AdapterChoice& choice, const fs::path& output) {
+  const auto files = open_model(model.path);
+  const ModelSpec spec = read_model_spec(config_json_of(*files));
+  require_adapter(choice.folder);
+  const AdapterReader adapter(choice.folder, spec);
   const AdapterSpec& lora = adapter.spec();
   if (lora.dora) refuse("llama.cpp has no DoRA. Run `pptrain merge`, and convert the merged model");
   if (fs::exists(output)) refuse("--gguf: {} exists. Remove it, or name a new file", output.string());
+  if (!choice.on_other_weights) require_base_model(*files, spec, choice.folder);
   const std::vector<AdapterTensor> tensors = adapter_tensors(spec, lora);
   const std::vector<Projection> projections = spec.projections();
   const auto padded_bytes = [](const AdapterTensor& tensor) {
@@ -82,9 +95,8 @@ void export_gguf(const ModelSettings& model, const fs::path& folder, const fs::p
   }
   header.resize(round_up(std::ssize(header), gguf_alignment));
 
-  const TemporaryPath partial(output.string() + ".partial");
-  make_folder(fs::absolute(output).parent_path());
-  File file(partial.get(), File::Mode::replace);
+  const StagedOutput staged(fs::absolute(output), "--gguf");
+  File file(staged.path(), File::Mode::replace);
   file.write(header);
   for (const AdapterTensor& tensor : tensors) {
     std::vector<float> values = adapter.read(tensor);
@@ -96,7 +108,7 @@ void export_gguf(const ModelSettings& model, const fs::path& folder, const fs::p
     file.write(std::as_bytes(std::span(values)));
   }
   file.sync();
-  rename_durably(partial.get(), output);
+  staged.publish();
 }
 
 }  // namespace pptrain

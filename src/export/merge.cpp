@@ -1,9 +1,14 @@
+#include <future>
+
 #include "merged_matrix.hpp"
 #include "pptrain/core/log.hpp"
 #include "pptrain/diagnose/device.hpp"
 #include "pptrain/export/export.hpp"
+#include "pptrain/formats/base_model.hpp"
 #include "pptrain/formats/json.hpp"
+#include "pptrain/text/tokenizer_files.hpp"
 #include "slices.hpp"
+#include "staged_output.hpp"
 
 namespace pptrain {
 namespace {
@@ -49,40 +54,85 @@ void copy_tensor(const SafetensorsReader& shard, const TensorEntry& entry, File&
   write_as(file, column, entry.float_type().value_or(DType::u8));
 }
 
-void write_description(ModelFiles& files, const MergeOptions& options, const Shards& shards, int64_t bytes,
-                       const fs::path& folder) {
+/// What the adapter's folder has goes before the model's.
+FileTexts text_files(ModelFiles& model, const fs::path& adapter) {
+  AdaptedFiles files(model, adapter);
+  for (const char* name : tokenizer_file_names) files.find(name);
+  std::optional<Tokenizer> tokenizer;
+  try {
+    tokenizer.emplace(files);
+  } catch (const Refusal&) {  // then the run had records of ids, and the files are passed on as they are
+  }
+  FileTexts texts = tokenizer ? portable_tokenizer_files(files) : stored_tokenizer_files(files);
+  for (const char* name : companion_file_names) {
+    if (const auto source = files.find(name)) texts[name] = read_file(*source);
+  }
+  if (!tokenizer) return texts;
+  try {
+    texts[generation_config_file] =
+        generation_config_text(files, stop_tokens(files, *tokenizer, tokenizer->settings().templates));
+  } catch (const Refusal&) {  // the template cannot run here, which matters only if the run left no stop tokens
+    if (!fs::exists(adapter / generation_config_file)) throw;
+  }
+  return texts;
+}
+
+void write_description(ModelFiles& files, std::optional<DType> type, std::span<const Quantization> merged_onto,
+                       const Shards& shards, int64_t bytes, const fs::path& folder) {
   Json config = read_json_file(config_json_of(files), [](const Json& whole) { return whole; });
   config.erase("quantization_config");
-  if (options.type) {
+  if (type) {
     config["dtype"] = config["torch_dtype"] =
-        options.type == DType::f32 ? "float32" : (options.type == DType::f16 ? "float16" : "bfloat16");
+        type == DType::f32 ? "float32" : (type == DType::f16 ? "float16" : "bfloat16");
   }
+  config.erase(merged_onto_field);
+  for (const Quantization format : merged_onto) config[merged_onto_field].push_back(name_of(format));
   write_file(folder / "config.json", config.dump(2) + "\n");
   Json index{{"metadata", {{"total_size", bytes}}}};
   for (const auto& [shard, tensors] : shards) {
     for (const OutputTensor& tensor : tensors) index["weight_map"][tensor.entry.name] = shard;
   }
   if (!shards.contains("model.safetensors")) write_file(folder / "model.safetensors.index.json", index.dump(2) + "\n");
-  for (const char* name :
-       {"generation_config.json", "tokenizer.model", "preprocessor_config.json", "processor_config.json"}) {
-    if (const auto source = files.find(name)) write_file(folder / name, read_file(*source));
-  }
-  for (const char* name : tokenizer_file_names) {
-    const auto source = fs::exists(options.adapter / name) ? options.adapter / name : files.find(name);
-    if (source) write_file(folder / name, read_file(*source));
-  }
 }
+
+/// Compares the weights with those of the training on a thread of its own, while the merge reads them too.
+class BaseModelCheck {
+ public:
+  BaseModelCheck(const BaseModel& base, ModelWeights& weights, const ModelSpec& spec)
+      : result_(std::async(std::launch::async, [&] { base.require_weights(weights, spec, stop_.get_token()); })) {}
+  BaseModelCheck(const BaseModelCheck&) = delete;
+  BaseModelCheck& operator=(const BaseModelCheck&) = delete;
+  ~BaseModelCheck() { stop_.request_stop(); }
+
+  void poll() const {
+    if (result_.wait_for(std::chrono::seconds(0)) == std::future_status::ready) wait();
+  }
+  void wait() const { result_.get(); }
+
+ private:
+  std::stop_source stop_;
+  std::shared_future<void> result_;
+};
 
 }  // namespace
 
 void merge_adapter(const ModelSettings& model, const MergeOptions& options) {
-  const fs::path output = fs::weakly_canonical(options.output / "").parent_path();
+  const fs::path output = (fs::weakly_canonical(fs::absolute(options.output)) / "").parent_path();
   if (fs::exists(output) && !fs::is_empty(output))
     refuse("--output: {} is not empty. Name a new folder", options.output.string());
   const auto files = open_model(model.path);
   const ModelSpec spec = read_model_spec(config_json_of(*files));
-  require_adapter(options.adapter);
-  const AdapterReader adapter(options.adapter, spec);
+  require_adapter(options.adapter.folder);
+  const AdapterReader adapter(options.adapter.folder, spec);
+  BaseModel base = base_model_of(options.adapter.folder);
+  if (options.adapter.on_other_weights || !base.needs_comparing(*files)) base.digests.clear();
+  if (spec.prequantized && options.onto_original) {
+    refuse("--original: model.path is stored in NF4. Name its unquantized version there, and add --other-weights");
+  }
+  const Quantization trained_on =
+      spec.prequantized ? Quantization::nf4 : base.quantization.value_or(model.quantization);
+  const Quantization rounding = options.onto_original ? Quantization::none : trained_on;
+  const FileTexts texts = text_files(*files, options.adapter.folder);
   ModelWeights weights(*files);
   weights.check_all_used(spec);
   const Shards shards = list_output(weights, spec, options.type);
@@ -90,28 +140,42 @@ void merge_adapter(const ModelSettings& model, const MergeOptions& options) {
   for (const auto& [shard, tensors] : shards) {
     for (const OutputTensor& tensor : tensors) bytes += tensor.entry.bytes;
   }
-  check_output_folder(output, bytes, "--output");
-  if (spec.prequantized) log("The checkpoint is quantized, so the adapter is merged onto its dequantized weights");
+  const BaseModelCheck check(base, weights, spec);
+  std::vector<Quantization> merged_onto = spec.merged_onto;
+  if (std::ranges::count(merged_onto, rounding) > 0)
+    check.wait();  // the likelier cause: this is the adapter's own merge
+  require_quantizable(spec, rounding);
+  if (rounding != Quantization::none) merged_onto.push_back(rounding);
 
-  const TemporaryPath partial(output.string() + ".partial");
-  make_folder(partial.get());
-  MatrixMerger merger(spec, weights, adapter, options.onto_dequantized ? model.quantization : Quantization::none);
-  ProgressBar bar("Merging", bytes);
+  check_output_folder(output, 0, "--output");
+  const StagedOutput staged(output, "--output");
+  check_output_folder(output, bytes, "--output");  // now that a killed merge's files are gone
+  make_folder(staged.path());
+  MatrixMerger merger(spec, weights, adapter, rounding);
+  std::optional<ProgressBar> bar(std::in_place, "Merging", bytes);
   int64_t done = 0;
   for (const auto& [shard, tensors] : shards) {
     std::vector<TensorEntry> entries;
     for (const OutputTensor& tensor : tensors) entries.push_back(tensor.entry);
-    File file(partial.get() / shard, File::Mode::replace);
+    File file(staged.path() / shard, File::Mode::replace);
     file.write(safetensors_header(entries));
     for (const OutputTensor& tensor : tensors) {
+      check.poll();
       tensor.linear ? merger.write(tensor.linear->first, tensor.linear->second, tensor.entry.float_type().value(), file)
                     : copy_tensor(weights.open(shard), tensor.entry, file);
-      bar.update(done += tensor.entry.bytes, shard);
+      bar->update(done += tensor.entry.bytes, shard);
     }
     file.sync();
   }
-  write_description(*files, options, shards, bytes, partial.get());
-  rename_durably(partial.get(), output);
+  bar.reset();
+  write_description(*files, options.type, merged_onto, shards, bytes, staged.path());
+  write_files(staged.path(), texts);
+  check.wait();
+  staged.publish();
+  if (rounding == Quantization::none) return;
+  log("The adapter is merged onto the {0} values that it was trained on. Do not quantize this model to {0} again{1}: "
+      "that rounds the adapter away. To quantize, use the adapter on its base model, or merge with --original",
+      name_of(rounding), rounding == Quantization::nf4 ? ", as bitsandbytes' load_in_4bit can" : "");
 }
 
 }  // namespace pptrain

@@ -9,9 +9,6 @@
 namespace pptrain {
 namespace {
 
-constexpr const char* config_name = "adapter_config.json";
-constexpr const char* weights_name = "adapter_model.safetensors";
-
 AdapterSpec to_adapter_spec(const Json& config) {
   if (field(config, "peft_type") != "LORA") refuse("peft_type is not \"LORA\". Start from a LoRA adapter");
   for (const char* variant : {"use_qalora", "rank_pattern", "alpha_pattern", "lora_bias", "layer_replication",
@@ -19,6 +16,15 @@ AdapterSpec to_adapter_spec(const Json& config) {
     const Json& value = field(config, variant);
     if (!value.empty() && value != false) refuse("{} is set. Start from a plain LoRA adapter", variant);
   }
+  for (const char* more : {"modules_to_save", "trainable_token_indices", "target_parameters"}) {
+    if (field(config, more).empty()) continue;
+    refuse(
+        "{} is set, so this adapter trains more than the linear layers' LoRA. Merge it with PEFT, and use that model",
+        more);
+  }
+  if (const Json& bias = field(config, "bias"); !bias.is_null() && bias != "none")
+    refuse("bias is {}, so this adapter trains the model's biases. Merge it with PEFT, and use that model",
+           bias.dump());
   // These change the base model's weights whenever PEFT loads the adapter.
   const std::string initialization = field(config, "init_lora_weights").dump();
   for (const char* method : {"pissa", "olora", "corda", "loftq"}) {
@@ -36,41 +42,14 @@ AdapterSpec to_adapter_spec(const Json& config) {
   return spec;
 }
 
-std::string config_text(const std::string& base, const ModelSpec& model, const AdapterSpec& adapter) {
-  // Plain names would match the layers of the vision tower too.
-  std::vector<int> layers;
-  for (int layer = 0; layer < model.layers; ++layer) {
-    if (adapter.covers(layer)) layers.push_back(layer);
+fs::path weights_in(const fs::path& folder) {
+  if (!fs::exists(folder / adapter_weights_name) && fs::exists(folder / "adapter_model.bin")) {
+    refuse(
+        "the adapter in {} is a pickle (adapter_model.bin), which can run code. Load it in PEFT, and save_pretrained "
+        "writes safetensors",
+        folder.string());
   }
-  const bool listed = std::ssize(layers) < model.layers && !model.multimodal;
-  const Json targets = model.multimodal
-                           ? Json(fmt::format(R"(.*language_model\.layers\.({})\..*\.({}))", fmt::join(layers, "|"),
-                                              fmt::join(target_names(model, adapter), "|")))
-                           : Json(target_names(model, adapter));
-  const bool whole_alpha = adapter.alpha == std::floor(adapter.alpha);  // some readers want an integer
-  const Json config{{"peft_type", "LORA"},
-                    {"task_type", "CAUSAL_LM"},
-                    {"base_model_name_or_path", base},
-                    {"r", adapter.rank},
-                    {"lora_alpha", whole_alpha ? Json(std::llround(adapter.alpha)) : Json(adapter.alpha)},
-                    {"lora_dropout", adapter.dropout},
-                    {"target_modules", targets},
-                    {"layers_to_transform", listed ? Json(layers) : Json()},
-                    {"use_rslora", adapter.rslora},
-                    {"use_dora", adapter.dora},
-                    {"bias", "none"},
-                    {"fan_in_fan_out", false},
-                    {"inference_mode", true}};
-  return config.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
-}
-
-std::optional<int64_t> step_of_adapter(const fs::path& folder) {
-  try {
-    if (fs::exists(folder / config_name))
-      return std::stoll(SafetensorsReader(folder / weights_name).notes().at("step"));
-  } catch (const std::exception&) {  // missing, cut short, or not ours
-  }
-  return std::nullopt;
+  return folder / adapter_weights_name;
 }
 
 }  // namespace
@@ -114,13 +93,42 @@ std::vector<AdapterTensor> adapter_tensors(const ModelSpec& model, const Adapter
   return tensors;
 }
 
+std::string adapter_config_text(const ModelFiles& base, const ModelSpec& model, const AdapterSpec& adapter) {
+  // Plain names would match the layers of the vision tower too.
+  std::vector<int> layers;
+  for (int layer = 0; layer < model.layers; ++layer) {
+    if (adapter.covers(layer)) layers.push_back(layer);
+  }
+  const bool listed = std::ssize(layers) < model.layers && !model.multimodal;
+  const Json targets = model.multimodal
+                           ? Json(fmt::format(R"(.*language_model\.layers\.({})\..*\.({}))", fmt::join(layers, "|"),
+                                              fmt::join(target_names(model, adapter), "|")))
+                           : Json(target_names(model, adapter));
+  const bool whole_alpha = adapter.alpha == std::floor(adapter.alpha);  // some readers want an integer
+  const Json config{{"peft_type", "LORA"},
+                    {"task_type", "CAUSAL_LM"},
+                    {"base_model_name_or_path", base.name()},
+                    {"revision", base.revision().empty() ? Json() : Json(base.revision())},
+                    {"r", adapter.rank},
+                    {"lora_alpha", whole_alpha ? Json(std::llround(adapter.alpha)) : Json(adapter.alpha)},
+                    {"lora_dropout", adapter.dropout},
+                    {"target_modules", targets},
+                    {"layers_to_transform", listed ? Json(layers) : Json()},
+                    {"use_rslora", adapter.rslora},
+                    {"use_dora", adapter.dora},
+                    {"bias", "none"},
+                    {"fan_in_fan_out", false},
+                    {"inference_mode", true}};
+  return config.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
 void require_adapter(const fs::path& folder) {
-  if (!fs::exists(folder / config_name))
+  if (!fs::exists(folder / adapter_config_name))
     refuse("there is no adapter in {}. Train first, or name one with --adapter DIR", folder.string());
 }
 
 AdapterReader::AdapterReader(const fs::path& folder, const ModelSpec& model)
-    : spec_(read_json_file(folder / config_name, to_adapter_spec)), weights_(folder / weights_name) {
+    : spec_(read_json_file(folder / adapter_config_name, to_adapter_spec)), weights_(weights_in(folder)) {
   // The tensors say what is adapted; target_modules may be a pattern.
   const std::vector<std::string> names = weights_.names();
   std::set<std::string> unused(names.begin(), names.end());
@@ -134,6 +142,13 @@ AdapterReader::AdapterReader(const fs::path& folder, const ModelSpec& model)
     }
   }
   for (const AdapterTensor& tensor : adapter_tensors(model, spec_)) {
+    if (tensor.factor == LoraFactor::a && !unused.contains(tensor.shape.name)) {
+      refuse(
+          "the adapter in {} covers layers {} to {}, but leaves out {} of layer {}. pptrain needs the same linear "
+          "layers "
+          "adapted in one unbroken range of layers. Merge this adapter with PEFT, and use that model",
+          folder.string(), spec_.first_layer, spec_.last_layer, projections[tensor.projection].name, tensor.layer);
+    }
     stored(tensor);
     unused.erase(tensor.shape.name);
   }
@@ -141,50 +156,12 @@ AdapterReader::AdapterReader(const fs::path& folder, const ModelSpec& model)
     refuse(
         "{} holds {}. Start from an adapter of this model that has the same linear layers in one range of decoder "
         "layers",
-        (folder / weights_name).string(), unused.empty() ? "no tensors" : *unused.begin());
+        (folder / adapter_weights_name).string(), unused.empty() ? "no tensors" : *unused.begin());
   }
 }
 
 StoredMatrix AdapterReader::stored(const AdapterTensor& tensor) const {
-  return weights_.matrix(tensor.shape.name, tensor.shape.rows, tensor.shape.columns, config_name);
-}
-
-void write_adapter(const fs::path& folder, ModelFiles& base, const std::optional<std::string>& chat_template,
-                   const ModelSpec& model, const AdapterSpec& adapter, int64_t step,
-                   const std::function<std::vector<float>(const AdapterTensor&)>& values_of) {
-  const TemporaryPath temporary(folder.string() + ".partial");
-  if (step_of_adapter(folder) == step) return;
-  const fs::path& partial = temporary.get();
-  make_folder(partial);
-
-  const std::vector<AdapterTensor> tensors = adapter_tensors(model, adapter);
-  std::vector<TensorEntry> entries;
-  for (const auto& [shape, layer, projection, factor] : tensors) {
-    const auto sizes =
-        factor == LoraFactor::magnitudes ? std::vector{shape.columns} : std::vector{shape.rows, shape.columns};
-    entries.emplace_back(TensorEntry{shape.name, {}, sizes}).set_type(DType::f32);
-  }
-  File weights(partial / weights_name, File::Mode::replace);
-  weights.write(safetensors_header(entries, {{"step", std::to_string(step)}}));
-  for (const AdapterTensor& tensor : tensors) {
-    const std::vector<float> values = values_of(tensor);
-    weights.write(std::as_bytes(std::span(values)));
-    weights.start_sync();
-  }
-  weights.sync();
-
-  write_file(partial / config_name, config_text(base.name(), model, adapter));
-  for (const char* name : tokenizer_file_names) {
-    if (const auto source = base.find_local(name)) write_file(partial / name, read_file(*source));
-  }
-  if (chat_template) write_file(partial / "chat_template.jinja", *chat_template);
-  File(partial, File::Mode::read).sync();
-  if (!fs::exists(folder)) return rename_durably(partial, folder);
-  // NFS cannot swap folders. Within a run only the weights differ, so their rename is the one stroke.
-  for (const fs::path& file : std::vector<fs::path>(fs::directory_iterator(partial), {})) {
-    if (file.filename() != weights_name) rename_durably(file, folder / file.filename());
-  }
-  rename_durably(partial / weights_name, folder / weights_name);
+  return weights_.matrix(tensor.shape.name, tensor.shape.rows, tensor.shape.columns, adapter_config_name);
 }
 
 }  // namespace pptrain

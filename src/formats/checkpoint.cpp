@@ -1,6 +1,7 @@
 #include "pptrain/formats/checkpoint.hpp"
 
 #include <algorithm>
+#include <charconv>
 #include <cmath>
 
 #include "hdf5.hpp"
@@ -79,6 +80,36 @@ CheckpointReader::~CheckpointReader() = default;
 std::vector<float> CheckpointReader::read(StatePart part, const MatrixShape& tensor) const {
   const bool best_is_latest = part == StatePart::best_weights && !record_.progress.has_earlier_best();
   return file_->read(in_group(best_is_latest ? StatePart::weights : part, tensor));
+}
+
+std::string checkpoint_name(int64_t step) { return fmt::format("step-{:06}.h5", step); }
+
+int64_t step_of_checkpoint(const fs::path& checkpoint) {
+  const std::string name = checkpoint.filename();
+  int64_t step = 0;
+  std::from_chars(name.data() + name.find('-') + 1, name.data() + name.size(), step);
+  return step;
+}
+
+std::vector<fs::path> checkpoints_in(const fs::path& folder) {
+  std::vector<fs::path> paths;
+  if (!fs::is_directory(folder)) return paths;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    if (entry.path().filename() == checkpoint_name(step_of_checkpoint(entry))) paths.push_back(entry);
+  }
+  std::ranges::sort(paths, std::greater(), step_of_checkpoint);
+  return paths;
+}
+
+std::optional<RunRecord> newest_record_in(const fs::path& folder) {
+  for (const fs::path& path : checkpoints_in(folder)) {
+    try {
+      return CheckpointReader(path).record();
+    } catch (const std::exception&) {
+      continue;  // a resume reports it
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace pptrain

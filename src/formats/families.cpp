@@ -178,6 +178,8 @@ ModelSpec to_spec(const Json& whole) {
   spec.multimodal = multimodal;
   spec.prequantized = is_prequantized(field(whole, "quantization_config"));
   spec.stored_type = read_stored_type(whole);
+  for (const Json& format : field(whole, merged_onto_field))
+    spec.merged_onto.push_back(quantization_named(format.get<std::string>()));
   family.describe(config, spec);
 
   require_default(config, "attention_dropout", 0);

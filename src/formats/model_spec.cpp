@@ -1,6 +1,6 @@
 #include "pptrain/formats/model_spec.hpp"
 
-#include <fmt/format.h>
+#include "pptrain/core/error.hpp"
 
 namespace pptrain {
 
@@ -26,6 +26,14 @@ std::vector<Projection> ModelSpec::projections() const {
           {"gate_proj", Product::gate_up, 0, intermediate, hidden},
           {"up_proj", Product::gate_up, intermediate, intermediate, hidden},
           down};
+}
+
+void require_quantizable(const ModelSpec& spec, Quantization format) {
+  if (std::ranges::count(spec.merged_onto, format) == 0) return;
+  refuse(
+      "model.path is a merge of an adapter onto {0} weights, and quantizing it to {0} again would round that adapter "
+      "away. Use the original model with lora.init_from = the adapter, or set model.quantization = \"{1}\"",
+      name_of(format), std::ranges::count(spec.merged_onto, Quantization::int8) == 0 ? "int8" : "none");
 }
 
 std::string tensor_names::norm(const ModelSpec& spec, int layer, LayerNorm which) {

@@ -24,6 +24,8 @@ AdapterStore::AdapterStore(const Placement& place, int layers, bool state_on_hos
   for (const auto member : movable) state_.*member = flat(state_on_host ? place.host_arena : place.arena, DType::f32);
   state_.gradient = flat(place.arena, DType::f32);
   state_.working = place.precision == DType::f32 && !state_on_host ? state_.master : flat(place.arena, place.precision);
+  read_by_passes_ = {state_.working};
+  if (place.model.adapter.dora && state_.master.data != state_.working.data) read_by_passes_.push_back(state_.master);
   pieces_.resize(state_on_host ? std::tuple_size_v<Shuttles> : 0);
   for (TrainedState& piece : pieces_) {
     for (const auto member : movable) {
@@ -140,6 +142,16 @@ std::vector<float> AdapterStore::read(Backend& backend, StateMember member, cons
   std::vector<float> values(tensor.rows * tensor.columns);
   place.for_each_value(tensor, [&](int64_t here, int64_t there) { values[there] = all[here]; });
   return values;
+}
+
+AdapterSnapshot AdapterStore::snapshot(Backend& backend) const {
+  AdapterSnapshot snapshot;
+  for (const Tensor& flat : read_by_passes_) backend.download(flat, snapshot.emplace_back(flat.bytes()).data());
+  return snapshot;
+}
+
+void AdapterStore::restore(Backend& backend, const AdapterSnapshot& snapshot) const {
+  for (size_t i = 0; i < snapshot.size(); ++i) backend.upload(snapshot[i].data(), read_by_passes_[i]);
 }
 
 std::vector<float> initial_values(const AdapterTensor& tensor, uint64_t seed) {

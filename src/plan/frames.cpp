@@ -28,6 +28,7 @@ void check_shapes(const ModelSetup& model, DeviceKind device) {
         "hardware.device = \"cpu\"",
         size);
   }
+  require_quantizable(model.spec, model.quantization);
   if (model.spec.prequantized && model.quantization != Quantization::nf4) {
     refuse(
         R"(model.quantization must be "nf4", since the checkpoint is stored so. Set it, or use the original checkpoint)");

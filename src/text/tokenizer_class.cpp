@@ -38,8 +38,10 @@ void rebuild_gemma(Json& file) {
 }
 
 void rebuild_byte_level(const TokenizerSettings& settings, const Json& split, bool use_regex, Json& file) {
-  const Json bytes{
-      {"type", "ByteLevel"}, {"add_prefix_space", settings.add_prefix_space.value_or(false)}, {"use_regex", use_regex}};
+  const Json bytes{{"type", "ByteLevel"},
+                   {"add_prefix_space", settings.add_prefix_space.value_or(false)},
+                   {"trim_offsets", false},
+                   {"use_regex", use_regex}};
   file["normalizer"] = {{"type", "NFC"}};
   file["pre_tokenizer"] = {{"type", "Sequence"}, {"pretokenizers", {split, bytes}}};
   file["decoder"] = bytes;
@@ -52,6 +54,7 @@ void overrule_added_tokens(const std::string& configured, Json& added) {
   for (Json& entry : parse_json(configured)) {
     const auto place = places.find(entry.at("content"));
     if (place == places.end()) {
+      for (const char* flag : {"single_word", "lstrip", "rstrip", "normalized", "special"}) entry.emplace(flag, false);
       added.push_back(entry);
     } else {
       entry.erase("id");
@@ -70,7 +73,8 @@ void load_as_transformers(const TokenizerSettings& settings, Json& file) {
   } else if (name == "GemmaTokenizer") {
     rebuild_gemma(file);
   } else if (name == "Qwen2Tokenizer") {
-    const Json words{{"type", "Split"}, {"behavior", "Isolated"}, {"pattern", {{"Regex", qwen_words}}}};
+    const Json words{
+        {"type", "Split"}, {"behavior", "Isolated"}, {"invert", false}, {"pattern", {{"Regex", qwen_words}}}};
     rebuild_byte_level(settings, words, false, file);
   } else if (name == "CohereTokenizer") {
     rebuild_byte_level(settings, {{"type", "Digits"}, {"individual_digits", true}}, true, file);

@@ -70,7 +70,7 @@ TokenizerSettings read_tokenizer_settings(ModelFiles& files) {
     read_json_file(*path, [&](const Json& tokens) { add_special_tokens(tokens, settings); });
   }
   if (const auto path = files.find("chat_template.jinja")) settings.templates = {read_chat_template(*path), {}};
-  if (const auto path = files.find_local(tool_template_file)) settings.templates.with_tools = read_chat_template(*path);
+  if (const auto path = files.find(tool_template_file)) settings.templates.with_tools = read_chat_template(*path);
   return settings;
 }
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "checkpoint_folder.hpp"
 #include "identity.hpp"
 #include "pptrain/core/activity.hpp"
 #include "pptrain/core/error.hpp"
@@ -30,16 +29,17 @@ Course plan_course(const Dataset& data, const StepPlan& steps, const TrainSettin
 
 }  // namespace
 
-Batches::Batches(const World& world, const Config& config, ModelFiles& files, int vocabulary,
-                 const std::optional<std::string>& first_date)
+Batches::Batches(const World& world, const Config& config, ModelFiles& files, int vocabulary, const Identity& stored,
+                 DataUse use)
     : world_(world) {
   note_progress("waiting for the data");
   if (world.is_root()) {
     try {
-      dataset_ = load_dataset(config, files, vocabulary, first_date);
+      const auto date = stored.find(template_date_key);
+      dataset_ = load_dataset(config, files, vocabulary,
+                              date == stored.end() ? std::nullopt : std::optional(date->second), use);
     } catch (const Refusal& refusal) {
-      if (!fs::exists(config.output_dir / "checkpoints")) throw;
-      refuse("{}{}", refusal.what(), legacy_reading_advice(CheckpointFolder(config).newest_identity(), config));
+      refuse("{}{}", refusal.what(), legacy_reading_advice(stored, config));
     }
     plan_evaluation();
     course_ = plan_course(dataset_, steps_.emplace(dataset_.train, config.train, dataset_.mixture()), config.train,

@@ -3,6 +3,7 @@
 #include "pptrain/comm/world.hpp"
 #include "pptrain/data/dataset.hpp"
 #include "pptrain/data/steps.hpp"
+#include "pptrain/formats/checkpoint.hpp"
 #include "pptrain/plan/plan.hpp"
 
 namespace pptrain {
@@ -22,8 +23,9 @@ using SetLosses = std::vector<std::pair<std::string, double>>;
 /// The data of a job. Only rank 0 reads it, and it sends each batch to the others.
 class Batches {
  public:
-  Batches(const World& world, const Config& config, ModelFiles& files, int vocabulary,
-          const std::optional<std::string>& first_date = {});
+  /// `stored` is the identity of the run that is continued, if there is one.
+  Batches(const World& world, const Config& config, ModelFiles& files, int vocabulary, const Identity& stored,
+          DataUse use = DataUse::training);
 
   const Course& course() const { return course_; }
   /// On rank 0.

@@ -1,6 +1,6 @@
 #include "checkpoint_folder.hpp"
 
-#include <charconv>
+#include <algorithm>
 
 #include "pptrain/core/activity.hpp"
 #include "pptrain/core/error.hpp"
@@ -21,44 +21,33 @@ void verify(const CheckpointReader& checkpoint, const std::vector<AdapterTensor>
 }  // namespace
 
 CheckpointFolder::CheckpointFolder(const Config& config)
-    : settings_(config.checkpoint), folder_(config.output_dir / "checkpoints") {
+    : settings_(config.checkpoint), folder_(config.output_dir / "checkpoints"), fetched_(partial_name_of(folder_)) {
+  if (copies_away() && settings_.fetch_command.empty()) {
+    refuse(
+        "checkpoint.copy_command is set, but checkpoint.fetch_command is not, so on a new machine the run would start "
+        "again and overwrite its own backup. Add a fetch_command that copies the backup into \"$PPTRAIN_CHECKPOINTS\"");
+  }
   make_folder(folder_);
+  if (!settings_.fetch_command.empty()) fetch();
+  local_record_ = newest_record_in(folder_);
 }
 
-std::vector<fs::path> CheckpointFolder::newest_first() const {
-  std::map<int64_t, fs::path, std::greater<>> by_step;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder_)) {
-    const std::string name = entry.path().filename();
-    int64_t step = 0;
-    std::from_chars(name.data() + name.find('-') + 1, name.data() + name.size(), step);
-    if (entry.path() == path_for(step)) by_step[step] = entry.path();
-  }
-  std::vector<fs::path> paths;
-  paths.reserve(by_step.size());
-  for (const auto& [step, path] : by_step) paths.push_back(path);
-  return paths;
-}
+fs::path CheckpointFolder::path_for(int64_t step) const { return folder_ / checkpoint_name(step); }
 
 int64_t CheckpointFolder::stored_bytes() const {
   int64_t bytes = 0;
-  for (const fs::path& path : newest_first()) bytes += static_cast<int64_t>(fs::file_size(path));
-  return bytes;
-}
-
-Identity CheckpointFolder::newest_identity() const {
-  for (const fs::path& path : newest_first()) {
-    try {
-      return CheckpointReader(path).record().identity;
-    } catch (const std::exception&) {
-      continue;  // open_newest_intact reports it
-    }
+  for (const fs::path& folder : {folder_, fetched_.get()}) {
+    for (const fs::path& path : checkpoints_in(folder)) bytes += static_cast<int64_t>(fs::file_size(path));
   }
-  return {};
+  return bytes;
 }
 
 std::unique_ptr<CheckpointReader> CheckpointFolder::open_newest_intact(
     const std::vector<AdapterTensor>& tensors, const std::function<void(const RunRecord&)>& accept) {
-  for (const fs::path& path : newest_first()) {
+  std::vector<fs::path> paths;  // of two with one step, the local one is first
+  std::ranges::merge(newest_first(), checkpoints_in(fetched_.get()), std::back_inserter(paths), std::greater(),
+                     step_of_checkpoint, step_of_checkpoint);
+  for (const fs::path& path : paths) {
     note_progress("verifying " + path.string());
     const File readable(path, File::Mode::read);  // a lack of permission is no damage
     try {
@@ -69,19 +58,28 @@ std::unique_ptr<CheckpointReader> CheckpointFolder::open_newest_intact(
     } catch (const Refusal&) {
       throw;
     } catch (const std::exception& error) {
-      log("pptrain: warning: {} is damaged, and is passed over: {}", path.string(), error.what());
-      damaged_.push_back(path);
+      const bool is_local = path.parent_path() == folder_;
+      log("pptrain: warning: {} is damaged, and is passed over: {}",
+          is_local ? path.string() : "the fetched " + path.filename().string(), error.what());
+      if (is_local) damaged_.push_back(path);
     }
   }
-  if (damaged_.empty()) return nullptr;
+  if (paths.empty()) return nullptr;
   refuse(
-      "output_dir: every checkpoint in {} is damaged. Restore one from a copy, or choose another output_dir; "
+      "output_dir: every checkpoint {} is damaged. Restore one from a copy, or choose another output_dir; "
       "lora.init_from starts there from an adapter",
-      folder_.string());
+      damaged_.empty() ? "that checkpoint.fetch_command fetched" : "in " + folder_.string());
 }
 
-void CheckpointFolder::set_damaged_aside() {
-  for (const fs::path& path : std::exchange(damaged_, {})) rename_durably(path, path.string() + ".damaged");
+void CheckpointFolder::settle(std::unique_ptr<CheckpointReader>& resumed) {
+  for (const fs::path& path : std::exchange(damaged_, {})) set_aside(path, "damaged");
+  if (resumed && resumed->path().parent_path() != folder_) {
+    const fs::path adopted = folder_ / resumed->path().filename();
+    File(resumed->path(), File::Mode::read).sync();
+    rename_durably(resumed->path(), adopted);
+    resumed = std::make_unique<CheckpointReader>(adopted);
+  }
+  fs::remove_all(fetched_.get());
 }
 
 void CheckpointFolder::remove_old() const {
@@ -89,32 +87,44 @@ void CheckpointFolder::remove_old() const {
   for (size_t i = settings_.keep; i < paths.size(); ++i) fs::remove(paths[i]);
 }
 
-std::optional<std::string> CheckpointFolder::run(const std::string& line, const fs::path& checkpoint,
+std::optional<std::string> CheckpointFolder::run(const std::string& line, const fs::path& folder,
+                                                 const fs::path& checkpoint,
                                                  const std::function<bool()>& keep_waiting) const {
-  if (line.empty()) return std::nullopt;
-  std::vector variables{"PPTRAIN_CHECKPOINTS=" + fs::absolute(folder_).string()};
+  std::vector variables{"PPTRAIN_CHECKPOINTS=" + fs::absolute(folder).string()};
   if (!checkpoint.empty()) variables.push_back("PPTRAIN_CHECKPOINT=" + fs::absolute(checkpoint).string());
   const Stopwatch clock;
-  return run_user_command(line, variables,
+  return run_user_command(line, std::move(variables),
                           [&] { return keep_waiting() && clock.seconds() < 60 * settings_.command_minutes; });
 }
 
-void CheckpointFolder::fetch() const {
+void CheckpointFolder::fetch() {
   note_progress("running checkpoint.fetch_command");
-  const auto failure = run(settings_.fetch_command, {}, [] {
+  make_folder(fetched_.get());
+  const auto failure = run(settings_.fetch_command, fetched_.get(), {}, [] {
     note_progress();
     return true;
   });
-  if (!failure) return;
-  refuse(
-      "checkpoint.fetch_command {}, so the run's newest checkpoint may be missing. Repair the command; it must also "
-      "succeed when there is nothing to fetch yet, within checkpoint.command_minutes",
-      *failure);
+  if (failure) {
+    refuse(
+        "checkpoint.fetch_command {}, so the run's newest checkpoint may be missing. Repair the command; it must also "
+        "succeed when there is nothing to fetch yet, within checkpoint.command_minutes",
+        *failure);
+  }
+  fetched_record_ = newest_record_in(fetched_.get());
+  if (!checkpoints_in(fetched_.get()).empty()) return;
+  // Starting again would then overwrite the backup.
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(fetched_.get())) {
+    if (checkpoints_in(entry).empty()) continue;
+    refuse(
+        "checkpoint.fetch_command put the checkpoints into a subfolder, {}. Make it copy the files themselves into "
+        "\"$PPTRAIN_CHECKPOINTS\"",
+        entry.path().lexically_relative(fetched_.get()).string());
+  }
 }
 
 std::optional<std::string> CheckpointFolder::copy_away(const fs::path& checkpoint,
                                                        const std::function<bool()>& keep_waiting) const {
-  const auto failure = run(settings_.copy_command, checkpoint, keep_waiting);
+  const auto failure = run(settings_.copy_command, folder_, checkpoint, keep_waiting);
   if (!failure) return std::nullopt;
   return fmt::format("checkpoint.copy_command {}, so {} is only on this machine", *failure, checkpoint.string());
 }

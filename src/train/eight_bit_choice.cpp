@@ -1,7 +1,5 @@
 #include "eight_bit_choice.hpp"
 
-#include <fmt/ranges.h>
-
 #include "pptrain/core/log.hpp"
 #include "pptrain/model/eight_bit.hpp"
 
@@ -29,14 +27,10 @@ void report_choice(const ModelSetup& model, std::vector<double> errors, std::spa
                                    direction == Direction::forward ? "forward" : "backward", 100 * errors[entry]));
   });
   constexpr size_t most_named = 8;
-  if (excluded.size() > most_named) {
-    excluded[most_named - 1] = fmt::format("and {} more", excluded.size() + 1 - most_named);
-    excluded.resize(most_named);
-  }
   std::ranges::sort(errors);
   log("Products: {:.1f}% of the frozen weights run in int8; the median error is {:.1f}%{}{}",
       100 * share_in_8_bits(model, choice), 100 * errors[errors.size() / 2],
-      excluded.empty() ? "" : ". Left exact: ", fmt::join(excluded, ", "));
+      excluded.empty() ? "" : ". Left exact: ", list_some(excluded, most_named, ", "));
 }
 
 /// The start of the first batch, as far as a micro-batch of any layout holds it.

@@ -5,20 +5,18 @@
 #include <algorithm>
 #include <sstream>
 
+#include "pptrain/core/log.hpp"
 #include "pptrain/data/dataset.hpp"
 #include "pptrain/formats/json.hpp"
 
 namespace pptrain {
 namespace {
 
-constexpr std::string_view tensor_prefix = "tensor ";
-constexpr const char* revision_key = "Hub revision";
-
 /// Every other key counts, so that a new one is safe by default. Files count by their content instead of their path.
 bool may_change(std::string_view key) {
-  constexpr std::array free{"output_dir",      "checkpoint.",      "hardware.",          "model.path",
-                            "model.precision", "model.matmul",     "lora.init_from",     "train.epochs",
-                            "train.steps",     "train.eval_every", "train.long_examples"};
+  constexpr std::array free{"output_dir",      "checkpoint.",      "hardware.",           "model.path",
+                            "model.precision", "model.matmul",     "lora.init_from",      "train.epochs",
+                            "train.steps",     "train.eval_every", "train.long_examples", "lora.train_tokens"};
   return std::ranges::any_of(free, [&](const char* prefix) { return key.starts_with(prefix); });
 }
 
@@ -69,7 +67,7 @@ Identity identity_of(const Config& config, ModelFiles& files, const ModelSetup& 
   return identity;
 }
 
-void require_same_run(const Identity& stored, const Identity& current, const Config& config) {
+std::string changes_between(const Identity& stored, const Identity& current, const Config& config) {
   const Identity defaults = config_from_overrides({}).settled;  // for keys that are younger than the checkpoint
   Identity both = stored;
   both.insert(current.begin(), current.end());
@@ -88,12 +86,8 @@ void require_same_run(const Identity& stored, const Identity& current, const Con
         (key.starts_with("data.") || key.starts_with("eval_data.")) && std::ranges::count(key, '.') == 1;
     other_examples = other_examples || (is_set && !before.empty() && !now.empty());
   }
-  if (changes.empty()) return;
   constexpr size_t most_named = 4;
-  const std::string rest = changes.size() > most_named ? fmt::format("; and {} more", changes.size() - most_named) : "";
-  changes.resize(std::min(changes.size(), most_named));
-  refuse_other_run(config, fmt::format("{}{}{}", fmt::join(changes, "; "), rest,
-                                       other_examples ? legacy_reading_advice(stored, config) : ""));
+  return list_some(changes, most_named, "; ") + (other_examples ? legacy_reading_advice(stored, config) : "");
 }
 
 std::string legacy_reading_advice(const Identity& stored, const Config& config) {
@@ -101,6 +95,11 @@ std::string legacy_reading_advice(const Identity& stored, const Config& config) 
   return fmt::format(
       R"(. The run in output_dir began when pptrain read data by older rules, and {}.reading = "legacy" reads it as before)",
       config.data.size() > 1 ? "data.0" : "data");
+}
+
+void require_same_run(const Identity& stored, const Identity& current, const Config& config) {
+  if (const std::string changes = changes_between(stored, current, config); !changes.empty())
+    refuse_other_run(config, changes);
 }
 
 bool shares_revision(const Identity& stored, const Identity& current) {

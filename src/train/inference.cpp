@@ -4,7 +4,10 @@
 #include <numeric>
 
 #include "objective.hpp"
+#include "pptrain/core/log.hpp"
+#include "pptrain/formats/base_model.hpp"
 #include "pptrain/formats/json.hpp"
+#include "pptrain/text/tokenizer_files.hpp"
 #include "prompt.hpp"
 
 namespace pptrain {
@@ -12,13 +15,52 @@ namespace {
 
 constexpr int64_t prompt_chunk_tokens = 512;
 
-/// The stored adapter says what it is, whatever [lora] says, and products are exact, as other tools will run them.
-Config with_adapter(Config config, const World& world, const AdapterChoice& adapter) {
-  if (adapter.applied && world.is_root()) require_adapter(adapter.folder);
-  config.lora.init_from = adapter.applied ? std::optional(adapter.folder) : std::nullopt;
-  std::erase_if(config.given, [](const auto& entry) { return entry.first.starts_with("lora."); });
-  config.model.eight_bit = false;
-  return config;
+/// A job's config, changed to run a stored adapter.
+class AdapterUse {
+ public:
+  AdapterUse(Config job, const World& world, const AdapterChoice& adapter) : config_(std::move(job)) {
+    if (adapter.applied && world.is_root()) require_adapter(adapter.folder);
+    if (world.is_root() && fs::exists(adapter.folder / adapter_config_name)) base_ = base_model_of(adapter.folder);
+    if (!adapter.applied || adapter.on_other_weights) base_.digests.clear();
+    if (!config_.given.contains("model.quantization"))
+      config_.model.quantization = base_.quantization.value_or(config_.model.quantization);
+    world.broadcast(config_.model.quantization);
+    if (adapter.applied && base_.quantization && base_.quantization != config_.model.quantization) {
+      log("The adapter was trained with model.quantization = \"{}\", and runs here with \"{}\"",
+          name_of(*base_.quantization), name_of(config_.model.quantization));
+    }
+    // The stored adapter says what it is, whatever [lora] says, and matmuls are exact, as other tools will run them.
+    if (adapter.applied) {
+      config_.lora.init_from = adapter.folder;
+      std::erase_if(config_.given, [](const auto& entry) { return entry.first.starts_with("lora."); });
+    }
+    config_.model.eight_bit = false;
+  }
+
+  const Config& config() const { return config_; }
+  void load(LoadedModel& model, const PlanRequest& request) const {
+    for (const auto& [tensor, digest] : base_model_in(model.load(request)).digests)
+      base_.require_digest(tensor, digest);
+  }
+
+ private:
+  Config config_;
+  BaseModel base_;  ///< on rank 0
+};
+
+/// A test file is not blended with the share that was held out of the training data.
+double headline_loss(const Evaluation& found, const Dataset& dataset) {
+  double sum = 0;
+  double terms = 0;
+  for (const NamedSet& set : dataset.sets) {
+    const auto loss = std::ranges::find(found.by_set, set.name, &SetLosses::value_type::first);
+    if (loss == found.by_set.end() || set.train.end > set.train.begin) continue;
+    const auto own = static_cast<double>(dataset.has_pairs() ? set.eval.end - set.eval.begin
+                                                             : dataset.eval.targets_in(set.eval.begin, set.eval.end));
+    sum += own * loss->second;
+    terms += own;
+  }
+  return terms > 0 ? sum / terms : found.loss;
 }
 
 PlanRequest request_for_sampling(const LoadedModel& model, int64_t all_tokens) {
@@ -32,34 +74,50 @@ PlanRequest request_for_sampling(const LoadedModel& model, int64_t all_tokens) {
 }  // namespace
 
 void evaluate_adapter(World& world, const Config& given, const AdapterChoice& adapter) {
-  const Config config = with_adapter(given, world, adapter);
+  const AdapterUse use(given, world, adapter);
+  const Config& config = use.config();
   LoadedModel model(world, config);
-  const Batches batches(world, config, model.files(), model.setup().spec.vocabulary);
+  const Batches batches(world, config, model.files(), model.setup().spec.vocabulary, {}, DataUse::evaluation);
   if (batches.course().eval_batches == 0) {
     refuse(
         "the config has no evaluation data. Add --set eval_data.path=FILE, or set data.eval_fraction before training");
   }
   world.guard([&] {
-    model.load(model.request(batches.course().workload));
+    use.load(model, model.request(batches.course().workload));
+    Objective objective(world, config, model, batches);
+    if (batches.course().pairs && starts_from_reference(given)) {
+      const StartingAdapter reference(world, given, model.setup().spec);
+      if (!reference.spec().has_form_of(model.setup().adapter)) {
+        refuse(
+            "lora.init_from, which is DPO's reference, has another rank, alpha or layers than the adapter. Use the "
+            "config that trained it, or train.dpo_reference = \"base\"");
+      }
+      reference.write_to(model.exchange());
+      objective.freeze_reference();
+    }
     model.starting_adapter().write_to(model.exchange());
-    const Evaluation found = Objective(world, config, model, batches).evaluate(adapter.applied).value();
+    const Evaluation found = objective.evaluate(adapter.applied).value();
     if (!std::isfinite(found.loss)) fail("the evaluation loss is not finite. Check the weights for NaN");
+    if (!world.is_root()) return;
     Json row{{"eval_loss", found.loss}};
-    if (found.by_set.size() > 1) row["eval_losses"] = std::map(found.by_set.begin(), found.by_set.end());
-    if (world.is_root()) std::cout << row << std::endl;
+    if (found.by_set.size() > 1) {
+      row = {{"eval_loss", headline_loss(found, batches.dataset())},
+             {"eval_losses", std::map(found.by_set.begin(), found.by_set.end())}};
+    }
+    std::cout << row << std::endl;
   });
 }
 
 void sample_text(World& world, const Config& given, const AdapterChoice& adapter, const Sampling& sampling) {
-  const Config config = with_adapter(given, world, adapter);
-  LoadedModel model(world, config);
+  const AdapterUse use(given, world, adapter);
+  LoadedModel model(world, use.config());
+  AdaptedFiles files(model.files(), adapter.folder);
   std::optional<Prompt> prompt;
   std::vector<int32_t> tokens;
-  if (world.is_root())
-    tokens = prompt.emplace(model.files(), adapter.folder, sampling, model.setup().spec.vocabulary).tokens();
+  if (world.is_root()) tokens = prompt.emplace(files, sampling, model.setup().spec.vocabulary).tokens();
   world.broadcast(tokens);
   world.guard([&] {
-    model.load(request_for_sampling(model, std::ssize(tokens) + sampling.most_tokens));
+    use.load(model, request_for_sampling(model, std::ssize(tokens) + sampling.most_tokens));
     model.starting_adapter().write_to(model.exchange());
     const int last_rank = model.layout().rank_of(0, model.layout().stages - 1);
     const RopeSpec& rope = model.setup().spec.rope;

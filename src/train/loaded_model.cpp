@@ -29,9 +29,9 @@ Identity LoadedModel::load(PlanRequest request, const std::function<void(WeightS
   world_.broadcast(setup_.spec.stored_type);
   request.model = setup_;
   plan_ = settle_plan(world_, request, device_);
+  if (inspect) inspect(weights);
   DigestedWeights digested(weights);
   stage_.emplace(setup_, layout(), world_.rank(), backend(), *device_.transport).load(digested);
-  if (world_.is_root() && inspect) inspect(weights);
   note_progress("waiting for the other ranks to load");
   return digested.gather(world_);
 }

@@ -16,7 +16,7 @@ class LoadedModel {
   const StartingAdapter& starting_adapter() const { return start_; }
   PlanRequest request(const Workload& workload) const;
 
-  /// Plans, and reads the frozen weights. Returns their digests. `inspect` sees the weights on rank 0.
+  /// Plans, and reads the frozen weights. Returns their digests. `inspect` sees the weights before that.
   Identity load(PlanRequest request, const std::function<void(WeightSource&)>& inspect = nullptr);
 
   // These are there after `load`.

@@ -2,6 +2,8 @@
 
 #include <fmt/ranges.h>
 
+#include <sstream>
+
 #include "pptrain/formats/json.hpp"
 
 namespace pptrain {
@@ -46,10 +48,25 @@ void Metrics::record_evaluation(int64_t step, double loss, const std::vector<std
   log("Evaluation loss at step {}: {:.4f}{}", step, loss, shown);
 }
 
+std::string Metrics::regression_from(std::string_view start) const {
+  std::vector<double> losses;
+  std::istringstream rows(rows_);
+  for (std::string row; std::getline(rows, row);) {
+    if (row.find("\"eval_loss\"") != std::string::npos) losses.push_back(Json::parse(row).at("eval_loss"));
+  }
+  if (losses.empty() || losses.back() <= losses.front()) return {};
+  const double best = std::ranges::min(std::span(losses).subspan(1));
+  return fmt::format("the adapter is worse than {}: the evaluation loss rose from {:.4f} to {:.4f}. {}", start,
+                     losses.front(), losses.back(),
+                     best < losses.front()
+                         ? fmt::format("Use best_adapter/, which has {:.4f}", best)
+                         : "best_adapter/ is no better than the start either. Lower optimizer.learning_rate, "
+                           "and check that the evaluation data is like the training data");
+}
+
 void Metrics::finish() {
   bar_.reset();
   file_.sync();
-  if (watching_) watching_->finish();
   if (tokens_ == 0) return;
   log("Trained on {} tokens in {}, at {:.0f} tokens/s", tokens_, format_duration(seconds_),
       static_cast<double>(tokens_) / seconds_);

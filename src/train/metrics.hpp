@@ -9,6 +9,9 @@
 
 namespace pptrain {
 
+inline constexpr const char* metrics_name = "metrics.jsonl";
+inline constexpr std::string_view metrics_row_start = R"({"step": )";
+
 struct StepResult {
   int64_t step = 0;
   double loss = 0;
@@ -26,7 +29,9 @@ class Metrics {
   Metrics(const fs::path& path, std::string rows, int64_t steps);
 
   /// From here on, the rows also reach TensorBoard and report.html.
-  void watch(RunDescription run) { watching_.emplace(file_.path().parent_path(), std::move(run), rows_); }
+  std::shared_ptr<Watching> watch(RunDescription run) {
+    return watching_ = std::make_shared<Watching>(file_.path().parent_path(), std::move(run), rows_);
+  }
   void show_ranks(std::vector<RankView> ranks) { watching_->show_ranks(std::move(ranks)); }
 
   const std::string& rows() const { return rows_; }
@@ -38,6 +43,11 @@ class Metrics {
   /// The sets are named only if there are several.
   void record_evaluation(int64_t step, double loss, const std::vector<std::pair<std::string, double>>& sets);
   void finish();
+  /// In words, if the last evaluation is worse than that of step 0, which was of `start`. Else empty.
+  std::string regression_from(std::string_view start) const;
+  void show_end(RunState state, std::string alert) {
+    if (watching_) watching_->end(state, std::move(alert));
+  }
 
  private:
   void append(const std::string& row);
@@ -46,7 +56,7 @@ class Metrics {
   File file_;
   int64_t steps_;
   std::optional<ProgressBar> bar_;
-  std::optional<Watching> watching_;
+  std::shared_ptr<Watching> watching_;
   int64_t tokens_ = 0;
   double seconds_ = 0;
 };

@@ -21,13 +21,29 @@ Objective::Preferences Objective::compare(std::span<const double> reference, std
   return found;
 }
 
+/// A frozen adapter takes the trained one's place for the pass, so that it needs no device memory.
+std::vector<double> Objective::score_reference(std::span<const MicroBatch> micro_batches, int64_t examples,
+                                               bool training) const {
+  Stage& stage = model_.stage();
+  if (!reference_) return stage.score(micro_batches, examples, {.training = training, .adapted = false});
+  const auto use = [&](const AdapterSnapshot& adapter) {
+    stage.adapters().restore(model_.backend(), adapter);
+    stage.adopt_adapter(false);
+  };
+  const AdapterSnapshot trained = stage.adapters().snapshot(model_.backend());
+  use(*reference_);
+  std::vector<double> losses = stage.score(micro_batches, examples, {.training = training, .spared_dropout = true});
+  use(trained);
+  return losses;
+}
+
 StageTotals Objective::train(const Examples& batch, int64_t step, double weight) const {
   std::vector<MicroBatch> micro_batches =
       pack(batch, model_.layout(), model_.replica(), random_key(config_.train.seed, "dropout").with(step));
   if (!batches_.course().pairs) return model_.stage().train(micro_batches, static_cast<float>(weight));
   // A pair's weight needs both its answers, which may lie in different micro-batches. So they first pass without a
-  // gradient, with the same dropout. The reference is the same model with its adapter switched off.
-  const std::vector<double> reference = model_.stage().score(micro_batches, batch.size(), {true, false});
+  // gradient, with the same dropout.
+  const std::vector<double> reference = score_reference(micro_batches, batch.size(), true);
   const Preferences preferences = compare(reference, model_.stage().score(micro_batches, batch.size(), {true, true}));
   for (MicroBatch& micro_batch : micro_batches) {
     for (const int32_t example : micro_batch.target_examples)
@@ -40,11 +56,9 @@ StageTotals Objective::train(const Examples& batch, int64_t step, double weight)
 
 double Objective::evaluate_pairs(int64_t index, std::span<const MicroBatch> micro_batches, int64_t examples,
                                  bool adapted) {
-  const auto score = [&](bool with_adapter) {
-    return model_.stage().score(micro_batches, examples, {false, with_adapter});
-  };
-  if (index == std::ssize(eval_references_)) eval_references_.push_back(score(false));
-  return compare(eval_references_[index], adapted ? score(true) : eval_references_[index]).loss;
+  if (index == std::ssize(eval_references_))
+    eval_references_.push_back(score_reference(micro_batches, examples, false));
+  return compare(eval_references_[index], model_.stage().score(micro_batches, examples, {.adapted = adapted})).loss;
 }
 
 std::optional<Evaluation> Objective::evaluate(bool adapted) {

@@ -10,12 +10,19 @@ struct Evaluation {
   SetLosses by_set;  ///< on rank 0
 };
 
+/// Whether DPO's reference is the model with lora.init_from.
+inline bool starts_from_reference(const Config& config) {
+  return config.lora.init_from && !config.train.dpo_against_base;
+}
+
 /// What a run minimizes: the mean loss of its targets or, on preference pairs, DPO's. All ranks make each call.
 class Objective {
  public:
   Objective(const World& world, const Config& config, LoadedModel& model, const Batches& batches)
       : world_(world), config_(config), model_(model), batches_(batches) {}
 
+  /// From here on, DPO's reference is the adapter as it is now, and not the model without one.
+  void freeze_reference() { reference_ = model_.stage().adapters().snapshot(model_.backend()); }
   /// How many terms the mean has.
   int64_t terms_of(const Examples& batch) const { return batches_.course().pairs ? batch.size() / 2 : batch.targets(); }
   /// This rank's share of the terms' sum. It leaves that sum's gradient, times `weight`.
@@ -30,12 +37,14 @@ class Objective {
   };
   /// From this rank's share of each example's loss, without and with the adapter.
   Preferences compare(std::span<const double> reference, std::span<const double> own) const;
+  std::vector<double> score_reference(std::span<const MicroBatch> micro_batches, int64_t examples, bool training) const;
   double evaluate_pairs(int64_t index, std::span<const MicroBatch> micro_batches, int64_t examples, bool adapted);
 
   const World& world_;
   const Config& config_;
   LoadedModel& model_;
   const Batches& batches_;
+  std::optional<AdapterSnapshot> reference_;
   std::vector<std::vector<double>> eval_references_;  ///< by batch; they never change
 };
 

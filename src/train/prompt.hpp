@@ -1,7 +1,6 @@
 #pragma once
 
 #include <ostream>
-#include <set>
 
 #include "pptrain/text/tokenizer.hpp"
 #include "pptrain/train/inference.hpp"
@@ -11,8 +10,7 @@ namespace pptrain {
 /// The text side of sampling: the prompt's tokens, and the answer as it grows.
 class Prompt {
  public:
-  /// A template that is saved with the adapter goes before the model's.
-  Prompt(ModelFiles& model, const fs::path& adapter, const Sampling& sampling, int vocabulary);
+  Prompt(ModelFiles& files, const Sampling& sampling, int vocabulary);
 
   const std::vector<int32_t>& tokens() const { return tokens_; }
   /// Prints what is certain of the text. False if the token ends the answer.
@@ -25,7 +23,7 @@ class Prompt {
 
   Tokenizer tokenizer_;
   std::vector<int32_t> tokens_;
-  std::set<int32_t> stops_;
+  std::vector<int32_t> stops_;
   std::vector<int32_t> recent_;  ///< the last printed tokens, which decide on a leading space, and the unprinted
   size_t printed_tokens_ = 0;
 };

@@ -14,6 +14,7 @@ constexpr std::string_view page_style = R"(
 :root { color-scheme: light dark; font: 15px system-ui, sans-serif }
 body { max-width: 1100px; margin: 2em auto; padding: 0 1em; overflow-wrap: anywhere }
 h1 { font-size: 1.5em; margin-bottom: .2em } h2 { font-size: 1.05em; margin: 1.4em 0 .4em }
+[role=alert] { border-left: 4px solid #d9534f; background: #d9534f22; padding: .6em 1em }
 pre { white-space: pre-wrap; opacity: .8 }
 main { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(420px, 100%), 1fr)); gap: 0 2em }
 svg { width: 100%; font-size: 12px } text { fill: currentColor } line { stroke: #8884 }
@@ -133,20 +134,29 @@ std::string timeline_table(const std::vector<RankView>& ranks) {
       length, palette[0], palette[1], rows);
 }
 
+std::string_view ending_of(RunState state) {
+  constexpr std::array endings{"</p>", ": finished</p>", ": stopped by a signal</p>", ": the run failed</p>"};
+  return endings.at(static_cast<size_t>(state));
+}
+
 }  // namespace
 
-std::string report_page(const RunDescription& run, const Curves& curves, bool running) {
+std::string report_page(const RunDescription& run, const Curves& curves) {
   const double step = curves.contains("train/loss") ? curves.at("train/loss").back().first : 0;
   const std::string charts = chart("Loss", curves, "train/loss", run.steps, false) +
                              chart("Evaluation loss", curves, "eval/", run.steps, false) +
                              chart("Learning rate", curves, "train/learning_rate", run.steps, true) +
                              chart("Tokens a second", curves, "train/tokens_per_second", run.steps, true);
-  return fmt::format(
-      R"(<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">{0}
-<title>{1}</title><style>{2}</style><h1>{1}</h1><p>Step {3:.0f} of {4}</p><pre>{5}</pre><main>{6}</main>{7}</html>
+  const std::string alert = run.alert.empty() ? "" : fmt::format(R"(<p role="alert">{}</p>)", escaped(run.alert));
+  return fmt::format(R"({0}{1}
+<title>{2}</title><style>{3}</style><h1>{2}</h1><p>Step {4:.0f} of {5}{6}{7}<pre>{8}</pre><main>{9}</main>{10}</html>
 )",
-      running ? R"(<meta http-equiv="refresh" content="15">)" : "", escaped(run.title), page_style, step, run.steps,
-      escaped(run.summary), charts, run.ranks.empty() ? "" : memory_table(run.ranks) + timeline_table(run.ranks));
+                     report_page_start,
+                     run.state == RunState::running ? R"(<meta http-equiv="refresh" content="15">)" : "",
+                     escaped(run.title), page_style, step, run.steps, ending_of(run.state), alert, escaped(run.summary),
+                     charts, run.ranks.empty() ? "" : memory_table(run.ranks) + timeline_table(run.ranks));
 }
+
+bool shows_finished_run(std::string_view page) { return page.find(ending_of(RunState::finished)) != std::string::npos; }
 
 }  // namespace pptrain

@@ -20,14 +20,22 @@ struct RankView {
   std::vector<TimedPass> passes;
 };
 
+inline constexpr std::string_view report_page_start =
+    R"(<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">)";
+
+enum class RunState : uint8_t { running, finished, stopped, failed };
+
 struct RunDescription {
   std::string title;
   std::string summary;
   int64_t steps = 0;
-  std::vector<RankView> ranks;
+  std::vector<RankView> ranks{};
+  RunState state = RunState::running;
+  std::string alert{};  ///< what went wrong
 };
 
-/// HTML with no script, which loads nothing. While `running`, it reloads itself.
-std::string report_page(const RunDescription& run, const Curves& curves, bool running);
+/// HTML with no script, which loads nothing. While the run goes on, it reloads itself.
+std::string report_page(const RunDescription& run, const Curves& curves);
+bool shows_finished_run(std::string_view page);
 
 }  // namespace pptrain

@@ -3,40 +3,73 @@
 #include "identity.hpp"
 #include "pptrain/core/error.hpp"
 #include "pptrain/diagnose/device.hpp"
+#include "pptrain/formats/base_model.hpp"
 #include "pptrain/train/optimizer.hpp"
 
 namespace pptrain {
 
-std::optional<std::string> RunFolder::first_date() const {
-  const Identity stored = checkpoints_.newest_identity();
-  const auto found = stored.find(template_date_key);
-  return found == stored.end() ? std::nullopt : std::optional(found->second);
+Identity RunFolder::stored_identity() const {
+  const auto& record = checkpoints_.local_record() ? checkpoints_.local_record() : checkpoints_.fetched_record();
+  return record ? record->identity : Identity();
+}
+
+/// The backup counts even where the run here is further on, since the next copy would overwrite it.
+void RunFolder::require_one_run() const {
+  if (const auto& local = checkpoints_.local_record()) require_same_run(local->identity, identity_, config_);
+  const auto& fetched = checkpoints_.fetched_record();
+  if (const std::string changes = fetched ? changes_between(fetched->identity, identity_, config_) : "";
+      !changes.empty()) {
+    refuse(
+        "checkpoint.fetch_command fetched a run that this job would change: {}. Undo the change to continue that run, "
+        "or give both commands a remote folder of this run's own",
+        changes);
+  }
+}
+
+void RunFolder::require_this_run(const RunRecord& stored, int64_t steps) const {
+  require_same_run(stored.identity, identity_, config_);
+  const auto& local = checkpoints_.local_record();
+  const char* source =
+      local && local->progress.step >= stored.progress.step ? "" : " (checkpoint.fetch_command fetched it)";
+  if (const bool had = !stored.in_8_bits.empty(); config_.model.eight_bit.value_or(had) != had) {
+    refuse_other_run(config_, fmt::format("model.matmul was {}, and is now {}{}", had ? "int8" : "exact",
+                                          had ? "exact" : "int8", source));
+  }
+  if (steps >= stored.progress.curve.steps) return;
+  refuse_other_run(config_, fmt::format("it has {} steps, and {} now gives only {}{}", stored.progress.curve.steps,
+                                        config_.train.steps ? "train.steps" : "train.epochs", steps, source));
+}
+
+/// A run that ended before its first checkpoint leaves only its metrics and its report, which may go.
+void RunFolder::require_no_results() const {
+  for (const char* name : adapter_folder_names) {
+    if (!fs::exists(config_.output_dir / name)) continue;
+    refuse(
+        "output_dir: {} holds the adapter of an earlier run in {}/, but no checkpoint. Choose another folder, or move "
+        "that one away",
+        config_.output_dir.string(), name);
+  }
+  for (const auto& [name, start] : {std::pair{metrics_name, metrics_row_start}, {report_name, report_page_start}}) {
+    const fs::path file = config_.output_dir / name;
+    const std::string text = fs::exists(file) ? read_file(file) : "";
+    if (text.starts_with(start) || start.starts_with(text)) continue;
+    refuse("output_dir: {} is not pptrain's, and the run would overwrite it. Choose another folder, or move it away",
+           file.string());
+  }
 }
 
 Progress RunFolder::find_start(Identity identity, const ModelSetup& model, int64_t steps, bool evaluates) {
   identity_ = std::move(identity);
   const std::vector<AdapterTensor> tensors = adapter_tensors(model.spec, model.adapter);
-
-  resumed_ = checkpoints_.open_newest_intact(tensors, [&](const RunRecord& stored) {
-    require_same_run(stored.identity, identity_, config_);
-    if (const bool had = !stored.in_8_bits.empty(); config_.model.eight_bit.value_or(had) != had) {
-      refuse_other_run(config_,
-                       had ? "model.matmul was int8, and is now exact" : "model.matmul was exact, and is now int8");
-    }
-    if (steps >= stored.progress.curve.steps) return;
-    refuse_other_run(config_, fmt::format("it has {} steps, and {} now gives only {}", stored.progress.curve.steps,
-                                          config_.train.steps ? "train.steps" : "train.epochs", steps));
-  });
+  require_one_run();
+  resumed_ =
+      checkpoints_.open_newest_intact(tensors, [&](const RunRecord& stored) { require_this_run(stored, steps); });
   Progress progress;
   if (resumed_) {
     progress = resumed_->record().progress;
     progress.curve = lengthened(config_.optimizer, progress.curve, progress.step, steps);
-  } else if (fs::exists(config_.output_dir / "adapter")) {
-    refuse(
-        "output_dir: {} holds the adapter of an earlier run, but no checkpoint. Choose another folder, or move that "
-        "one away",
-        config_.output_dir.string());
   } else {
+    require_no_results();
     progress.curve = new_curve(config_.optimizer, steps);
     if (!config_.checkpoint.fetch_command.empty()) log("checkpoint.fetch_command brought no checkpoint: a new run");
   }
@@ -52,7 +85,7 @@ void RunFolder::require_room(const std::vector<AdapterTensor>& tensors, bool eva
   const int64_t checkpoint_bytes = (std::ssize(trained_parts) + best) * adapter_bytes;
   // A large `keep` may never be reached, so only what each save needs is required: the new one beside the kept ones.
   const int64_t peak = (std::min<int64_t>(config_.checkpoint.keep, 2) + 1) * checkpoint_bytes;
-  const int64_t adapters = resumed_ ? 0 : (1 + best) * adapter_bytes;
+  const int64_t adapters = (resumed_ ? 1 : 2 + best) * adapter_bytes;  // one of them in the making
   const int64_t small_files = 32 * mebibyte;
   check_output_folder(config_.output_dir,
                       std::max(checkpoint_bytes, peak - checkpoints_.stored_bytes()) + adapters + small_files);
@@ -60,15 +93,16 @@ void RunFolder::require_room(const std::vector<AdapterTensor>& tensors, bool eva
 
 void RunFolder::add_identity(const Identity& more) {
   identity_.insert(more.begin(), more.end());
-  if (resumed_) require_same_run(resumed_->record().identity, identity_, config_);
+  require_one_run();
 }
 
-void RunFolder::open(ModelFiles& files, std::optional<std::string> chat_template, const ModelSetup& model,
-                     int64_t steps) {
+void RunFolder::open(FileTexts companions, const ModelSetup& model, int64_t steps) {
   claim_.confirm();
-  checkpoints_.set_damaged_aside();
-  metrics_.emplace(config_.output_dir / "metrics.jsonl", resumed_ ? resumed_->record().metrics : "", steps);
-  saver_.emplace(config_.output_dir, checkpoints_, files, std::move(chat_template), model, std::move(resumed_));
+  checkpoints_.settle(resumed_);
+  companions[base_model_file] = base_model_text(base_model_in(resumed_ ? resumed_->record().identity : identity_));
+  metrics_.emplace(config_.output_dir / metrics_name, resumed_ ? resumed_->record().metrics : "", steps);
+  saver_.emplace(config_.output_dir, checkpoints_, adapter_tensors(model.spec, model.adapter), std::move(companions),
+                 std::move(resumed_));
   since_saving_ = {};
 }
 
@@ -81,15 +115,17 @@ bool RunFolder::save_is_due() {
   return !saver_->is_busy() && since_saving_.seconds() >= 60 * config_.checkpoint.every_minutes;
 }
 
-void RunFolder::begin_saving(const Progress& progress, const std::vector<uint8_t>& in_8_bits) {
+void RunFolder::begin_saving(const Progress& progress, const std::vector<uint8_t>& in_8_bits, bool keep_old) {
   claim_.confirm();
-  saver_->begin({progress, identity_, metrics_->rows(), in_8_bits});
+  saver_->begin({progress, identity_, metrics_->rows(), in_8_bits}, keep_old);
   since_saving_ = {};
 }
 
-void RunFolder::close() {
-  saver_->finish();
+void RunFolder::close(RunState state, const std::string& alert) {
+  saver_->wait_for_disk();
   metrics_->finish();
+  metrics_->show_end(state, alert);
+  saver_->finish();
 }
 
 }  // namespace pptrain

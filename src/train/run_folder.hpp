@@ -2,6 +2,7 @@
 
 #include "claim.hpp"
 #include "metrics.hpp"
+#include "pptrain/model/setup.hpp"
 #include "saver.hpp"
 
 namespace pptrain {
@@ -9,12 +10,10 @@ namespace pptrain {
 /// output_dir through the life of a job. Only rank 0 has one.
 class RunFolder {
  public:
-  explicit RunFolder(const Config& config) : config_(config), claim_(config.output_dir), checkpoints_(config) {
-    checkpoints_.fetch();
-  }
+  explicit RunFolder(const Config& config) : config_(config), claim_(config.output_dir), checkpoints_(config) {}
 
-  /// The date that the run's chat template was given, if there is a run and it asked.
-  std::optional<std::string> first_date() const;
+  /// Of the run that is here or was fetched; empty if there is none.
+  Identity stored_identity() const;
 
   /// Where the job starts. Refuses a folder that holds another run, or lacks the room for this one.
   Progress find_start(Identity identity, const ModelSetup& model, int64_t steps, bool evaluates);
@@ -22,17 +21,21 @@ class RunFolder {
   const CheckpointReader* resumed() const { return resumed_.get(); }
   void add_identity(const Identity& more);
   /// Up to here nothing of the run was changed. This sets the folder back to its checkpoint.
-  void open(ModelFiles& files, std::optional<std::string> chat_template, const ModelSetup& model, int64_t steps);
+  /// `companions` are to stand beside the adapters' weights.
+  void open(FileTexts companions, const ModelSetup& model, int64_t steps);
 
   Metrics& metrics() { return *metrics_; }
   Saver& saver() { return *saver_; }
   void record(const StepResult& result);
   /// By the clock. A slow disk or copy postpones that, and does not hold up the training.
   bool save_is_due();
-  void begin_saving(const Progress& progress, const std::vector<uint8_t>& in_8_bits);
-  void close();
+  void begin_saving(const Progress& progress, const std::vector<uint8_t>& in_8_bits, bool keep_old);
+  void close(RunState state, const std::string& alert);
 
  private:
+  void require_this_run(const RunRecord& stored, int64_t steps) const;
+  void require_one_run() const;
+  void require_no_results() const;
   void require_room(const std::vector<AdapterTensor>& tensors, bool evaluates) const;
 
   const Config& config_;

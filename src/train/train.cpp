@@ -1,7 +1,9 @@
 #include "pptrain/train/train.hpp"
 
+#include "adapter_companions.hpp"
 #include "eight_bit_choice.hpp"
 #include "identity.hpp"
+#include "non_finite.hpp"
 #include "objective.hpp"
 #include "pptrain/core/activity.hpp"
 #include "pptrain/core/error.hpp"
@@ -14,6 +16,8 @@
 namespace pptrain {
 namespace {
 
+constexpr const char* reference_key = "DPO's reference";
+
 /// Its members are built in the order in which a job should fail: what is quick to check comes before the weights.
 class Trainer {
  public:
@@ -23,7 +27,7 @@ class Trainer {
         folder_(world.is_root() ? std::make_unique<RunFolder>(config) : nullptr),
         model_(world, config),
         batches_(world, config, model_.files(), model_.setup().spec.vocabulary,
-                 folder_ ? folder_->first_date() : std::nullopt),
+                 folder_ ? folder_->stored_identity() : Identity()),
         objective_(world, config, model_, batches_) {}
 
   void run() {
@@ -59,6 +63,11 @@ class Trainer {
       identity.merge(model_.starting_adapter().identity());
       identity.merge(Identity(batches_.identity()));
       if (const auto& date = batches_.dataset().template_date) identity[template_date_key] = *date;
+      const Identity stored = folder_->stored_identity();  // a run keeps the reference that it began with
+      start_is_reference_ =
+          course().pairs && starts_from_reference(config_) && (stored.empty() || stored.contains(reference_key));
+      if (start_is_reference_) identity[reference_key] = "lora.init_from";
+      usage_.emplace(batches_.dataset(), model_.files(), model_.setup().spec.vocabulary);
       progress_ = folder_->find_start(identity, model_.setup(), course().steps, course().eval_batches > 0);
 
       if (folder_->resumed()) in_8_bits_ = folder_->resumed()->record().in_8_bits;
@@ -67,6 +76,7 @@ class Trainer {
     world_.broadcast(progress_);
     world_.broadcast(in_8_bits_);
     world_.broadcast(same_revision);
+    world_.broadcast(start_is_reference_);
     // Without a revision, only reading the weights shows that a finished run is this one.
     if (!is_finished() || !same_revision) load();
     if (!is_finished()) fill_adapter();
@@ -74,30 +84,40 @@ class Trainer {
     note_progress("waiting for the other ranks to load");
     world_.barrier();
     take_charge_of_stopping();
-    if (!folder_) return;
+    if (folder_) open_folder();
+  }
+
+  void open_folder() {
     if (is_finished()) {
       log("This run is already finished, after {} steps", progress_.step);
     } else if (progress_.step > 0) {
-      log("Resuming after step {}, from {}", progress_.step, folder_->resumed()->path().string());
+      log("Resuming after step {}, from {}", progress_.step,
+          (config_.output_dir / "checkpoints" / checkpoint_name(progress_.step)).string());
     }
-    folder_->open(model_.files(), batches_.dataset().own_template(), model_.setup(), course().steps);
-    if (is_finished() && Watching::has_page(config_.output_dir)) return;
+    folder_->open(adapter_companions(model_.files(), model_.setup(), batches_.dataset(), *usage_), model_.setup(),
+                  course().steps);
+    if (is_finished() && Watching::shows_finished(config_.output_dir)) return;
     const std::string split = is_finished() ? "" : "\n" + model_.plan().summary();
-    folder_->metrics().watch({config_.output_dir, config_.model.path + split, course().steps, {}});
+    world_.on_failure(
+        [watching = folder_->metrics().watch({config_.output_dir, config_.model.path + split, course().steps})](
+            const std::string& message) { watching->end(RunState::failed, message); });
   }
 
   void load() {
     PlanRequest request = model_.request(course().workload);
     if (progress_.step > 0) request.eight_bit = !in_8_bits_.empty();
     const Identity tensors = model_.load(request, [&](WeightSource& weights) {
-      warn_of_untrained_tokens(batches_.dataset(), weights, model_.setup().spec);
+      check_tokens_are_trained(world_, model_, weights, usage_,
+                               !config_.lora.needs_trained_tokens || progress_.step > 0);
     });
     if (folder_) folder_->add_identity(tensors);
   }
 
   void fill_adapter() {
     note_progress("loading the adapter");
-    if (progress_.step == 0) return model_.starting_adapter().write_to(model_.exchange());
+    if (progress_.step == 0 || start_is_reference_) model_.starting_adapter().write_to(model_.exchange());
+    if (start_is_reference_) objective_.freeze_reference();
+    if (progress_.step == 0) return;
     for (const StatePart part : trained_parts) {
       model_.exchange().scatter(
           part, [&](const AdapterTensor& tensor) { return folder_->resumed()->read(part, tensor.shape); });
@@ -139,8 +159,10 @@ class Trainer {
     if (scaled && std::isfinite(loss) && !std::isfinite(norm) && lower(progress_.loss_scale))
       return model_.stage().discard_gradient();
     if (scaled) note_steady(progress_.loss_scale);
-    check_finite("loss", loss, step);
-    check_finite("gradient norm", norm, step);
+    if (!std::isfinite(loss) || !std::isfinite(norm)) {
+      save_and_fail(fmt::format("the {} at step {} is not finite. {}", std::isfinite(loss) ? "gradient" : "loss", step,
+                                explain_non_finite(world_, model_, batches_, batch)));
+    }
     const double rate = learning_rate_at(config_.optimizer, progress_.curve, step);
     model_.stage().update(adamw_step(config_.optimizer, step, rate, norm, unit),
                           adamw_step(config_.optimizer, step, rate * config_.optimizer.loraplus_ratio, norm, unit));
@@ -162,7 +184,11 @@ class Trainer {
     stopping_ = !found;
     if (stopping_) return false;
     const double loss = found->loss;
-    check_finite("evaluation loss", loss, step);
+    if (!std::isfinite(loss)) {
+      save_and_fail(fmt::format(
+          "the evaluation loss at step {} is not finite. {}", step,
+          step > 0 ? "Lower optimizer.learning_rate" : "Check the weights of model.path and lora.init_from for NaN"));
+    }
     if (folder_) folder_->metrics().record_evaluation(step, loss, found->by_set);
     progress_.evaluated_step = step;
     unsaved_ = step > 0;
@@ -172,8 +198,8 @@ class Trainer {
     return true;
   }
 
-  void save() {
-    if (folder_) folder_->begin_saving(progress_, in_8_bits_);
+  void save(bool keep_old = false) {
+    if (folder_) folder_->begin_saving(progress_, in_8_bits_, keep_old);
     note_progress("saving a checkpoint");
     for (const StatePart part : trained_parts) {
       model_.exchange().gather(part, [&](std::vector<float> values) { folder_->saver().add(std::move(values)); });
@@ -182,23 +208,29 @@ class Trainer {
   }
 
   void close() {
-    folder_->close();
+    const std::string regression =
+        is_finished() ? folder_->metrics().regression_from(config_.lora.init_from ? "lora.init_from" : "none") : "";
+    folder_->close(is_finished() ? RunState::finished : RunState::stopped, regression);
     folder_.reset();
-    if (is_finished()) return log("The adapter is in {}", (config_.output_dir / "adapter").string());
-    if (progress_.step == 0) throw Stopped(std::string(nothing_to_save));
-    throw Stopped(fmt::format("step {} of {} is saved. The same command continues", progress_.step, course().steps));
+    if (!is_finished() && progress_.step == 0) throw Stopped(std::string(nothing_to_save));
+    if (!is_finished())
+      throw Stopped(fmt::format("step {} of {} is saved. The same command continues", progress_.step, course().steps));
+    log("The adapter is in {}", (config_.output_dir / "adapter").string());
+    if (!regression.empty()) log("pptrain: warning: {}", regression);
   }
 
-  /// Only rank 0 fails, once the checkpoint that it may still be writing is safe.
-  void check_finite(std::string_view what, double value, int64_t step) {
-    if (std::isfinite(value)) return;
-    if (!folder_) return world_.barrier();
+  /// The last step's update may be what went wrong, so the checkpoints before it stay.
+  void save_and_fail(const std::string& fault) {
+    if (unsaved_) save(true);
+    if (!folder_) return world_.barrier();  // until rank 0 ends the job
     folder_->saver().wait();
-    fail("the {} at step {} is not finite ({}). {}{}", what, step, value,
-         progress_.step > 0 ? "Lower optimizer.learning_rate, in a new output_dir"
-                            : "Check the weights of model.path and lora.init_from for NaN",
-         model_.layout().precision == DType::f16 ? ". Some models, such as Gemma 3, overflow in fp16 and need bf16"
-                                                 : "");
+    fail(
+        "{}{}{}", fault,
+        model_.layout().precision == DType::f16 ? ". Some models, such as Gemma 3, overflow in fp16 and need bf16" : "",
+        progress_.step == 0
+            ? ""
+            : fmt::format(". Step {} is saved, and lora.init_from = \"{}\" goes on from there in a new output_dir",
+                          progress_.step, (config_.output_dir / "adapter").string()));
   }
 
   World& world_;
@@ -208,6 +240,8 @@ class Trainer {
   Batches batches_;
   Objective objective_;
   Progress progress_;
+  std::optional<TokenUsage> usage_;
+  bool start_is_reference_ = false;
   std::vector<uint8_t> in_8_bits_;
   std::optional<double> int8_share_;
   bool unsaved_ = false;

@@ -1,93 +1,136 @@
 #include "untrained_tokens.hpp"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "pptrain/core/activity.hpp"
 #include "pptrain/core/error.hpp"
 #include "pptrain/core/log.hpp"
-#include "pptrain/model/embedding.hpp"
 #include "pptrain/text/unicode.hpp"
 
 namespace pptrain {
 namespace {
 
-// Enough of a row to tell its size, and to tell it from another.
-constexpr int64_t sampled_columns = 64;
-constexpr int64_t rows_for_usual_size = 101;
-constexpr double negligible_share = 0.01;
+// Enough of a row to tell its norm, and to tell it from another.
+constexpr int64_t sampled_columns = 256;
+// Unused tokens lie at the two ends of a vocabulary, and beside each other.
+constexpr int64_t rows_at_each_end = 384;
+constexpr int64_t rows_to_each_side = 4;
+constexpr double negligible_norm = 0.01;  // of the usual one
+// SmolLM2-135M's chat tokens reach 0.9998 before they are trained, and 0.993 after.
+constexpr double same_direction = 0.999;
 constexpr size_t most_named_tokens = 8;
 
-using RowStart = std::array<float, sampled_columns>;
-
-RowStart start_of_row(const StoredMatrix& table, int64_t row) {
-  const int64_t columns = std::min(sampled_columns, table.columns);
-  std::vector<std::byte> bytes(columns * size_of(table.type));
-  table.read(row * table.row_bytes(), bytes);
-  RowStart values{};
-  convert(bytes.data(), table.type, values.data(), DType::f32, columns);
-  return values;
-}
-
-double distance_between(const RowStart& one, const RowStart& other = {}) {
-  double squares = 0;
-  for (size_t i = 0; i < one.size(); ++i) squares += std::pow(one[i] - other[i], 2);
-  return std::isnan(squares) ? HUGE_VAL : std::sqrt(squares);
-}
-
-double usual_row_size(const StoredMatrix& table) {
-  std::array<double, rows_for_usual_size> sizes{};
-  for (int64_t i = 0; i < rows_for_usual_size; ++i) {
-    sizes[i] = distance_between(start_of_row(table, i * table.rows / rows_for_usual_size));
+/// A row that got no gradient of its own has decayed to almost zero, or still equals other such rows.
+class RowInspector {
+ public:
+  explicit RowInspector(StoredMatrix table) : table_(std::move(table)) {
+    constexpr int64_t samples = 101;
+    std::array<double, samples> norms{};
+    for (int64_t i = 0; i < samples; ++i) norms[i] = row(i * table_.rows / samples).norm;
+    std::ranges::sort(norms);
+    usual_norm_ = norms[samples / 2];
   }
-  std::ranges::sort(sizes);
-  return sizes[rows_for_usual_size / 2];
-}
 
-/// A row that got no gradient has decayed to almost zero, or still equals those that were added along with it.
-std::vector<int32_t> untrained_among(const std::vector<bool>& used, const StoredMatrix& table) {
-  const double usual = usual_row_size(table);
-  std::vector<int32_t> untrained;
-  for (int32_t id = 0; id < std::ssize(used); ++id) {
-    if (!used[id]) continue;
-    const RowStart row = start_of_row(table, id);
-    const double size = distance_between(row);
-    const auto copies = [&](int64_t other) {
-      return other >= 0 && other < table.rows &&
-             distance_between(row, start_of_row(table, other)) < negligible_share * size;
+  bool is_untrained(int64_t token) {
+    const Row& own = row(token);
+    const auto has_twin = [&](int64_t first, int64_t end) {
+      for (int64_t other = std::max<int64_t>(first, 0); other < std::min(end, table_.rows); ++other) {
+        const Row& twin = row(other);
+        const double dot = std::inner_product(own.values.begin(), own.values.end(), twin.values.begin(), 0.0);
+        if (other != token && dot > same_direction * own.norm * twin.norm) return true;
+      }
+      return false;
     };
-    if (size < negligible_share * usual || copies(id - 1) || copies(id + 1)) untrained.push_back(id);
-    note_progress();
+    return own.norm < negligible_norm * usual_norm_ ||
+           has_twin(token - rows_to_each_side, token + rows_to_each_side + 1) || has_twin(0, rows_at_each_end) ||
+           has_twin(table_.rows - rows_at_each_end, table_.rows);
   }
-  return untrained;
+
+ private:
+  struct Row {
+    std::vector<float> values;
+    double norm = 0;
+  };
+
+  const Row& row(int64_t token) {
+    Row& row = rows_[token];
+    if (!row.values.empty()) return row;
+    row.values.resize(std::min(sampled_columns, table_.columns));
+    std::vector<std::byte> bytes(row.values.size() * size_of(table_.type));
+    table_.read(token * table_.row_bytes(), bytes);
+    convert(bytes.data(), table_.type, row.values.data(), DType::f32, std::ssize(row.values));
+    const double squares = std::inner_product(row.values.begin(), row.values.end(), row.values.begin(), 0.0);
+    row.norm = std::isnan(squares) ? HUGE_VAL : std::sqrt(squares);
+    note_progress();
+    return row;
+  }
+
+  StoredMatrix table_;
+  std::map<int64_t, Row> rows_;
+  double usual_norm_ = 0;
+};
+
+/// The tokens that give the data its form. One that some text happens to have does the model no harm.
+std::vector<int32_t> structural_tokens(const TokenUsage& usage, double (TokenUsage::*share)(int32_t) const) {
+  std::vector<int32_t> tokens;
+  for (int32_t token = 0; token < usage.vocabulary(); ++token) {
+    if ((usage.*share)(token) > (usage.is_added(token) ? 0.01 : 0.9)) tokens.push_back(token);
+  }
+  return tokens;
 }
 
-std::string name_of_token(int32_t id, const LazyTokenizer& tokenizer) {
-  try {
-    return fmt::format("{} ({})", printable(tokenizer.get()->decode({&id, 1})), id);
-  } catch (const Refusal&) {  // records of ids need no tokenizer
-    return fmt::format("id {}", id);
+/// On the rank that loads the table, so that no other needs its shard.
+std::vector<int32_t> untrained_among(std::vector<int32_t> tokens, const std::string& table, int stage,
+                                     const World& world, const LoadedModel& model, WeightSource& weights) {
+  world.broadcast(tokens);
+  std::vector<double> untrained(tokens.size());
+  if (!tokens.empty() && world.rank() == model.layout().rank_of(0, stage)) {
+    const ModelSpec& spec = model.setup().spec;
+    RowInspector rows(weights.matrix(stored_name(table, weights, spec), spec.vocabulary, spec.hidden));
+    for (size_t i = 0; i < tokens.size(); ++i) untrained[i] = rows.is_untrained(tokens[i]) ? 1 : 0;
   }
+  world.sum(untrained);
+  std::vector<int32_t> found;
+  for (size_t i = 0; i < tokens.size(); ++i) {
+    if (untrained[i] > 0) found.push_back(tokens[i]);
+  }
+  return found;
+}
+
+std::string names_of(const std::set<int32_t>& tokens, const Tokenizer* tokenizer) {
+  std::vector<std::string> names;
+  for (const int32_t id : tokens) {
+    names.push_back(tokenizer ? fmt::format("{} ({})", printable(tokenizer->decode({&id, 1})), id)
+                              : fmt::format("id {}", id));
+  }
+  return list_some(names, most_named_tokens, ", ");
 }
 
 }  // namespace
 
-void warn_of_untrained_tokens(const Dataset& dataset, WeightSource& weights, const ModelSpec& spec) {
-  const StoredMatrix table =
-      weights.matrix(stored_name(tensor_names::embedding, weights, spec), spec.vocabulary, spec.hidden);
-  const std::vector<int32_t> untrained = untrained_among(dataset.used_tokens, table);
-  if (untrained.empty()) return;
-  std::vector<std::string> names;
-  // Chat tokens matter most, and are at the end of most vocabularies.
-  for (const int32_t id : std::span(untrained).last(std::min(untrained.size(), most_named_tokens))) {
-    names.push_back(name_of_token(id, dataset.tokenizer));
+void check_tokens_are_trained(const World& world, const LoadedModel& model, WeightSource& weights,
+                              const std::optional<TokenUsage>& usage, bool tolerated) {
+  std::set<int32_t> untrained;
+  for (const auto& [table, stage, share] :
+       {std::tuple{tensor_names::embedding, 0, &TokenUsage::share_as_input},
+        std::tuple{tensor_names::head, model.layout().ranges.back().stage, &TokenUsage::share_as_target}}) {
+    std::ranges::copy(untrained_among(usage ? structural_tokens(*usage, share) : std::vector<int32_t>(), table, stage,
+                                      world, model, weights),
+                      std::inserter(untrained, untrained.end()));
   }
-  log("pptrain: warning: the data has tokens whose embeddings were never trained: {}{}. LoRA leaves embeddings as they "
-      "are, so the model can hardly learn these. Use its instruct version, or a data.chat_template without them",
-      fmt::join(names, ", "),
-      names.size() < untrained.size() ? fmt::format(" and {} more", untrained.size() - names.size()) : "");
+  if (!usage || untrained.empty()) return;
+  const std::string fault = fmt::format(
+      "the data depends on tokens that this model has never trained: {}. LoRA leaves the embedding and the head as "
+      "they "
+      "are, so the model could not learn to use them, nor to stop at one",
+      names_of(untrained, usage->tokenizer()));
+  if (tolerated) return log("pptrain: warning: {}", fault);
+  refuse(
+      "{}. Use the model's instruct version, or a data.chat_template without these tokens that ends each answer with "
+      "eos_token. lora.train_tokens = \"none\" trains all the same",
+      fault);
 }
 
 }  // namespace pptrain

@@ -1,11 +1,13 @@
 #pragma once
 
-#include "pptrain/data/dataset.hpp"
-#include "pptrain/formats/model_weights.hpp"
+#include "loaded_model.hpp"
+#include "token_usage.hpp"
 
 namespace pptrain {
 
-/// Names the tokens of the data whose embeddings were never trained. Reads a few values of each one's row.
-void warn_of_untrained_tokens(const Dataset& dataset, WeightSource& weights, const ModelSpec& spec);
+/// Refuses data that depends on tokens whose rows in the embedding or the head were never trained. With `tolerated` it
+/// only warns. All ranks call it, and rank 0 has the `usage`.
+void check_tokens_are_trained(const World& world, const LoadedModel& model, WeightSource& weights,
+                              const std::optional<TokenUsage>& usage, bool tolerated);
 
 }  // namespace pptrain

@@ -16,8 +16,9 @@ namespace pptrain {
 namespace {
 
 // Standard input is a pipe from this process. If that closes without a line, the command's process group is ended.
-constexpr const char* with_lifeline =
-    R"(exec 3<&0 >&2; { read -r _ <&3 || kill -s KILL 0; } & exec sh -c "$0" </dev/null 3<&-)";
+// The command comes in the environment, since every user of the machine can read a process's arguments.
+constexpr const char* with_lifeline = R"(exec 3<&0 >&2; { read -r _ <&3 || kill -s KILL 0; } & )"
+                                      R"(exec sh -c 'eval "unset PPTRAIN_COMMAND; $PPTRAIN_COMMAND"' </dev/null 3<&-)";
 
 std::optional<std::string> await_exit(pid_t child, const std::function<bool()>& keep_waiting) {
   int status = 0;
@@ -34,14 +35,14 @@ std::optional<std::string> await_exit(pid_t child, const std::function<bool()>& 
 
 }  // namespace
 
-std::optional<std::string> run_user_command(const std::string& line, const std::vector<std::string>& variables,
+std::optional<std::string> run_user_command(const std::string& line, std::vector<std::string> variables,
                                             const std::function<bool()>& keep_waiting) {
-  std::vector<std::string> words{"env"};
-  words.insert(words.end(), variables.begin(), variables.end());
-  words.insert(words.end(), {"sh", "-c", with_lifeline, line});
+  variables.push_back("PPTRAIN_COMMAND=" + line);
   std::array<int, 2> lifeline{-1, -1};
-  const pid_t child =
-      pipe2(lifeline.data(), O_CLOEXEC) == 0 ? spawn(words, {.input = lifeline[0], .own_group = true}) : -1;
+  const pid_t child = pipe2(lifeline.data(), O_CLOEXEC) == 0
+                          ? spawn({"sh", "-c", with_lifeline},
+                                  {.input = lifeline[0], .own_group = true, .variables = std::move(variables)})
+                          : -1;
   auto failure = child > 0 ? await_exit(child, keep_waiting) : fmt::format("cannot start: {}", std::strerror(errno));
   if (!failure) dprintf(lifeline[1], "\n");
   for (const int end : lifeline) close(end);

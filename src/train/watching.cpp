@@ -5,24 +5,19 @@
 #include "pptrain/formats/json.hpp"
 
 namespace pptrain {
-namespace {
-
-constexpr const char* page_name = "report.html";
-constexpr const char* partial_page_name = "report.html.partial";
-
-}  // namespace
 
 Watching::Watching(const fs::path& output_dir, RunDescription run, std::string_view earlier_rows)
-    : page_(output_dir / page_name), run_(std::move(run)), events_(output_dir / "tensorboard") {
+    : page_(output_dir / report_name), run_(std::move(run)), events_(output_dir / "tensorboard") {
   std::istringstream rows{std::string(earlier_rows)};
   const double now = unix_seconds_now();
   for (std::string row; std::getline(rows, row);) note(row, now);
   events_.flush();
-  write_page(true);
+  write_page();
 }
 
-bool Watching::has_page(const fs::path& output_dir) {
-  return fs::exists(output_dir / page_name) && !fs::exists(output_dir / partial_page_name);
+bool Watching::shows_finished(const fs::path& output_dir) {
+  const fs::path page = output_dir / report_name;
+  return fs::exists(page) && shows_finished_run(read_file(page)) && !fs::exists(partial_name_of(page));
 }
 
 void Watching::note(std::string_view row, double unix_seconds) {
@@ -42,20 +37,29 @@ void Watching::note(std::string_view row, double unix_seconds) {
 
 void Watching::add(std::string_view row) {
   constexpr double seconds_between_pages = 10;
+  const std::lock_guard lock(mutex_);
   note(row, unix_seconds_now());
   events_.flush();
-  if (since_page_.seconds() > seconds_between_pages) write_page(true);
+  if (since_page_.seconds() > seconds_between_pages) write_page();
 }
 
 void Watching::show_ranks(std::vector<RankView> ranks) {
+  const std::lock_guard lock(mutex_);
   run_.ranks = std::move(ranks);
-  write_page(true);
+  write_page();
 }
 
-void Watching::write_page(bool running) {
+void Watching::end(RunState state, std::string alert) {
+  const std::lock_guard lock(mutex_);
+  run_.state = state;
+  run_.alert = std::move(alert);
+  write_page();
+}
+
+void Watching::write_page() {
   // Not synced, since it is made again from the rows, and the training waits for it.
-  const TemporaryPath partial(page_.parent_path() / partial_page_name);
-  File(partial.get(), File::Mode::replace).write(report_page(run_, curves_, running));
+  const TemporaryPath partial(partial_name_of(page_));
+  File(partial.get(), File::Mode::replace).write(report_page(run_, curves_));
   std::error_code error;
   fs::rename(partial.get(), page_, error);
   if (error) fail_writing(page_, error.message());

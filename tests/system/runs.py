@@ -19,14 +19,24 @@ def faulty_disk(folder, **settings):
     return {"LD_PRELOAD": str(BUILD / "disk-faults.so"), "DISK_FOLDER": str(folder), **variables}
 
 
+def after_each(steps, command):
+    """Settings under which a job saves after so many steps, and then runs the command."""
+    return {"checkpoint__every_steps": steps, "checkpoint__copy_command": command, "checkpoint__fetch_command": "true"}
+
+
 def throttled(folder, seconds=0.3):
     """Settings under which a job saves each step, and crawls for as long as the returned file exists."""
     hold = folder / "hold"
     hold.touch()
-    return hold, {"checkpoint__every_steps": 1, "checkpoint__copy_command": f"test ! -e {hold} || sleep {seconds}"}
+    return hold, after_each(1, f"test ! -e {hold} || sleep {seconds}")
 
 
 def killed_after(step, first="true"):
     """Settings under which a job dies once that step's checkpoint is safe."""
     command = f'{first}; case $PPTRAIN_CHECKPOINT in *0{step}.h5) kill -s KILL "$PPID";; esac'
-    return {"checkpoint__every_steps": step, "checkpoint__copy_command": command}
+    return after_each(step, command)
+
+
+def stalled_after(step):
+    """Settings under which a job saves each step, and waits for a signal at the save after this step's."""
+    return after_each(1, f"case $PPTRAIN_CHECKPOINT in *-{step:06}.h5) sleep 999;; esac")

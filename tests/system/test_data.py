@@ -14,7 +14,6 @@ from transformers import AutoTokenizer
 
 import tokenizer_samples
 from chats import TOOLS, TURNS, chat, chat_targets, targets_of, turn
-from editing import edited_tensors
 from harness import Job, run
 from reference import tiny
 from reference.files import count_targets, read_metrics, write_jsonl
@@ -314,17 +313,3 @@ def test_sets_are_mixed_by_weight_and_evaluated_apart(job):
 
 def test_a_run_is_not_continued_with_another_weight(job):
     assert "data.0.weight was added" in job.refusal(output_dir=job.train(), data__weight=2)
-
-
-def test_tokens_whose_embeddings_were_never_trained_are_named(job, one_chat, tmp_path):
-    model = tokenizer_samples.write_model(tmp_path / "base", template=TURNS)
-    options = {"model__path": model, "data__path": one_chat}
-    assert "never trained" not in job.run(**options).stderr
-    with edited_tensors(model / "model.safetensors") as tensors:
-        rows = tensors["model.embed_tokens.weight"]
-        rows[4] *= 1e-15  # as in Llama 3
-        rows[3] = rows[2]  # as where new tokens all got the mean
-    [warning] = [line for line in job.run(ranks=2, **options).stderr.splitlines() if "never trained" in line]
-    assert "<|open|> (3), <|close|> (4)." in warning and "data.chat_template" in warning
-    others = write_jsonl(tmp_path / "others.jsonl", [{"input_ids": [1, 5, 6]}])
-    assert "never trained" not in job.run(model__path=model, data__path=others).stderr

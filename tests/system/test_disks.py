@@ -9,9 +9,9 @@ import pytest
 
 from harness import in_namespace, needs_namespaces, the_error
 from outputs import adapter_in, assert_identical, checkpoints, saved_step, steps_done
-from processes import Running
+from processes import Running, command_line, descendants
 from reference import tiny
-from runs import faulty_disk, killed_after, throttled, with_chance
+from runs import after_each, faulty_disk, killed_after, throttled, with_chance
 
 
 @pytest.mark.parametrize("fault", ["full", "kill"])
@@ -52,7 +52,7 @@ def test_a_disk_that_fills_up_leaves_the_last_checkpoint(job, tmp_path):
     disk = tmp_path / "disk"
     disk.mkdir()
     fill = f"case $PPTRAIN_CHECKPOINT in *2.h5) cat /dev/zero >{disk}/other; true;; esac"
-    command = job.command(ranks=2, output_dir=disk / "out", checkpoint__every_steps=2, checkpoint__copy_command=fill)
+    command = job.command(ranks=2, output_dir=disk / "out", **after_each(2, fill))
     script = f"{shlex.join(map(str, command))}; status=$?; cp -r {disk}/out {tmp_path}/rescued; exit $status"
     result = in_namespace("--mount", f"mount -t tmpfs -o size=40M disk {disk}", ["sh", "-c", script], status=1)
     assert f"cannot write {disk}/out/" in the_error(result) and "No space left" in the_error(result)
@@ -122,11 +122,11 @@ def test_a_run_survives_the_loss_of_its_disk(job, remote, tmp_path):
 
 
 def test_a_failed_fetch_is_an_error_that_shows_no_secret(job):
-    for command, reason in (
-        ("exit 3 # hunter2", "failed with status 3"),
-        ("sleep 99 # hunter2", "did not end in time"),
+    for command, minutes, reason in (
+        ("exit 3 # hunter2", None, "failed with status 3"),
+        ("sleep 99 # hunter2", 0.01, "did not end in time"),
     ):
-        result = job.run(ranks=2, checkpoint__fetch_command=command, checkpoint__command_minutes=0.01, status=2)
+        result = job.run(ranks=2, checkpoint__fetch_command=command, checkpoint__command_minutes=minutes, status=2)
         assert f"checkpoint.fetch_command {reason}" in the_error(result) and "hunter2" not in result.stderr
         assert steps_done(job.output) == 0
 
@@ -142,3 +142,46 @@ def test_a_failed_copy_stops_no_training_and_is_made_up_for(job, remote):
 def test_slow_commands_do_not_trip_the_timeout(job):
     slow = {"checkpoint__copy_command": "sleep 2.5", "checkpoint__fetch_command": "sleep 2.5"}
     assert "The adapter is in" in job.run(ranks=2, hardware__timeout_seconds=2, **slow).stderr
+
+
+def test_a_backup_that_would_never_be_fetched_is_refused(job, remote):
+    assert "fetch_command is not" in job.refusal(checkpoint__fetch_command=None)
+    job.train()
+    nested = f'cp -r {remote} "$PPTRAIN_CHECKPOINTS"'
+    assert "into a subfolder, remote" in job.refusal(checkpoint__fetch_command=nested)
+    assert steps_done(job.output) == 0
+
+
+def test_a_cut_backup_replaces_no_checkpoint(job, remote):
+    output = job.train(train__steps=4, checkpoint__keep=1)
+    [backup], whole = remote.iterdir(), checkpoints(output)[-1].read_bytes()
+    backup.write_bytes(whole[:5000])
+    (remote / "step-000005.h5").write_bytes(whole[:5000])
+    assert "that checkpoint.fetch_command fetched is damaged" in job.refusal(train__steps=4)
+    printed = job.run(train__steps=4, output_dir=output).stderr
+    assert "already finished" in printed and "the fetched step-000005.h5 is damaged" in printed
+    assert [path.read_bytes() for path in (output / "checkpoints").iterdir()] == [whole] == [backup.read_bytes()]
+
+
+def test_a_fetched_run_and_a_local_one_never_replace_each_other(job, remote):
+    job.train(train__steps=4, train__seed=1)
+    backup = {path: path.read_bytes() for path in remote.iterdir()}
+    for steps in (2, 6):
+        output = job.train(train__steps=steps, checkpoint__copy_command=None, checkpoint__fetch_command=None)
+        local = {path: path.read_bytes() for path in checkpoints(output)}
+        error = job.refusal(train__steps=6, output_dir=output)
+        assert "fetch_command fetched a run" in error and "train.seed was 1" in error
+        assert "train.seed was 0" in job.refusal(train__steps=6, train__seed=1, output_dir=output)
+        assert local == {path: path.read_bytes() for path in checkpoints(output)}
+    assert backup == {path: path.read_bytes() for path in remote.iterdir()}
+
+
+def test_a_command_is_never_shown(job, tmp_path):
+    result = job.run(checkpoint__copy_command=["upload", "--key", "hunter2"], status=2)
+    assert "checkpoint.copy_command must be one line" in the_error(result) and "hunter2" not in result.stderr
+    seen = tmp_path / "environment"
+    with Running(
+        job.command(**after_each(1, f"env >{seen}.new; mv {seen}.new {seen}; sleep 99; : hunter2"))
+    ) as running:
+        running.wait_for(seen.exists)
+        assert b"hunter2" not in b"".join(map(command_line, descendants(running.process.pid))) + seen.read_bytes()

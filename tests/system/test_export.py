@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 
 import gguf
 import numpy as np
@@ -13,6 +14,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from families import write_family, write_prequantized
 from harness import Job, peak_bytes, run
+from processes import Running
 from reference import peer, tiny
 from reference.agreement import write_random_adapter
 from runs import faulty_disk
@@ -43,7 +45,7 @@ def job_in(folder, model):
 def test_merged_logits_equal_base_plus_adapter(tmp_path, family, onto, lora):
     model = write_family(tmp_path / "model", family)
     wanted = logits_of(write_random_adapter(tmp_path / "adapter", model, onto, **lora))
-    flags = ["--dequantized"] if onto == "nf4" else []
+    flags = [] if onto == "nf4" else ["--original"]
     job_in(tmp_path, model).run("merge", "--output", tmp_path / "merged", "--precision", "fp32", *flags)
     torch.testing.assert_close(logits_of(peer.load_exact(tmp_path / "merged", "none")), wanted, atol=1e-4, rtol=1e-4)
     assert (logits_of(peer.load_exact(model, onto)) - wanted).abs().max() > 1e-2
@@ -59,7 +61,7 @@ def test_a_quantized_checkpoint_with_matrices_of_several_slices_merges(tmp_path)
 
 def test_a_merge_keeps_the_type_and_rounds_once(tmp_path, model):
     adapted = write_random_adapter(tmp_path / "adapter", model, "none")
-    job_in(tmp_path, model).run("merge", "--output", tmp_path / "merged")
+    job_in(tmp_path, model).run("merge", "--output", tmp_path / "merged", "--original")
     merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged", dtype="auto").state_dict()
     for name, weight in adapted.merge_and_unload().state_dict().items():
         assert merged[name].dtype == torch.bfloat16 and (merged[name] != weight.bfloat16()).float().mean() < 1e-3
@@ -83,6 +85,36 @@ def test_a_result_is_whole_or_absent_and_overwrites_nothing(tmp_path, model, wor
     assert list(target.parent.iterdir()) == []
     job.run(*words, target)
     assert "new f" in job.refusal(*words, target)
+
+
+@pytest.mark.parametrize("locks", ["flock", "none"])
+@pytest.mark.parametrize("words", [["merge", "--output"], ["export", "--gguf"]], ids=["merge", "export"])
+def test_of_two_commands_with_one_output_one_is_refused(tmp_path, model, words, locks):
+    job, target = job_in(tmp_path, model), tmp_path / "results/new"
+    write_random_adapter(tmp_path / "adapter", model, "nf4")
+    (tmp_path / "results/new.partial").mkdir(parents=True)
+    environment = faulty_disk(target.parent, locks=locks)
+
+    def staged():
+        return list(target.parent.glob("new.*.partial/result"))
+
+    with Running(job.command(*words, target), {**environment, "DISK_SYNC_MS": "300"}) as first:
+        first.wait_for(staged)
+        first.process.send_signal(signal.SIGSTOP)
+        job.run(*words, target, env=environment, status=2 if locks == "flock" else 0)
+        first.process.send_signal(signal.SIGCONT)
+        first.ends_with(0 if locks == "flock" else 2)
+    assert sorted(path.name for path in target.parent.iterdir()) == ["new", "new.partial"]
+    assert peer.load_exact(target, "none") if target.is_dir() else gguf.GGUFReader(target).tensors
+
+
+def test_a_merge_removes_what_a_killed_one_left(tmp_path, model):
+    job, target = job_in(tmp_path, model), tmp_path / "results/new"
+    write_random_adapter(tmp_path / "adapter", model, "nf4")
+    job.run("merge", "--output", target, status=-9, env=faulty_disk(target.parent, fault="kill", fault_at=9))
+    assert len(list(target.parent.iterdir())) == 1 and not target.exists()
+    job.run("merge", "--output", target)
+    assert list(target.parent.iterdir()) == [target]
 
 
 def write_base_gguf(path, model, architecture):

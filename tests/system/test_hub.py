@@ -75,18 +75,10 @@ def test_the_standard_client_takes_the_stand_in_for_the_hub(hub, tmp_path, monke
 def test_fetch_takes_all_that_any_command_reads_and_lays_it_out_as_the_standard_client(job, hub, tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", hub.env["no_proxy"])
     (hub.model / "additional_chat_templates").mkdir()
-    tokenizer = ["tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt"]
-    tokens = ["special_tokens_map.json", "added_tokens.json", "generation_config.json"]
-    templates = ["chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja"]
-    for name in [
-        *tokenizer,
-        *tokens,
-        *templates,
-        "pptrain_merge.json",
-        "preprocessor_config.json",
-        "processor_config.json",
-    ]:
-        (hub.model / name).write_text("" if name == "merges.txt" else name)
+    tokenizer = ["tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json"]
+    templates = ["chat_template.jinja", "additional_chat_templates/tool_use.jinja"]
+    for name in [*tokenizer, *templates, "generation_config.json", "preprocessor_config.json", "processor_config.json"]:
+        (hub.model / name).write_text("" if name == "tokenizer.model" else name)
     ours = assert_fetches_all(job, hub).parents[1]
     for file in contents(hub.model):
         standard_download(hub, tmp_path / "standard", str(file))

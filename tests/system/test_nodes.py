@@ -16,7 +16,7 @@ import hub_server
 from harness import needs_namespaces, run, the_error
 from outputs import assert_identical, saved_step, steps_done
 from processes import Running, command_line, wait_for
-from runs import with_chance
+from runs import after_each, stalled_after, with_chance
 
 pytestmark = [
     needs_namespaces,
@@ -114,10 +114,10 @@ def unbroken(job):
 def test_each_node_downloads_its_own_shards_with_a_token_that_shows_nowhere(nodes, job, model, unbroken):
     hub = nodes.serve_hub(model)
     command_lines = b""
-    with Running(nodes.command(job, model__path=hub_server.NAME), {**nodes.env, **hub.env}) as running:
-        for _ in range(3000):
-            if not running.alive():
-                break
+    with Running(
+        nodes.command(job, model__path=hub_server.NAME, **after_each(1000, ": hunter2")), {**nodes.env, **hub.env}
+    ) as running:
+        while running.alive():
             command_lines += b"".join(map(command_line, nodes.pids()))
         printed = running.ends_with(0).stderr
     hub.shutdown()
@@ -129,11 +129,12 @@ def test_each_node_downloads_its_own_shards_with_a_token_that_shows_nowhere(node
     assert b"orted" in command_lines and token not in command_lines + printed.encode()
     assert not any(token in path.read_bytes() for path in nodes.folder.rglob("*") if path.is_file())
     assert [path.name for path in (nodes.folder / "two").iterdir()] == [".cache"]
+    left = b"".join(path.read_bytes() for path in (nodes.folder / "two").rglob("*") if path.is_file())
+    assert b"hunter2" not in left + command_lines
 
 
 def test_a_cut_link_ends_the_job_on_both_nodes_and_the_run_continues(nodes, job, unbroken):
-    command = nodes.command(job, hardware__timeout_seconds=3, checkpoint__every_steps=2)
-    with Running(command, nodes.env) as running:
+    with Running(nodes.command(job, hardware__timeout_seconds=3, **stalled_after(99)), nodes.env) as running:
         running.wait_for(lambda: saved_step(job.output))
         nodes.ip("two", "link set eth0 down")
         try:
@@ -144,14 +145,14 @@ def test_a_cut_link_ends_the_job_on_both_nodes_and_the_run_continues(nodes, job,
     # The first node remembers for a moment that the other did not answer.
     login = [*map(str, nodes.on("one", *nodes.env["PPTRAIN_SSH"].split(), "two", "true"))]
     wait_for(lambda: subprocess.run(login, stdin=subprocess.DEVNULL).returncode == 0)
-    assert "Resuming" in run(command, nodes.env).stderr
+    assert "Resuming" in run(nodes.command(job), nodes.env).stderr
     assert_identical(job.output, unbroken)
 
 
 def test_a_signal_saves_over_a_slow_link(nodes, job, unbroken):
     run(nodes.command(job, train__steps=1), nodes.env)  # the bundle travels while the link is fast
     shutil.rmtree(job.output)
-    command = nodes.command(job, hardware__timeout_seconds=10)
+    command = nodes.command(job, hardware__timeout_seconds=10, **stalled_after(99))
     for space in nodes.spaces.values():
         run(f"tc -n {space} qdisc add dev eth0 root tbf rate 10mbit burst 32k latency 400ms".split())
     try:
@@ -163,7 +164,7 @@ def test_a_signal_saves_over_a_slow_link(nodes, job, unbroken):
     finally:
         for space in nodes.spaces.values():
             run(["tc", "-n", space, "qdisc", "delete", "dev", "eth0", "root"])
-    run(command, nodes.env)
+    run(nodes.command(job), nodes.env)
     assert_identical(job.output, unbroken)
 
 

@@ -44,6 +44,7 @@ def test_loss_and_gradients_equal_pytorch(tmp_path, chat_model, device, ranks, s
         {"model.path": chat_model, "data.path": data, "eval_data.path": write_jsonl(tmp_path / "again.jsonl", PAIRS)}
     )
     job.settings.update({"lora.init_from": tmp_path / "start", "train.dpo_beta": BETA, "train.examples_per_step": 5})
+    job.settings["train.dpo_reference"] = "base"
     loss = dpo_loss(adapted, job.dump())
     loss.backward()
     output = job.train(device=device, ranks=ranks, hardware__stages=stages, hardware__micro_batch_tokens=80)

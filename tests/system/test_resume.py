@@ -185,13 +185,57 @@ def test_a_run_never_starts_again_over_what_it_cannot_read(job):
     assert snapshot(output) == before
     shutil.rmtree(output / "checkpoints")
     assert "adapter of an earlier run" in job.refusal(output_dir=output)
+    (output / "adapter").rename(output / "best_adapter")
+    assert "earlier run in best_adapter/" in job.refusal(output_dir=output)
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", "report.html", "adapter.partial"])
+def test_a_run_leaves_the_users_own_files(job, tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    job.run(output_dir=tmp_path, status=0 if name.endswith("partial") else 2)
+    assert (tmp_path / name).read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["adapter", "best_adapter"])
+@pytest.mark.parametrize("file", ["adapter_model.safetensors", "adapter_config.json"])
+def test_an_adapter_that_is_not_the_checkpoints_is_set_aside_and_restored(job, name, file):
+    output = with_chance(job, 4).train()
+    whole = snapshot(output)
+    path = output / name / file
+    changed = whole[path][:-20] + b"x" + whole[path][-19:]
+    path.write_bytes(changed)
+    assert "differs from what the run's checkpoints give" in job.run(output_dir=output).stderr
+    now = snapshot(output)
+    assert whole.items() <= now.items() and changed in now.values()
 
 
 def test_a_loss_that_is_not_finite_reaches_no_checkpoint(job):
     options = {"optimizer__learning_rate": 1e30, "train__steps": 9, "checkpoint__every_steps": 1}
-    assert "finite" in job.refusal(ranks=2, status=1, **options)
+    assert "Lower optimizer.learning_rate" in job.refusal(ranks=2, status=1, **options)
     assert saved_step(job.output) == len(read_metrics(job.output)) > 0
     assert all(np.isfinite(values).all() for values in adapter_in(job.output).values())
+
+
+def test_the_steps_before_a_bad_example_are_saved_and_it_is_named(job, model, tmp_path):
+    broken = shutil.copytree(model, tmp_path / "broken")
+    with edited_tensors(broken / "model-1-of-3.safetensors") as tensors:
+        tensors["model.embed_tokens.weight"][7] = float("nan")
+    data = write_jsonl(tmp_path / "d.jsonl", ({"input_ids": [1, 7 if i == 13 else 8, i + 9]} for i in range(20)))
+    error = job.refusal(ranks=2, status=1, model__path=broken, data__path=data, train__shuffle=False)
+    assert f"step 4 is not finite. The model gives no finite loss for record 14 of {data}, even" in error
+    assert "learning_rate" not in error and saved_step(job.output) == 3 and adapter_in(job.output)
+    page = (job.output / "report.html").read_text()
+    assert "the run failed" in page and "record 14" in page and "http-equiv" not in page
+
+
+def test_an_adapter_that_is_worse_than_none_is_called_so(job):
+    for rate, worse in ((1e-3, False), (0.3, True)):
+        with_chance(job, 4).settings["optimizer.learning_rate"] = rate
+        data = write_jsonl(job.folder / "same.jsonl", tiny.random_examples(22, 30)[:4])
+        options = {"data__eval_fraction": None, "eval_data__path": data, "output_dir": job.folder / str(rate)}
+        for _ in ("run", "rerun"):
+            assert ("worse than none" in job.run(**options).stderr.splitlines()[-1]) == worse
+            assert ("worse than none" in (job.output / "report.html").read_text()) == worse
 
 
 def test_checkpoints_come_by_the_clock_too(job):

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -48,6 +49,8 @@ class World {
     broadcast_bytes(std::as_writable_bytes(std::span(values)));
   }
 
+  /// If this rank ends the job with an error, `note` first gets the message, on another thread.
+  void on_failure(std::function<void(const std::string&)> note) const;
   /// Ends every rank, with one message and the exit status of `error`.
   [[noreturn]] void abort(const std::exception& error) const;
   /// Ends the job if `work` throws, before the caller's objects are destroyed: with transfers in flight, that could

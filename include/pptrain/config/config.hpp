@@ -30,6 +30,7 @@ struct LoraSettings {
   bool dora{};
   int first_layer{};
   int last_layer{};  ///< -1 for the model's last
+  bool needs_trained_tokens{};
 };
 
 struct TrainSettings {
@@ -43,6 +44,7 @@ struct TrainSettings {
   uint64_t seed{};
   std::optional<int64_t> eval_every;
   double dpo_beta{};
+  bool dpo_against_base{};
 };
 
 enum class RateSchedule : uint8_t { cosine, linear, constant };

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <span>
 #include <string>
 #include <string_view>
@@ -37,6 +38,9 @@ class File {
   int descriptor_;
 };
 
+/// Beside `path`, a name that no user would choose.
+inline fs::path partial_name_of(const fs::path& path) { return path.string() + ".pptrain.partial"; }
+
 /// A name for a file or folder in the making. What has it, at the start and at the end, is removed.
 class TemporaryPath {
  public:
@@ -55,10 +59,15 @@ class TemporaryPath {
 std::string read_file(const fs::path& path);
 void write_file(const fs::path& path, std::string_view content);
 /// Readers see the old content or the new, never a part. Writers that may run at once need different `suffix`es.
-void replace_file(const fs::path& path, std::string_view content, std::string_view suffix = "partial");
+void replace_file(const fs::path& path, std::string_view content, std::string_view suffix = "pptrain.partial");
+/// Contents by a file's name, which may start with a folder.
+using FileTexts = std::map<std::string, std::string>;
+void write_files(const fs::path& folder, const FileTexts& texts);
 /// Its name survives a power cut.
 void make_folder(const fs::path& path);
 /// Renames so that the new name survives a power cut.
 void rename_durably(const fs::path& from, const fs::path& to);
+/// Gives a file or folder the first free name of NAME.ending, NAME.ending-2 and so on, and returns that.
+fs::path set_aside(const fs::path& path, std::string_view ending);
 
 }  // namespace pptrain

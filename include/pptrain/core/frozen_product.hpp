@@ -17,6 +17,10 @@ namespace pptrain {
 
 enum class Direction : uint8_t { forward, backward };
 enum class Quantization : uint8_t { nf4, int8, none };
+/// As model.quantization spells it.
+std::string_view name_of(Quantization format);
+/// Refuses an unknown name.
+Quantization quantization_named(std::string_view name);
 
 /// Quantized weights have a scale for each block of this many, which is its largest magnitude.
 inline constexpr int block_size = 64;

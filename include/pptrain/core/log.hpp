@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include <chrono>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -20,6 +21,8 @@ void log(fmt::format_string<Args...> format, Args&&... args) {
 
 std::string format_bytes(int64_t bytes);
 std::string format_duration(double seconds);
+/// The first `most` items, and how many more there are.
+std::string list_some(std::span<const std::string> items, size_t most, std::string_view separator);
 
 class Stopwatch {
  public:

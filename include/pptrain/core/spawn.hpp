@@ -12,6 +12,7 @@ struct SpawnOptions {
   int input;
   std::optional<int> output{};  ///< by default, this process's own
   bool own_group = false;
+  std::vector<std::string> variables{};  ///< NAME=value, besides this process's own
 };
 
 /// Starts a program from the PATH, for which the caller must wait. Returns its process, or -1 with `errno` set.

@@ -62,7 +62,6 @@ struct Dataset {
   /// By table, as in "data.0": what a resumed run must find unchanged. Checkpoints store it, so the same examples must
   /// give the same text in every later version.
   std::map<std::string, std::string> identity;
-  std::vector<bool> used_tokens;  ///< by id, in the sets that are trained on
   /// What a chat template was told is today's date, if it asks.
   std::optional<std::string> template_date;
   LazyTokenizer tokenizer;
@@ -77,11 +76,14 @@ struct Dataset {
   std::optional<std::string> own_template() const { return leading_set().own_template; }
 };
 
+/// An evaluation alone may also measure the loss on the training files.
+enum class DataUse : uint8_t { training, evaluation };
+
 /// One table with reading = "legacy" decides for all.
 bool reads_legacy(const Config& config);
 /// `model` must outlive the result.
 /// Templates are told `first_date` instead of today's, so that a run can be resumed on another day.
 Dataset load_dataset(const Config& config, ModelFiles& model, int vocabulary,
-                     const std::optional<std::string>& first_date = {});
+                     const std::optional<std::string>& first_date = {}, DataUse use = DataUse::training);
 
 }  // namespace pptrain

@@ -12,6 +12,9 @@
 
 namespace pptrain {
 
+inline constexpr const char* adapter_config_name = "adapter_config.json";
+inline constexpr const char* adapter_weights_name = "adapter_model.safetensors";
+
 struct AdapterSpec {
   int rank = 0;
   double alpha = 0;
@@ -24,6 +27,10 @@ struct AdapterSpec {
   int last_layer = INT32_MAX;
 
   float scale() const { return static_cast<float>(alpha / (rslora ? std::sqrt(rank) : rank)); }
+  bool has_form_of(const AdapterSpec& other) const {
+    return rank == other.rank && scale() == other.scale() && targets == other.targets && dora == other.dora &&
+           first_layer == other.first_layer && last_layer == other.last_layer;
+  }
   bool covers(int layer) const { return layer >= first_layer && layer <= last_layer; }
 };
 
@@ -44,6 +51,7 @@ std::vector<AdapterTensor> adapter_tensors(const ModelSpec& model, const Adapter
 /// Of one projection, by its position. There are none unless it is adapted.
 std::vector<AdapterTensor> adapter_tensors_of(const ModelSpec& model, const AdapterSpec& adapter, int layer,
                                               size_t projection);
+std::string adapter_config_text(const ModelFiles& base, const ModelSpec& model, const AdapterSpec& adapter);
 /// For commands that use a run's result.
 void require_adapter(const fs::path& folder);
 
@@ -61,10 +69,4 @@ class AdapterReader {
   SafetensorsReader weights_;
 };
 
-/// Writes the adapter one tensor at a time, with the model's tokenizer. `folder` appears whole or not at all. If it
-/// holds this run's adapter of another step, that is replaced at one stroke; one of this step is left alone.
-/// `chat_template` replaces the model's.
-void write_adapter(const fs::path& folder, ModelFiles& base, const std::optional<std::string>& chat_template,
-                   const ModelSpec& model, const AdapterSpec& adapter, int64_t step,
-                   const std::function<std::vector<float>(const AdapterTensor&)>& values_of);
 }  // namespace pptrain

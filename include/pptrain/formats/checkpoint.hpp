@@ -38,6 +38,8 @@ struct Progress {
 
 /// By name, everything that decides a run's results.
 using Identity = std::map<std::string, std::string>;
+inline constexpr std::string_view tensor_prefix = "tensor ";  ///< before a frozen tensor's name, for its digest
+inline constexpr const char* revision_key = "Hub revision";
 
 struct RunRecord {
   Progress progress;
@@ -85,5 +87,12 @@ class CheckpointReader {
   std::unique_ptr<Hdf5File> file_;
   RunRecord record_;
 };
+
+std::string checkpoint_name(int64_t step);
+int64_t step_of_checkpoint(const fs::path& checkpoint);
+/// Newest first.
+std::vector<fs::path> checkpoints_in(const fs::path& folder);
+/// Of the newest checkpoint in `folder` that can be read.
+std::optional<RunRecord> newest_record_in(const fs::path& folder);
 
 }  // namespace pptrain

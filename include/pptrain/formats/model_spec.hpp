@@ -74,6 +74,8 @@ struct ModelSpec {
   bool multimodal = false;          ///< the text model is one part of the checkpoint
   bool prequantized = false;        ///< by bitsandbytes
   DType stored_type = DType::bf16;  ///< of the weights in the checkpoint
+  /// The formats whose rounded values the weights stay close to, because adapters were merged onto those.
+  std::vector<Quantization> merged_onto{};
 
   std::vector<Projection> projections() const;
   bool has_bias(Product product) const { return biases[static_cast<size_t>(product)]; }
@@ -81,6 +83,11 @@ struct ModelSpec {
   /// A block's scale is one of its weights, so their type holds it exactly, unless it was itself quantized.
   DType scale_type() const { return prequantized ? DType::f32 : stored_type; }
 };
+
+/// The field of config.json that holds ModelSpec::merged_onto. transformers keeps it when it saves the model.
+inline constexpr const char* merged_onto_field = "pptrain_merged_onto";
+/// Refuses a format that would round a merged adapter away.
+void require_quantizable(const ModelSpec& spec, Quantization format);
 
 /// Reads a Hugging Face config.json, in the layout of transformers 4 or 5.
 ModelSpec read_model_spec(const fs::path& config_json);

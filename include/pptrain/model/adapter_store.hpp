@@ -15,6 +15,9 @@ struct Parameter {
   Tensor gradient;  ///< f32
 };
 
+/// What the passes read of an adapter, in host memory.
+using AdapterSnapshot = std::vector<std::vector<std::byte>>;
+
 /// The trained numbers of one rank, in flat tensors so that one operation covers them all, and by name.
 class AdapterStore {
  public:
@@ -35,6 +38,8 @@ class AdapterStore {
   /// Both use the shape that PEFT stores. `member` is the master weights or one of AdamW's moments.
   void write(Backend& backend, StateMember member, const MatrixShape& tensor, std::span<const float> values) const;
   std::vector<float> read(Backend& backend, StateMember member, const MatrixShape& tensor) const;
+  AdapterSnapshot snapshot(Backend& backend) const;
+  void restore(Backend& backend, const AdapterSnapshot& snapshot) const;
 
  private:
   struct Place {
@@ -56,6 +61,7 @@ class AdapterStore {
   const ModelSpec* spec_;
   int64_t rank_;
   TrainedState state_;
+  std::vector<Tensor> read_by_passes_;
   std::vector<TrainedState> pieces_;  ///< on the device, if the state is not
   int64_t a_count_ = 0;               ///< the A matrices come first
   int64_t taken_for_a_ = 0;

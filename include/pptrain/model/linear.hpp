@@ -54,7 +54,7 @@ class Linear {
   };
 
   bool drops(const Pass& pass) const {
-    return pass.kind.training && !adapters_.empty() && adapters_[0].mask.probability > 0;
+    return pass.kind.training && !pass.kind.spared_dropout && !adapters_.empty() && adapters_[0].mask.probability > 0;
   }
   bool has_magnitudes() const { return !gains_.empty() && !adapters_.empty(); }
   void reduce(const Pass& pass, const LinearInput& input) const;

@@ -65,6 +65,7 @@ struct Scratch {
 struct PassKind {
   bool training = false;  ///< with dropout, and with 8-bit products where they were chosen
   bool adapted = true;
+  bool spared_dropout = false;
 };
 
 /// One micro-batch on its way through a stage.

@@ -3,14 +3,10 @@
 // Trying an adapter on the cards that trained it. All ranks call these, and rank 0 prints the result.
 
 #include "pptrain/comm/world.hpp"
+#include "pptrain/config/adapter_choice.hpp"
 #include "pptrain/config/config.hpp"
 
 namespace pptrain {
-
-struct AdapterChoice {
-  fs::path folder;
-  bool applied = true;
-};
 
 void evaluate_adapter(World& world, const Config& config, const AdapterChoice& adapter);
 

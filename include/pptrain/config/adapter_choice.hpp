@@ -1,0 +1,14 @@
+#pragma once
+
+#include "pptrain/core/files.hpp"
+
+namespace pptrain {
+
+/// Which stored adapter a command uses, and how.
+struct AdapterChoice {
+  fs::path folder;
+  bool applied = true;
+  bool on_other_weights = false;  ///< than it was trained on
+};
+
+}  // namespace pptrain
