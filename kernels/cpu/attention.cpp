@@ -89,7 +89,7 @@ struct ScoreBlock {
         window(attention.window),
         first_key(std::max<int64_t>(0, first + 1 - window)),
         scores(scores_in(std::min(block_rows, qkv.queries.rows - first))) {
-    backend.multiply(for_queries(qkv.queries), transpose(for_keys(qkv.keys)), attention.scale, scores, Write::replace);
+    backend.matmul(for_queries(qkv.queries), transpose(for_keys(qkv.keys)), attention.scale, scores, Write::replace);
     apply_cap(scores, attention.cap);
   }
 
@@ -121,12 +121,12 @@ void CpuBackend::attend(const Attention& attention) {
   for_each_head(attention, [&](Sequence sequence, int64_t head) {
     const Qkv qkv(attention.qkv, attention.heads, sequence, head);
     const Tensor output = head_of(attention.output, attention.heads, sequence, head);
-    float* log_sums = attention.log_sums.row<float>(head) + sequence.first;
+    float* log_sum_exp = attention.log_sum_exp.row<float>(head) + sequence.first;
     for (int64_t first = 0; first < sequence.length; first += block_rows) {
       const ScoreBlock block(*this, attention, qkv, first);
       const Tensor& scores = block.scores;
-      for (int64_t row = 0; row < scores.rows; ++row) log_sums[first + row] = softmax(block.visible(row));
-      multiply(scores, block.for_keys(qkv.values), 1, block.for_queries(output), Write::replace);
+      for (int64_t row = 0; row < scores.rows; ++row) log_sum_exp[first + row] = softmax(block.visible(row));
+      matmul(scores, block.for_keys(qkv.values), 1, block.for_queries(output), Write::replace);
     }
   });
 }
@@ -145,12 +145,12 @@ void CpuBackend::attend_cached(const Attention& attention, const Tensor& cache) 
     const int64_t end = attention.positions.row<int32_t>()[query] + 1;
     const Sequence seen{std::max<int64_t>(0, end - attention.window), std::min<int64_t>(end, attention.window)};
     const Tensor scores = matrix_in(buffer, heads.group(), seen.length);
-    multiply(group_in(attention.qkv), transpose(head_of(cache, heads, seen, key_head)), attention.scale, scores,
-             Write::replace);
+    matmul(group_in(attention.qkv), transpose(head_of(cache, heads, seen, key_head)), attention.scale, scores,
+           Write::replace);
     apply_cap(scores, attention.cap);
     for (int64_t row = 0; row < scores.rows; ++row) softmax(row_of(scores, row));
-    multiply(scores, head_of(cache, heads, seen, heads.key_heads + key_head), 1, group_in(attention.output),
-             Write::replace);
+    matmul(scores, head_of(cache, heads, seen, heads.key_heads + key_head), 1, group_in(attention.output),
+           Write::replace);
   });
 }
 
@@ -168,7 +168,7 @@ void CpuBackend::attend_backward(const Attention& attention, const AttentionGrad
     const Tensor key_gradient = by_head.row_range(head * tokens + sequence.first, sequence.length);
     const Tensor value_gradient =
         by_head.row_range((heads.query_heads + head) * tokens + sequence.first, sequence.length);
-    const float* log_sums = attention.log_sums.row<float>(head) + sequence.first;
+    const float* log_sum_exp = attention.log_sum_exp.row<float>(head) + sequence.first;
     zero(key_gradient);
     zero(value_gradient);
     for (int64_t first = 0; first < sequence.length; first += block_rows) {
@@ -176,18 +176,18 @@ void CpuBackend::attend_backward(const Attention& attention, const AttentionGrad
       const Tensor& weights = block.scores;
       const Tensor incoming = block.for_queries(output_gradient);
       const Tensor score_gradient = matrix_in(buffer, weights.rows, weights.columns);
-      multiply(incoming, transpose(block.for_keys(qkv.values)), 1, score_gradient, Write::replace);
+      matmul(incoming, transpose(block.for_keys(qkv.values)), 1, score_gradient, Write::replace);
       for (int64_t row = 0; row < weights.rows; ++row) {
         Row gradient = row_of(score_gradient, row);
         gradient -= (row_of(incoming, row) * row_of(output, first + row)).sum();
         if (attention.cap > 0) gradient *= 1 - (row_of(weights, row) / attention.cap).square();
         Row visible = block.visible(row);
-        visible = (visible - log_sums[first + row]).exp();
+        visible = (visible - log_sum_exp[first + row]).exp();
         gradient *= row_of(weights, row) * attention.scale;
       }
-      multiply(transpose(weights), incoming, 1, block.for_keys(value_gradient), Write::add);
-      multiply(transpose(score_gradient), block.for_queries(qkv.queries), 1, block.for_keys(key_gradient), Write::add);
-      multiply(score_gradient, block.for_keys(qkv.keys), 1, block.for_queries(query_gradient), Write::replace);
+      matmul(transpose(weights), incoming, 1, block.for_keys(value_gradient), Write::add);
+      matmul(transpose(score_gradient), block.for_queries(qkv.queries), 1, block.for_keys(key_gradient), Write::add);
+      matmul(score_gradient, block.for_keys(qkv.keys), 1, block.for_queries(query_gradient), Write::replace);
     }
   });
   for_each_row(tokens, [&](int64_t row) {

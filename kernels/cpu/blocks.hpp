@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "pptrain/core/frozen_product.hpp"
+#include "pptrain/backend/frozen_matmul.hpp"
 
 namespace pptrain::cpu {
 
@@ -17,10 +17,10 @@ inline float* floats(int64_t count) {
 }
 
 /// Writes the weights of one row of a quantized matrix.
-void expand_row(const FrozenMatrix& matrix, int64_t row, float* weights);
+void dequantize_row(const FrozenMatrix& matrix, int64_t row, float* weights);
 /// Writes one block of `lanes` rows transposed: each of its columns lies `stride` after the one before.
-void expand_columns(const FrozenMatrix& matrix, int64_t first_row, int64_t block, float* columns, int64_t stride);
+void dequantize_columns(const FrozenMatrix& matrix, int64_t first_row, int64_t block, float* columns, int64_t stride);
 /// Makes the codes of one row from its values, if the operand has any.
-void encode_row(const Operand& operand, int64_t row);
+void quantize_input_row(const QuantizedInput& quantized, int64_t row);
 
 }  // namespace pptrain::cpu

@@ -11,11 +11,11 @@
 #include <xmmintrin.h>
 #endif
 
-#include "narrow_sums.hpp"
-#include "pptrain/core/activity.hpp"
-#include "pptrain/core/error.hpp"
-#include "pptrain/core/log.hpp"
-#include "pptrain/core/system.hpp"
+#include "avx2_gemm.hpp"
+#include "pptrain/base/activity.hpp"
+#include "pptrain/base/error.hpp"
+#include "pptrain/base/log.hpp"
+#include "pptrain/base/system.hpp"
 #include "pptrain/kernels/cpu.hpp"
 
 namespace pptrain {
@@ -61,8 +61,8 @@ DeviceMemory CpuBackend::allocate(int64_t bytes) {
   return {static_cast<std::byte*>(block), [bytes](std::byte* start) { munmap(start, bytes); }};
 }
 
-std::unique_ptr<Shuttle> CpuBackend::make_shuttle() {
-  struct AtOnce final : Shuttle {
+std::unique_ptr<CopyStream> CpuBackend::make_copy_stream() {
+  struct AtOnce final : CopyStream {
     void copy(const Tensor& from, const Tensor& to) override { std::memcpy(to.data, from.data, from.bytes()); }
     void acquire() override {}
   };
@@ -84,15 +84,16 @@ void CpuBackend::zero(const Tensor& tensor) {
   std::memset(tensor.data, 0, tensor.bytes());
 }
 
-void CpuBackend::multiply(const Factor& left, const Factor& right, float scale, const Tensor& result, Write write) {
-  check_product(left, right, result);
+void CpuBackend::matmul(const MatmulOperand& left, const MatmulOperand& right, float scale, const Tensor& result,
+                        Write write) {
+  check_matmul_shapes(left, right, result);
   expect(result.type != DType::i32 || (!left.transposed && right.transposed && scale == 1 && write == Write::replace),
          "an operand's codes times a matrix's, transposed");
   note_progress();  // a large model's layer can take minutes here
 #ifdef PPTRAIN_AVX2
   // With any newer instructions, oneDNN is faster.
   if (result.type == DType::i32 && dnnl_get_effective_cpu_isa() == dnnl_cpu_isa_avx2)
-    return multiply_with_narrow_sums(left.matrix, right.matrix, result);
+    return avx2_int8_gemm(left.matrix, right.matrix, result);
 #endif
   const char left_form = left.transposed ? 'T' : 'N';
   const char right_form = right.transposed ? 'T' : 'N';
@@ -101,9 +102,8 @@ void CpuBackend::multiply(const Factor& left, const Factor& right, float scale, 
   const dnnl_status_t status =
       result.type == DType::i32
           ? dnnl_gemm_u8s8s32(left_form, right_form, 'F', result.rows, result.columns, left.columns(), scale,
-                              left.matrix.row<uint8_t>(), left.matrix.stride, operand_offset,
-                              right.matrix.row<int8_t>(), right.matrix.stride, 0, kept, result.row<int32_t>(),
-                              result.stride, &no_offset)
+                              left.matrix.row<uint8_t>(), left.matrix.stride, input_offset, right.matrix.row<int8_t>(),
+                              right.matrix.stride, 0, kept, result.row<int32_t>(), result.stride, &no_offset)
           : dnnl_sgemm(left_form, right_form, result.rows, result.columns, left.columns(), scale,
                        left.matrix.row<float>(), left.matrix.stride, right.matrix.row<float>(), right.matrix.stride,
                        kept, result.row<float>(), result.stride);

@@ -35,35 +35,35 @@ void turn_pairs(float* __restrict low, float* __restrict high, const float* angl
 
 }  // namespace
 
-void CpuBackend::add(const Tensor& residual, const Pending& branch, const Tensor& sum) {
-  for_each_resolved_row(branch,
+void CpuBackend::add(const Tensor& residual, const Epilogue& branch, const Tensor& sum) {
+  for_each_finished_row(branch,
                         [&](int64_t row) { row_of(sum, row) = row_of(residual, row) + row_of(branch.values, row); });
 }
 
-void CpuBackend::rotate(const Pending& qkv, const Rotation& rotation, Direction direction) {
-  const int64_t pairs = rotation.table.columns / 2;
+void CpuBackend::apply_rope(const Epilogue& qkv, const Rope& rope, Direction direction) {
+  const int64_t pairs = rope.table.columns / 2;
   const float sign = direction == Direction::forward ? 1.0F : -1.0F;
-  for_each_resolved_row(qkv, [&](int64_t row) {
-    const float* angles = rotation.table.row<float>(rotation.table_rows.row<int32_t>()[row]);
-    for (int64_t head = 0; head < rotation.heads.query_heads + rotation.heads.key_heads; ++head) {
-      float* values = qkv.values.row<float>(row) + head * rotation.heads.size;
-      rotation.interleaved ? turn_pairs<2>(values, values + 1, angles, pairs, sign)
-                           : turn_pairs<1>(values, values + pairs, angles, pairs, sign);
+  for_each_finished_row(qkv, [&](int64_t row) {
+    const float* angles = rope.table.row<float>(rope.table_rows.row<int32_t>()[row]);
+    for (int64_t head = 0; head < rope.heads.query_heads + rope.heads.key_heads; ++head) {
+      float* values = qkv.values.row<float>(row) + head * rope.heads.size;
+      rope.interleaved ? turn_pairs<2>(values, values + 1, angles, pairs, sign)
+                       : turn_pairs<1>(values, values + pairs, angles, pairs, sign);
     }
   });
 }
 
-void CpuBackend::gate(const Pending& gate_up, Activation activation, bool /*keep*/, const Operand& output) {
+void CpuBackend::gate(const Epilogue& gate_up, Activation activation, bool /*keep*/, const QuantizedInput& output) {
   const int64_t width = output.values.columns;
-  for_each_resolved_row(gate_up, [&](int64_t row) {
+  for_each_finished_row(gate_up, [&](int64_t row) {
     const Row gate(gate_up.values.row<float>(row), width);
     row_of(output.values, row) = gate * opening(gate, activation) * row_of(gate_up.values, row).tail(width);
-    encode_row(output, row);
+    quantize_input_row(output, row);
   });
 }
 
-void CpuBackend::gate_backward(const Pending& output_gradient, Activation activation, const Operand& gate_up) {
-  for_each_resolved_row(output_gradient, [&](int64_t row) {
+void CpuBackend::gate_backward(const Epilogue& output_gradient, Activation activation, const QuantizedInput& gate_up) {
+  for_each_finished_row(output_gradient, [&](int64_t row) {
     const Row gradient = row_of(output_gradient.values, row);
     for_each_pair(gate_up.values.row<float>(row), gradient.size(), [&](Row gate, Row up, int64_t first) {
       const Piece open = opening(gate, activation);
@@ -73,7 +73,7 @@ void CpuBackend::gate_backward(const Pending& output_gradient, Activation activa
       up = passed * gate;
       gate = gate_gradient;
     });
-    encode_row(gate_up, row);
+    quantize_input_row(gate_up, row);
   });
 }
 

@@ -18,18 +18,18 @@ bool passes_unchanged(const Norm& norm, int64_t row) { return row % norm.period 
 
 }  // namespace
 
-void CpuBackend::normalize(const Tensor& input, const Norm& norm, const Operand& output) {
+void CpuBackend::normalize(const Tensor& input, const Norm& norm, const QuantizedInput& output) {
   for_each_row(input.rows, [&](int64_t row) {
     const Row values = row_of(input, row);
     if (passes_unchanged(norm, row)) return void(row_of(output.values, row) = values);
     const Moments moments(values, norm);
     row_of(output.values, row) = (values - moments.mean) * moments.inverse * row_of(norm.weight, row % norm.period);
-    encode_row(output, row);
+    quantize_input_row(output, row);
   });
 }
 
 void CpuBackend::normalize_backward(const Tensor& input, const Norm& norm, const Tensor& output_gradient,
-                                    const Operand& input_gradient, Write write) {
+                                    const QuantizedInput& input_gradient, Write write) {
   for_each_row(input.rows, [&](int64_t row) {
     if (passes_unchanged(norm, row)) return;
     const Row values = row_of(input, row);
@@ -41,7 +41,7 @@ void CpuBackend::normalize_backward(const Tensor& input, const Norm& norm, const
     const auto gradient = (weighted - along_ones - normalized * along_input) * moments.inverse;
     Row result = row_of(input_gradient.values, row);
     write == Write::add ? result += gradient : result = gradient;
-    encode_row(input_gradient, row);
+    quantize_input_row(input_gradient, row);
   });
 }
 

@@ -7,8 +7,8 @@
 
 #include "blocks.hpp"
 #include "cpu_backend.hpp"
-#include "pptrain/core/int8.hpp"
-#include "pptrain/core/nf4.hpp"
+#include "pptrain/backend/int8.hpp"
+#include "pptrain/backend/nf4.hpp"
 #include "rows.hpp"
 
 namespace pptrain::cpu {
@@ -49,19 +49,19 @@ uint8_t* codes_of(const FrozenMatrix& matrix, int64_t row, int64_t block) {
 float quantize_block(const float* weights, Quantization format, uint8_t* packed) {
   const Eigen::Map<const Block> block(weights);
   // A NaN must reach the loss, not vanish into a code.
-  const float largest = std::isnan(block.sum()) ? NAN : block.abs().maxCoeff();
-  const Block scaled = block * nf4::inverse_scale(largest);
+  const float absmax = std::isnan(block.sum()) ? NAN : block.abs().maxCoeff();
+  const Block scaled = block * nf4::inverse_scale(absmax);
   if (format == Quantization::int8) {
     for (int64_t i = 0; i < block_size; ++i) packed[i] = int8::nearest_code(scaled[i]);
-    return largest;
+    return absmax;
   }
   std::array<uint32_t, block_size> codes;
   for (int64_t i = 0; i < block_size; ++i) codes[i] = nf4::nearest_code(scaled[i]);
   for (int64_t i = 0; i < block_size / 2; ++i) packed[i] = codes[2 * i] << 4U | codes[2 * i + 1];
-  return largest;
+  return absmax;
 }
 
-void expand_block(const uint8_t* __restrict packed, Quantization format, float scale, float* __restrict weights) {
+void dequantize_block(const uint8_t* __restrict packed, Quantization format, float scale, float* __restrict weights) {
   if (format == Quantization::int8) {
     for (int64_t i = 0; i < block_size; ++i) weights[i] = int8::level_of(packed[i]) * scale;
     return;
@@ -85,7 +85,7 @@ void CpuBackend::quantize(const Tensor& weights, const FrozenMatrix& matrix) {
   });
 }
 
-void expand_row(const FrozenMatrix& matrix, int64_t row, float* weights) {
+void dequantize_row(const FrozenMatrix& matrix, int64_t row, float* weights) {
   const int64_t scale_bytes = size_of(matrix.scales.type);
   const std::byte* stored = matrix.scales.data + row * matrix.scales.stride * scale_bytes;
   std::array<float, 64> scales;
@@ -93,12 +93,12 @@ void expand_row(const FrozenMatrix& matrix, int64_t row, float* weights) {
     const int64_t count = std::min(std::ssize(scales), matrix.scales.columns - first);
     convert(stored + first * scale_bytes, matrix.scales.type, scales.data(), DType::f32, count);
     for (int64_t i = 0; i < count; ++i)
-      expand_block(codes_of(matrix, row, first + i), matrix.quantization, scales[i],
-                   weights + (first + i) * block_size);
+      dequantize_block(codes_of(matrix, row, first + i), matrix.quantization, scales[i],
+                       weights + (first + i) * block_size);
   }
 }
 
-void expand_columns(const FrozenMatrix& matrix, int64_t first_row, int64_t block, float* columns, int64_t stride) {
+void dequantize_columns(const FrozenMatrix& matrix, int64_t first_row, int64_t block, float* columns, int64_t stride) {
   const int64_t scale_bytes = size_of(matrix.scales.type);
   std::array<std::byte, sizeof(Lanes)> stored;
   std::array<const uint8_t*, lanes> rows;
@@ -122,8 +122,8 @@ void expand_columns(const FrozenMatrix& matrix, int64_t first_row, int64_t block
   }
 }
 
-void CpuBackend::expand(const FrozenMatrix& matrix, const Tensor& weights) {
-  for_each_row(weights.rows, [&](int64_t row) { expand_row(matrix, row, weights.row<float>(row)); });
+void CpuBackend::dequantize(const FrozenMatrix& matrix, const Tensor& weights) {
+  for_each_row(weights.rows, [&](int64_t row) { dequantize_row(matrix, row, weights.row<float>(row)); });
 }
 
 }  // namespace pptrain::cpu

@@ -2,7 +2,7 @@
 
 #include <Eigen/Core>
 
-#include "pptrain/core/tensor.hpp"
+#include "pptrain/backend/tensor.hpp"
 
 namespace pptrain::cpu {
 

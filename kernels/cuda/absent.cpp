@@ -1,7 +1,7 @@
 // What a build without CUDA has in place of this folder.
 
-#include "pptrain/core/error.hpp"
-#include "pptrain/core/files.hpp"
+#include "pptrain/base/error.hpp"
+#include "pptrain/base/files.hpp"
 #include "pptrain/kernels/cuda.hpp"
 
 namespace pptrain {

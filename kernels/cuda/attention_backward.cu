@@ -19,8 +19,8 @@ constexpr int column_parts = size == 256 ? 2 : 1;
 template <int size, bool is_f16>
 __global__ void __launch_bounds__(most_attention_threads, 1)
     query_gradient_kernel(AttentionInput input, Rows<const Half> output, Rows<const Half> output_gradient,
-                          Rows<const float> log_sums, Rows<float> expected, Rows<Half> query_gradient) {
-  using Scores = Sums<BackwardStream<size, is_f16>::rows, is_f16>;
+                          Rows<const float> log_sum_exp, Rows<float> expected, Rows<Half> query_gradient) {
+  using Scores = Accumulator<BackwardStream<size, is_f16>::rows, is_f16>;
   const QueryBlock block(input);
   const Tile<size> queries = BackwardStream<size, is_f16>::resident_tile(0);
   const Tile<size> incoming = BackwardStream<size, is_f16>::resident_tile(1);
@@ -38,11 +38,11 @@ __global__ void __launch_bounds__(most_attention_threads, 1)
       sum += sum_of(load(output[query] + column) * load(output_gradient[query] + column));
     }
     mean[side] = reduce_lanes<4>(sum, Sum());
-    log_sum[side] = log_sums[block.head][query];
+    log_sum[side] = log_sum_exp[block.head][query];
     if (lane() % 4 == 0) expected[block.head][query] = mean[side];
   }
 
-  Sums<size, is_f16> result;
+  Accumulator<size, is_f16> result;
   block.stream_keys<BackwardStream<size, is_f16>>(
       input, [&](int first_key, const Tile<size>& keys, const Tile<size>& values) {
         Scores scores;
@@ -78,11 +78,11 @@ PPTRAIN_DEVICE int end_of_queries(const AttentionInput& input, int first_tile, i
 /// Scores are transposed here: a row is a key. It passes the queries of every head that shares the block's keys.
 template <int size, bool is_f16>
 __global__ void __launch_bounds__(most_attention_threads, 1)
-    key_value_gradient_kernel(AttentionInput input, Rows<const Half> output_gradient, Rows<const float> log_sums,
+    key_value_gradient_kernel(AttentionInput input, Rows<const Half> output_gradient, Rows<const float> log_sum_exp,
                               Rows<const float> expected, Rows<Half> key_value_gradient) {
   constexpr int streamed_rows = BackwardStream<size, is_f16>::rows;
   constexpr int columns = size / column_parts<size>;
-  using Scores = Sums<streamed_rows, is_f16>;
+  using Scores = Accumulator<streamed_rows, is_f16>;
   const int key_head = static_cast<int>(blockIdx.x) / column_parts<size>;
   const int first_column = static_cast<int>(blockIdx.x) % column_parts<size> * columns;
   const int first_key = static_cast<int>(blockIdx.y) * resident_rows();
@@ -98,8 +98,8 @@ __global__ void __launch_bounds__(most_attention_threads, 1)
   const auto head_of = [&](int turn) { return key_head * input.group() + turn / tiles; };
   const auto first_query_of = [&](int turn) { return first_key + turn % tiles * streamed_rows; };
 
-  Sums<columns, is_f16> key_result;
-  Sums<columns, is_f16> value_result;
+  Accumulator<columns, is_f16> key_result;
+  Accumulator<columns, is_f16> value_result;
   const auto start_loading = [&](int turn, const Tile<size>& queries, const Tile<size>& incoming) {
     queries.start_loading(input.qkv, first_query_of(turn), streamed_rows, head_of(turn), input.head_size);
     incoming.start_loading(output_gradient, first_query_of(turn), streamed_rows, head_of(turn), input.head_size);
@@ -114,7 +114,7 @@ __global__ void __launch_bounds__(most_attention_threads, 1)
     weights.for_each([&](float& score, int part, int i) {
       const int query = first_query + Scores::column_of(part, i);
       const int key = warp_key + Scores::row_of(i / 2);
-      const float weight = exponential(input.score(score) - log_sums[head][query]);
+      const float weight = exponential(input.score(score) - log_sum_exp[head][query]);
       // One unsigned comparison tests both ends: the key is at most the query, and within its sequence.
       score = static_cast<uint32_t>(query - key) <= static_cast<uint32_t>(input.reach(query)) ? weight : 0;
     });
@@ -124,7 +124,7 @@ __global__ void __launch_bounds__(most_attention_threads, 1)
     gradients.for_each([&](float& gradient, int part, int i) {
       const int query = first_query + Scores::column_of(part, i);
       const float weight = weights.values[part][i];
-      gradient = input.uncapped(weight * (gradient - expected[head][query]), weight, log_sums[head][query]);
+      gradient = input.uncapped(weight * (gradient - expected[head][query]), weight, log_sum_exp[head][query]);
     });
     key_result.add_weighted(gradients, queries, first_column);
   };
@@ -142,11 +142,11 @@ void launch_backward(const Attention& attention, const AttentionGradients& gradi
   };
   const int64_t queries = attention.heads.query_width();
   launch(query_gradient_kernel<size, is_f16>, shape("finding the queries' gradient", attention.heads.query_heads),
-         AttentionInput(attention), attention.output, gradients.output, attention.log_sums, gradients.scratch,
+         AttentionInput(attention), attention.output, gradients.output, attention.log_sum_exp, gradients.scratch,
          gradients.qkv.column_range(0, queries));
   launch(key_value_gradient_kernel<size, is_f16>,
          shape("finding the keys' gradient", attention.heads.key_heads * column_parts<size>), AttentionInput(attention),
-         gradients.output, attention.log_sums, gradients.scratch,
+         gradients.output, attention.log_sum_exp, gradients.scratch,
          gradients.qkv.column_range(queries, gradients.qkv.columns - queries));
 }
 

@@ -10,9 +10,9 @@ using ForwardStream = TileStream<size, 1, size == 256 ? 16 : (size == 128 && is_
 
 template <int size, bool is_f16>
 __global__ void __launch_bounds__(most_attention_threads, 1)
-    attend_kernel(AttentionInput input, Rows<Half> output, Rows<float> log_sums) {
+    attend_kernel(AttentionInput input, Rows<Half> output, Rows<float> log_sum_exp) {
   using Stream = ForwardStream<size, is_f16>;
-  using Scores = Sums<Stream::rows, is_f16>;
+  using Scores = Accumulator<Stream::rows, is_f16>;
   const QueryBlock block(input);
   const Tile<size> queries = Stream::resident_tile(0);
   queries.start_loading(input.qkv, block.first, resident_rows(), block.head, input.head_size);
@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(most_attention_threads, 1)
 
   float largest[2] = {-1e30F, -1e30F};
   float sums[2] = {0, 0};
-  Sums<size, is_f16> result;
+  Accumulator<size, is_f16> result;
   block.stream_keys<Stream>(input, [&](int first_key, const Tile<size>& keys, const Tile<size>& values) {
     Scores scores;
     scores.add_scores(queries.from(first_row_of_warp()), keys);
@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(most_attention_threads, 1)
     float shrink[2];
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      grown[side] = reduce_lanes<4>(grown[side], Largest());
+      grown[side] = reduce_lanes<4>(grown[side], Max());
       shrink[side] = ptx::exp2(largest[side] - grown[side]);
       largest[side] = grown[side];
       sums[side] *= shrink[side];
@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(most_attention_threads, 1)
   for (int side = 0; side < 2; ++side) {
     const float sum = reduce_lanes<4>(sums[side], Sum());
     inverse[side] = 1.0F / sum;
-    if (lane() % 4 == 0) log_sums[block.head][block.query(side)] = largest[side] / log2_e + logf(sum);
+    if (lane() % 4 == 0) log_sum_exp[block.head][block.query(side)] = largest[side] / log2_e + logf(sum);
   }
   result.for_each([&](float& value, int /*part*/, int i) { value *= inverse[i / 2]; });
   result.store_head(output, block.warp_first, block.head, input.head_size, 1);
@@ -65,7 +65,7 @@ void CudaBackend::attend(const Attention& attention) {
     using Stream = ForwardStream<decltype(size)::value, decltype(is_f16)::value>;
     launch(attend_kernel<decltype(size)::value, decltype(is_f16)::value>,
            Stream::shape("attending", stream(), input.query_heads, input.tokens, most_shared_bytes()), input,
-           attention.output, attention.log_sums);
+           attention.output, attention.log_sum_exp);
   });
 }
 

@@ -7,7 +7,7 @@
 // So short sequences fill tiles as well as long ones, and no row needs a bounds check. Tiles are 64, 128 or 256 wide,
 // and narrower heads are filled up with zeros.
 
-#include "pptrain/core/operations.hpp"
+#include "pptrain/backend/operations.hpp"
 #include "reductions.cuh"
 #include "tiles.cuh"
 
@@ -94,7 +94,7 @@ struct QueryBlock {
         warp_first(first + first_row_of_warp()),
         starts{input.first_key(query(0)), input.first_key(query(1))} {}
 
-  PPTRAIN_DEVICE int query(int side) const { return warp_first + Sums<8, false>::row_of(side); }
+  PPTRAIN_DEVICE int query(int side) const { return warp_first + Accumulator<8, false>::row_of(side); }
   PPTRAIN_DEVICE bool sees(int side, int key) const { return key >= starts[side] && key <= query(side); }
 
   /// Calls `use(first key, keys, values)` for each tile in which the warp's queries see a key.

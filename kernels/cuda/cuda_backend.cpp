@@ -2,8 +2,8 @@
 
 #include <nvtx3/nvToolsExt.h>
 
-#include "pptrain/core/error.hpp"
-#include "pptrain/core/log.hpp"
+#include "pptrain/base/error.hpp"
+#include "pptrain/base/log.hpp"
 
 namespace pptrain {
 
@@ -34,9 +34,9 @@ DeviceMemory allocate_on_device(int64_t bytes) {
   return {static_cast<std::byte*>(block), cudaFree};
 }
 
-class StreamShuttle final : public Shuttle {
+class CudaCopyStream final : public CopyStream {
  public:
-  StreamShuttle(cudaStream_t operations, cudaStream_t copies) : operations_(operations), copies_(copies) {}
+  CudaCopyStream(cudaStream_t operations, cudaStream_t copies) : operations_(operations), copies_(copies) {}
 
   void copy(const Tensor& from, const Tensor& to) override {
     ready_.record(operations_);
@@ -62,7 +62,7 @@ CudaBackend::CudaBackend(Gpu gpu)
       stream_(make_stream(false)),
       staging_(stream()),
       workspace_(allocate_on_device(workspace_bytes)),
-      products_(stream(), {workspace_.get(), workspace_bytes}) {
+      matmul_(stream(), {workspace_.get(), workspace_bytes}) {
   started_.record(stream());
 }
 
@@ -80,8 +80,8 @@ int64_t CudaBackend::free_bytes() const {
 
 DeviceMemory CudaBackend::allocate(int64_t bytes) { return allocate_on_device(bytes); }
 
-std::unique_ptr<Shuttle> CudaBackend::make_shuttle() {
-  return std::make_unique<StreamShuttle>(stream(), shuttle_stream_.get());
+std::unique_ptr<CopyStream> CudaBackend::make_copy_stream() {
+  return std::make_unique<CudaCopyStream>(stream(), copy_stream_.get());
 }
 
 void CudaBackend::upload(const void* source, const Tensor& destination) {

@@ -1,5 +1,5 @@
 #include "cuda_backend.hpp"
-#include "pending.cuh"
+#include "epilogue.cuh"
 
 namespace pptrain::cuda {
 namespace {
@@ -12,10 +12,10 @@ PPTRAIN_DEVICE Vector opening(const Vector& gate, Activation activation) {
 }
 
 /// Without a residual, it only resolves.
-__global__ void add_kernel(Patches patches, Rows<const Half> residual, PendingRows branch, Rows<Half> sum) {
-  const TwoVectors values = branch.read(patches);
-  const int column = Patches::column();
-  for_my_rows(patches, [&](int row, int side) {
+__global__ void add_kernel(WarpTiles tiles, Rows<const Half> residual, EpilogueReader branch, Rows<Half> sum) {
+  const TwoVectors values = branch.read(tiles);
+  const int column = WarpTiles::column();
+  for_my_rows(tiles, [&](int row, int side) {
     store(sum[row] + column, residual.data ? load(residual[row] + column) + values.sides[side] : values.sides[side]);
   });
 }
@@ -40,13 +40,13 @@ PPTRAIN_DEVICE Vector turn_neighbours(const Vector& values, Place<const float> a
   });
 }
 
-__global__ void rotate_kernel(Patches patches, PendingRows pending, HeadColumns heads, Rows<const int32_t> table_rows,
-                              Rows<const float> table, bool interleaved, float sign, Rows<Half> qkv) {
-  const TwoVectors lows = pending.read(patches, [&](int column) { return heads.place(column, false); });
-  const TwoVectors highs = pending.read(patches, [&](int column) { return heads.place(column, true); });
-  const int column = Patches::column();
+__global__ void rope_kernel(WarpTiles tiles, EpilogueReader epilogue, HeadColumns heads, Rows<const int32_t> table_rows,
+                            Rows<const float> table, bool interleaved, float sign, Rows<Half> qkv) {
+  const TwoVectors lows = epilogue.read(tiles, [&](int column) { return heads.place(column, false); });
+  const TwoVectors highs = epilogue.read(tiles, [&](int column) { return heads.place(column, true); });
+  const int column = WarpTiles::column();
   const int pair = column % heads.half;
-  for_my_rows(patches, [&](int row, int side) {
+  for_my_rows(tiles, [&](int row, int side) {
     Vector low = lows.sides[side];
     Vector high = highs.sides[side];
     const Place<const float> angles = table[table_rows[0][row]];
@@ -65,33 +65,33 @@ __global__ void rotate_kernel(Patches patches, PendingRows pending, HeadColumns 
   });
 }
 
-__global__ void gate_kernel(Patches patches, PendingRows gate_up, Activation activation, Rows<Half> kept,
+__global__ void gate_kernel(WarpTiles tiles, EpilogueReader gate_up, Activation activation, Rows<Half> kept,
                             Rows<Half> output) {
-  const TwoVectors gates = gate_up.read(patches);
-  const TwoVectors ups = gate_up.read(patches, patches.columns());
-  const int column = Patches::column();
-  for_my_rows(patches, [&](int row, int side) {
+  const TwoVectors gates = gate_up.read(tiles);
+  const TwoVectors ups = gate_up.read(tiles, tiles.columns());
+  const int column = WarpTiles::column();
+  for_my_rows(tiles, [&](int row, int side) {
     store(output[row] + column, gates.sides[side] * opening(gates.sides[side], activation) * ups.sides[side]);
     if (!kept.data) return;
     store(kept[row] + column, gates.sides[side]);
-    store(kept[row] + patches.columns() + column, ups.sides[side]);
+    store(kept[row] + tiles.columns() + column, ups.sides[side]);
   });
 }
 
-__global__ void gate_backward_kernel(Patches patches, PendingRows output_gradient, Activation activation,
+__global__ void gate_backward_kernel(WarpTiles tiles, EpilogueReader output_gradient, Activation activation,
                                      Rows<const Half> gate_up, Rows<Half> gradient) {
-  const TwoVectors incoming = output_gradient.read(patches);
-  const int column = Patches::column();
-  for_my_rows(patches, [&](int row, int side) {
+  const TwoVectors incoming = output_gradient.read(tiles);
+  const int column = WarpTiles::column();
+  for_my_rows(tiles, [&](int row, int side) {
     const Vector gate = load(gate_up[row] + column);
-    const Vector up = load(gate_up[row] + patches.columns() + column);
+    const Vector up = load(gate_up[row] + tiles.columns() + column);
     const Vector open = opening(gate, activation);
     const Vector passed = incoming.sides[side] * open;
     const Vector growth = make_vector([&](int i) {
       return 1.0F + gate[i] * (1.0F - open[i]) * (activation.linear + 3 * activation.cubic * gate[i] * gate[i]);
     });
     store(gradient[row] + column, passed * up * growth);
-    store(gradient[row] + patches.columns() + column, passed * gate);
+    store(gradient[row] + tiles.columns() + column, passed * gate);
   });
 }
 
@@ -103,43 +103,43 @@ __global__ void drop_kernel(Cells cells, Rows<const Half> input, DropoutMask mas
 
 }  // namespace
 
-void CudaBackend::add(const Tensor& residual, const Pending& branch, const Tensor& sum) {
-  const Patches patches(sum);
-  launch(add_kernel, patches.shape("adding", stream()), patches, residual, branch, sum);
+void CudaBackend::add(const Tensor& residual, const Epilogue& branch, const Tensor& sum) {
+  const WarpTiles tiles(sum);
+  launch(add_kernel, tiles.shape("adding", stream()), tiles, residual, branch, sum);
 }
 
-void CudaBackend::resolve(const Pending& pending) {
-  if (pending.is_final()) return;
-  const Patches patches(pending.values);
-  launch(add_kernel, patches.shape("resolving", stream()), patches, {}, pending, pending.values);
+void CudaBackend::apply_epilogue(const Epilogue& epilogue) {
+  if (epilogue.is_final()) return;
+  const WarpTiles tiles(epilogue.values);
+  launch(add_kernel, tiles.shape("resolving", stream()), tiles, {}, epilogue, epilogue.values);
 }
 
-void CudaBackend::rotate(const Pending& qkv, const Rotation& rotation, Direction direction) {
-  const HeadShape& heads = rotation.heads;
+void CudaBackend::apply_rope(const Epilogue& qkv, const Rope& rope, Direction direction) {
+  const HeadShape& heads = rope.heads;
   const int64_t turned = heads.query_width() + heads.key_width();
   // Values that are final already need no visit.
-  Pending visited = qkv;
+  Epilogue visited = qkv;
   if (qkv.is_final()) visited.values = qkv.values.column_range(0, turned);
-  const Patches patches(visited.values.rows, visited.values.columns / 2);
-  const HeadColumns columns{heads.size / 2, static_cast<int>(rotation.table.columns / 2), static_cast<int>(turned / 2)};
-  launch(rotate_kernel, patches.shape("rotating", stream()), patches, visited, columns, rotation.table_rows,
-         rotation.table, rotation.interleaved, direction == Direction::forward ? 1.0F : -1.0F, visited.values);
+  const WarpTiles tiles(visited.values.rows, visited.values.columns / 2);
+  const HeadColumns columns{heads.size / 2, static_cast<int>(rope.table.columns / 2), static_cast<int>(turned / 2)};
+  launch(rope_kernel, tiles.shape("rotating", stream()), tiles, visited, columns, rope.table_rows, rope.table,
+         rope.interleaved, direction == Direction::forward ? 1.0F : -1.0F, visited.values);
 }
 
 // A patch is no whole row, so the codes take a pass of their own in these two.
 
-void CudaBackend::gate(const Pending& gate_up, Activation activation, bool keep, const Operand& output) {
-  const Patches patches(output.values);
-  launch(gate_kernel, patches.shape("gating", stream()), patches, gate_up, activation,
+void CudaBackend::gate(const Epilogue& gate_up, Activation activation, bool keep, const QuantizedInput& output) {
+  const WarpTiles tiles(output.values);
+  launch(gate_kernel, tiles.shape("gating", stream()), tiles, gate_up, activation,
          keep && !gate_up.is_final() ? gate_up.values : Tensor{}, output.values);
-  encode(output);
+  quantize_input(output);
 }
 
-void CudaBackend::gate_backward(const Pending& output_gradient, Activation activation, const Operand& gate_up) {
-  const Patches patches(output_gradient.values);
-  launch(gate_backward_kernel, patches.shape("gating backward", stream()), patches, output_gradient, activation,
+void CudaBackend::gate_backward(const Epilogue& output_gradient, Activation activation, const QuantizedInput& gate_up) {
+  const WarpTiles tiles(output_gradient.values);
+  launch(gate_backward_kernel, tiles.shape("gating backward", stream()), tiles, output_gradient, activation,
          gate_up.values, gate_up.values);
-  encode(gate_up);
+  quantize_input(gate_up);
 }
 
 void CudaBackend::drop(const Tensor& input, const Dropout& dropout, const Tensor& output) {

@@ -2,8 +2,8 @@
 
 #include <span>
 
-#include "pptrain/core/error.hpp"
-#include "pptrain/core/system.hpp"
+#include "pptrain/base/error.hpp"
+#include "pptrain/base/system.hpp"
 #include "pptrain/kernels/cuda.hpp"
 #include "pptrain/kernels/cuda_handles.hpp"
 

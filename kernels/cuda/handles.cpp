@@ -1,5 +1,5 @@
-#include "pptrain/core/activity.hpp"
-#include "pptrain/core/error.hpp"
+#include "pptrain/base/activity.hpp"
+#include "pptrain/base/error.hpp"
 #include "pptrain/kernels/cuda_handles.hpp"
 
 namespace pptrain::cuda {

@@ -44,7 +44,7 @@ __global__ void cross_entropy_kernel(Rows<const Half> logits, int columns, int v
 #pragma unroll
     for (const float value : values.values) own_sum += exponential(value - own_largest);
   });
-  const float largest = reduce_block(own_largest, Largest());
+  const float largest = reduce_block(own_largest, Max());
   const float log_sum = largest + logf(reduce_block(own_sum * exponential(own_largest - largest), Sum()));
 
   if (threadIdx.x == 0) losses[0][blockIdx.x] = log_sum - chosen;

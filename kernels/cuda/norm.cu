@@ -1,7 +1,7 @@
 // A block takes a row and reads it several times; after the first it comes from the cache.
 
 #include "cuda_backend.hpp"
-#include "rotation.cuh"
+#include "hadamard.cuh"
 
 namespace pptrain::cuda {
 namespace {
@@ -45,7 +45,7 @@ class RowNorm {
   int columns_;
 };
 
-__global__ void normalize_kernel(Rows<const Half> input, RowNorm norm, Rows<Half> output, OperandRows operand) {
+__global__ void normalize_kernel(Rows<const Half> input, RowNorm norm, Rows<Half> output, QuantizedRows quantized) {
   const auto values = [&](int column) { return load(input[blockIdx.x] + column); };
   const Place<Half> result = output[blockIdx.x];
   if (norm.passes_unchanged())
@@ -55,11 +55,11 @@ __global__ void normalize_kernel(Rows<const Half> input, RowNorm norm, Rows<Half
   const float inverse = norm.inverse_rms(centred);
   for_my_columns(norm.columns(),
                  [&](int column) { store(result + column, centred(column) * inverse * norm.weight(column)); });
-  operand.encode(result);
+  quantized.quantize_input(result);
 }
 
 __global__ void normalize_backward_kernel(Rows<const Half> input, RowNorm norm, Rows<const Half> output_gradient,
-                                          Rows<const Half> addend, Rows<Half> input_gradient, OperandRows operand) {
+                                          Rows<const Half> addend, Rows<Half> input_gradient, QuantizedRows quantized) {
   if (norm.passes_unchanged()) return;
   const auto values = [&](int column) { return load(input[blockIdx.x] + column); };
   const auto weighted = [&](int column) { return load(output_gradient[blockIdx.x] + column) * norm.weight(column); };
@@ -73,17 +73,17 @@ __global__ void normalize_backward_kernel(Rows<const Half> input, RowNorm norm, 
     const Vector gradient = (weighted(column) - along_ones + centred(column) * -along_input) * inverse;
     store(input_gradient[blockIdx.x] + column, addend.data ? load(addend[blockIdx.x] + column) + gradient : gradient);
   });
-  operand.encode(input_gradient[blockIdx.x]);
+  quantized.quantize_input(input_gradient[blockIdx.x]);
 }
 
 }  // namespace
 
-void CudaBackend::normalize(const Tensor& input, const Norm& norm, const Operand& output) {
+void CudaBackend::normalize(const Tensor& input, const Norm& norm, const QuantizedInput& output) {
   launch(normalize_kernel, row_blocks("normalizing", stream(), input), input, norm, output.values, output);
 }
 
 void CudaBackend::normalize_backward(const Tensor& input, const Norm& norm, const Tensor& output_gradient,
-                                     const Operand& input_gradient, Write write) {
+                                     const QuantizedInput& input_gradient, Write write) {
   launch(normalize_backward_kernel, row_blocks("normalizing backward", stream(), input), input, norm, output_gradient,
          write == Write::add ? input_gradient.values : Tensor{}, input_gradient.values, input_gradient);
 }

@@ -8,8 +8,8 @@
 #include <sstream>
 #include <vector>
 
-#include "pptrain/core/error.hpp"
-#include "pptrain/core/system.hpp"
+#include "pptrain/base/error.hpp"
+#include "pptrain/base/system.hpp"
 
 namespace pptrain::cuda {
 namespace {

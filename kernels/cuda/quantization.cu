@@ -9,20 +9,21 @@ template <class Format, class Stored>
 __global__ void quantize_kernel(Cells cells, Rows<const Stored> weights, Rows<uint8_t> codes, Rows<Stored> scales) {
   const auto [row, column, exists] = cells.mine();
   const Vector values = exists ? load(weights[row] + column) : Vector{};
-  const float largest = __uint_as_float(reduce_lanes<block_size / vector_size>(largest_bits(values), Largest()));
+  const float absmax = __uint_as_float(reduce_lanes<block_size / vector_size>(absmax_bits(values), Max()));
   if (!exists) return;
 
-  const float inverse = nf4::inverse_scale(largest);
+  const float inverse = nf4::inverse_scale(absmax);
   typename Format::Word packed = 0;
 #pragma unroll
   for (int i = 0; i < vector_size; ++i) packed |= Format::encode(values[i] * inverse, i);
   reinterpret_cast<typename Format::Word*>(codes[row].address)[column / vector_size] = packed;
-  if (column % block_size == 0) store_one(scales[row] + column / block_size, largest);
+  if (column % block_size == 0) store_one(scales[row] + column / block_size, absmax);
 }
 
 template <class Format, class Stored>
-__global__ void expand_kernel(Cells cells, Rows<const uint8_t> codes, Rows<const Stored> scales, Rows<Half> weights) {
-  expand_my_cells<Format>(cells, codes, scales, [&](const Cells::Cell& cell, const Vector& values) {
+__global__ void dequantize_kernel(Cells cells, Rows<const uint8_t> codes, Rows<const Stored> scales,
+                                  Rows<Half> weights) {
+  dequantize_my_cells<Format>(cells, codes, scales, [&](const Cells::Cell& cell, const Vector& values) {
     if (cell.exists) store(weights[cell.row] + cell.column, values);
   });
 }
@@ -37,12 +38,12 @@ void CudaBackend::quantize(const Tensor& weights, const FrozenMatrix& matrix) {
   });
 }
 
-void CudaBackend::expand(const FrozenMatrix& matrix, const Tensor& weights) {
+void CudaBackend::dequantize(const FrozenMatrix& matrix, const Tensor& weights) {
   const Cells cells(weights);
   visit_types(matrix, [&](auto format, auto stored) {
-    launch(expand_kernel<decltype(format), decltype(stored)>,
-           expansion_shape<decltype(format)>(cells, "expanding weights", stream()), cells, matrix.values, matrix.scales,
-           weights);
+    launch(dequantize_kernel<decltype(format), decltype(stored)>,
+           dequantize_shape<decltype(format)>(cells, "expanding weights", stream()), cells, matrix.values,
+           matrix.scales, weights);
   });
 }
 

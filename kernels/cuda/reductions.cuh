@@ -13,7 +13,7 @@ struct Sum {
   }
 };
 
-struct Largest {
+struct Max {
   template <class T>
   PPTRAIN_DEVICE T operator()(T a, T b) const {
     return a > b ? a : b;

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "pptrain/core/error.hpp"
-#include "pptrain/core/log.hpp"
+#include "pptrain/base/error.hpp"
+#include "pptrain/base/log.hpp"
 
 namespace pptrain::cuda {
 

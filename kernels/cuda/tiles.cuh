@@ -55,7 +55,7 @@ PPTRAIN_DEVICE void await_tiles() {
 
 /// A warp's 16 rows of fp32 values, spread over its lanes as mma leaves them. Four neighbouring lanes share two rows.
 template <int columns, bool is_f16>
-struct Sums {
+struct Accumulator {
   float values[columns / 8][4] = {};
 
   static PPTRAIN_DEVICE int row_of(int side) { return lane() / 4 + 8 * side; }
@@ -82,8 +82,8 @@ struct Sums {
       for (int block = 0; block < columns / 8; block += 2) {
         uint32_t b[4];
         ptx::load_matrices(b, right.vector(8 * block + lane() % 8 + lane() / 16 * 8, 2 * step + lane() / 8 % 2));
-        multiply_add<is_f16>(values[block], a, b[0], b[1]);
-        multiply_add<is_f16>(values[block + 1], a, b[2], b[3]);
+        mma<is_f16>(values[block], a, b[0], b[1]);
+        mma<is_f16>(values[block + 1], a, b[2], b[3]);
       }
     }
   }
@@ -95,15 +95,16 @@ struct Sums {
     for (int block = 0; block < columns / 8; block += 2) {
       uint32_t b[4];
       ptx::load_matrices_transposed(b, rows.vector(first_row + lane() % 16, first_column / 8 + block + lane() / 16));
-      multiply_add<is_f16>(values[block], a, b[0], b[1]);
-      multiply_add<is_f16>(values[block + 1], a, b[2], b[3]);
+      mma<is_f16>(values[block], a, b[0], b[1]);
+      mma<is_f16>(values[block + 1], a, b[2], b[3]);
     }
   }
 
   /// Adds weights x rows, from the column `first_column` on. Two neighbouring blocks of sums are laid out like mma's
   /// left factor, so they stay in registers.
   template <int count, int size>
-  PPTRAIN_DEVICE void add_weighted(const Sums<count, is_f16>& weights, const Tile<size>& rows, int first_column = 0) {
+  PPTRAIN_DEVICE void add_weighted(const Accumulator<count, is_f16>& weights, const Tile<size>& rows,
+                                   int first_column = 0) {
 #pragma unroll
     for (int first = 0; first < count / 8; first += 2) {
       const float(&low)[4] = weights.values[first];

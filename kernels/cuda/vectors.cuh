@@ -9,8 +9,8 @@
 #include <device/launch.cuh>
 #include <device/ptx.cuh>
 
-#include "pptrain/core/expect.hpp"
-#include "pptrain/core/random.hpp"
+#include "pptrain/base/expect.hpp"
+#include "pptrain/base/random.hpp"
 
 #define PPTRAIN_DEVICE __device__ __forceinline__
 
@@ -140,7 +140,7 @@ PPTRAIN_DEVICE float sum_of(const Vector& vector) {
 }
 
 /// Magnitudes order like their bits, with NaN on top: it must reach the loss, not vanish into a code.
-PPTRAIN_DEVICE uint32_t largest_bits(const Vector& vector, uint32_t so_far = 0) {
+PPTRAIN_DEVICE uint32_t absmax_bits(const Vector& vector, uint32_t so_far = 0) {
 #pragma unroll
   for (const float value : vector.values) {
     const uint32_t bits = __float_as_uint(value) & 0x7fffffffU;
@@ -200,12 +200,12 @@ class Cells {
 
 /// sums (16 x 8, f32) += a (16 x 16) x b (16 x 8), on the tensor cores.
 template <bool is_f16>
-PPTRAIN_DEVICE void multiply_add(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+PPTRAIN_DEVICE void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   if (is_f16 && ptx::is_turing()) {
-    ptx::multiply_add_half_depth(sums, a[0], a[1], b0);
-    ptx::multiply_add_half_depth(sums, a[2], a[3], b1);
+    ptx::mma_k8(sums, a[0], a[1], b0);
+    ptx::mma_k8(sums, a[2], a[3], b1);
   } else {
-    ptx::multiply_add<is_f16>(sums, a, b0, b1);
+    ptx::mma<is_f16>(sums, a, b0, b1);
   }
 }
 

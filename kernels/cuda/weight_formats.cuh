@@ -1,8 +1,8 @@
 #pragma once
 
-#include "pptrain/core/frozen_product.hpp"
-#include "pptrain/core/int8.hpp"
-#include "pptrain/core/nf4.hpp"
+#include "pptrain/backend/frozen_matmul.hpp"
+#include "pptrain/backend/int8.hpp"
+#include "pptrain/backend/nf4.hpp"
 #include "vectors.cuh"
 
 namespace pptrain::cuda {
@@ -29,45 +29,45 @@ PPTRAIN_DEVICE void share_levels() {
   if (threadIdx.x == 0) *shared_memory<nf4::Levels>() = {};
 }
 
-constexpr int expansions_per_thread = 4;
+constexpr int vectors_per_thread = 4;
 
 /// A block's cells in shared memory. Threads load neighbouring cells, 16 bytes at a time, and expand cells that lie a
 /// block's width apart, so that the stores of a warp are neighbours too.
 template <class Word>
 struct StagedCells {
   nf4::Levels levels;
-  alignas(uint4) Word words[expansions_per_thread * Cells::threads];
+  alignas(uint4) Word words[vectors_per_thread * Cells::threads];
   float scales[Cells::threads];
 };
 
 template <class Format>
-LaunchShape expansion_shape(const Cells& cells, const char* name, cudaStream_t stream) {
-  return cells.shape(name, stream, expansions_per_thread, sizeof(StagedCells<typename Format::Word>));
+LaunchShape dequantize_shape(const Cells& cells, const char* name, cudaStream_t stream) {
+  return cells.shape(name, stream, vectors_per_thread, sizeof(StagedCells<typename Format::Word>));
 }
 
 /// Calls `use(cell, weights)` for each of the thread's cells, also those that do not exist.
 template <class Format, class Stored, class Use>
-PPTRAIN_DEVICE void expand_my_cells(const Cells& cells, const Rows<const uint8_t>& codes,
-                                    const Rows<const Stored>& scales, const Use& use) {
+PPTRAIN_DEVICE void dequantize_my_cells(const Cells& cells, const Rows<const uint8_t>& codes,
+                                        const Rows<const Stored>& scales, const Use& use) {
   using Word = typename Format::Word;
   constexpr int per_load = sizeof(uint4) / sizeof(Word);
   auto& staged = *shared_memory<StagedCells<Word>>();
   share_levels();
-  const Cells::Cell first = cells.at((blockIdx.x * Cells::threads + threadIdx.x) * expansions_per_thread);
+  const Cells::Cell first = cells.at((blockIdx.x * Cells::threads + threadIdx.x) * vectors_per_thread);
 #pragma unroll
-  for (int word = 0; word < expansions_per_thread; word += per_load) {
+  for (int word = 0; word < vectors_per_thread; word += per_load) {
     store_bits(
-        &staged.words[threadIdx.x * expansions_per_thread + word],
+        &staged.words[threadIdx.x * vectors_per_thread + word],
         first.exists ? load_bits(&codes[first.row][(first.column / vector_size + word) * sizeof(Word)]) : uint4{});
   }
   staged.scales[threadIdx.x] = first.exists ? load_one(scales[first.row] + first.column / block_size) : 0;
   __syncthreads();
 #pragma unroll
-  for (int turn = 0; turn < expansions_per_thread; ++turn) {
+  for (int turn = 0; turn < vectors_per_thread; ++turn) {
     const unsigned place = turn * Cells::threads + threadIdx.x;
     const Word word = staged.words[place];
-    use(cells.mine(turn, expansions_per_thread),
-        make_vector([&](int i) { return Format::decode(word, i); }) * staged.scales[place / expansions_per_thread]);
+    use(cells.mine(turn, vectors_per_thread),
+        make_vector([&](int i) { return Format::decode(word, i); }) * staged.scales[place / vectors_per_thread]);
   }
 }
 

@@ -3,9 +3,9 @@
 #include <charconv>
 #include <map>
 
+#include "pptrain/base/error.hpp"
 #include "pptrain/config/adapter_choice.hpp"
 #include "pptrain/config/config.hpp"
-#include "pptrain/core/error.hpp"
 
 namespace pptrain {
 

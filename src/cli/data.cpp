@@ -3,11 +3,11 @@
 #include <iostream>
 
 #include "command.hpp"
-#include "pptrain/core/error.hpp"
-#include "pptrain/core/log.hpp"
-#include "pptrain/core/system.hpp"
+#include "pptrain/architecture/model_spec.hpp"
+#include "pptrain/base/error.hpp"
+#include "pptrain/base/log.hpp"
+#include "pptrain/base/system.hpp"
 #include "pptrain/data/report.hpp"
-#include "pptrain/formats/model_spec.hpp"
 
 namespace pptrain {
 namespace {

@@ -1,7 +1,7 @@
 #include <iostream>
 
 #include "command.hpp"
-#include "pptrain/formats/model_weights.hpp"
+#include "pptrain/architecture/model_weights.hpp"
 #include "pptrain/text/tokenizer.hpp"
 
 namespace pptrain {

@@ -3,8 +3,8 @@
 #include <iostream>
 
 #include "command.hpp"
-#include "pptrain/core/error.hpp"
-#include "pptrain/core/log.hpp"
+#include "pptrain/base/error.hpp"
+#include "pptrain/base/log.hpp"
 #include "pptrain/diagnose/commands.hpp"
 
 namespace pptrain {

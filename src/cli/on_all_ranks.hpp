@@ -4,7 +4,7 @@
 
 #include "pptrain/comm/world.hpp"
 #include "pptrain/config/config.hpp"
-#include "pptrain/diagnose/device.hpp"
+#include "pptrain/runtime/device.hpp"
 
 namespace pptrain {
 

@@ -3,9 +3,9 @@
 #include <iostream>
 
 #include "command.hpp"
-#include "pptrain/core/error.hpp"
+#include "pptrain/base/error.hpp"
 #include "pptrain/data/steps.hpp"
-#include "pptrain/diagnose/device.hpp"
+#include "pptrain/runtime/device.hpp"
 
 namespace pptrain {
 namespace {
@@ -42,7 +42,7 @@ void run_plan_command(const Arguments& arguments) {
                             config.hardware,
                             machines,
                             config.model.precision,
-                            config.model.eight_bit};
+                            config.model.int8_matmul};
 
   const Plan plan = find_plan(request);
   const auto remedies = plan.fits ? std::vector<std::string>{} : remedies_for(request);

@@ -2,7 +2,7 @@
 
 #include "command.hpp"
 #include "on_all_ranks.hpp"
-#include "pptrain/core/stop.hpp"
+#include "pptrain/base/stop.hpp"
 
 namespace pptrain {
 

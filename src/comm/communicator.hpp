@@ -2,8 +2,8 @@
 
 #include <mpi.h>
 
-#include "pptrain/core/activity.hpp"
-#include "pptrain/core/error.hpp"
+#include "pptrain/base/activity.hpp"
+#include "pptrain/base/error.hpp"
 
 namespace pptrain {
 

@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "pptrain/core/system.hpp"
+#include "pptrain/base/system.hpp"
 
 namespace pptrain {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "pptrain/core/activity.hpp"
+#include "pptrain/base/activity.hpp"
 
 namespace pptrain {
 

@@ -7,10 +7,10 @@
 namespace pptrain {
 namespace {
 
-class MpiMailbox final : public Mailbox {
+class MpiTransferBuffer final : public TransferBuffer {
  public:
-  MpiMailbox(const Tensor& buffer, Backend& backend, MPI_Comm links)
-      : Mailbox(buffer), backend_(backend), links_(links) {}
+  MpiTransferBuffer(const Tensor& buffer, Backend& backend, MPI_Comm links)
+      : TransferBuffer(buffer), backend_(backend), links_(links) {}
 
   void send(int64_t rows, int to_rank) override {
     const int words = make_room(rows);
@@ -55,8 +55,8 @@ class MpiTransport final : public Transport {
 
   std::string description() const override { return "MPI"; }
 
-  std::unique_ptr<Mailbox> open(const Tensor& buffer) override {
-    return std::make_unique<MpiMailbox>(buffer, backend_, links_ ? links_->get() : MPI_COMM_NULL);
+  std::unique_ptr<TransferBuffer> open(const Tensor& buffer) override {
+    return std::make_unique<MpiTransferBuffer>(buffer, backend_, links_ ? links_->get() : MPI_COMM_NULL);
   }
 
   void join_replicas(const Layout& layout) override { replicas_.emplace(layout.stage_of(rank_)); }

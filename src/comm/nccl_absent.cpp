@@ -1,7 +1,7 @@
 // What a build without CUDA has in place of nccl_transport.cpp.
 
+#include "pptrain/base/error.hpp"
 #include "pptrain/comm/transport.hpp"
-#include "pptrain/core/error.hpp"
 
 namespace pptrain {
 

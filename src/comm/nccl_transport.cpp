@@ -3,10 +3,10 @@
 #include <cstring>
 #include <optional>
 
+#include "pptrain/base/activity.hpp"
+#include "pptrain/base/error.hpp"
+#include "pptrain/base/system.hpp"
 #include "pptrain/comm/transport.hpp"
-#include "pptrain/core/activity.hpp"
-#include "pptrain/core/error.hpp"
-#include "pptrain/core/system.hpp"
 #include "pptrain/kernels/cuda_handles.hpp"
 #include "pptrain/kernels/nvidia_library.hpp"
 
@@ -84,10 +84,11 @@ class NcclCommunicator {
   cuda::Owned<ncclComm_t> handle_;
 };
 
-class NcclMailbox final : public Mailbox {
+class NcclTransferBuffer final : public TransferBuffer {
  public:
-  NcclMailbox(const Tensor& buffer, const NcclCommunicator& links, cudaStream_t transfers, cudaStream_t operations)
-      : Mailbox(buffer), links_(links), transfers_(transfers), operations_(operations) {}
+  NcclTransferBuffer(const Tensor& buffer, const NcclCommunicator& links, cudaStream_t transfers,
+                     cudaStream_t operations)
+      : TransferBuffer(buffer), links_(links), transfers_(transfers), operations_(operations) {}
 
   void send(int64_t rows, int to_rank) override { transfer(NCCL(ncclSend), rows, to_rank); }
   void receive(int64_t rows, int from_rank) override { transfer(NCCL(ncclRecv), rows, from_rank); }
@@ -120,8 +121,8 @@ class NcclTransport final : public Transport {
 
   std::string description() const override { return nccl_version(); }
 
-  std::unique_ptr<Mailbox> open(const Tensor& buffer) override {
-    return std::make_unique<NcclMailbox>(buffer, links_, transfers_.get(), operations_);
+  std::unique_ptr<TransferBuffer> open(const Tensor& buffer) override {
+    return std::make_unique<NcclTransferBuffer>(buffer, links_, transfers_.get(), operations_);
   }
 
   void join_replicas(const Layout& layout) override {

@@ -6,8 +6,8 @@
 #include <cstring>
 #include <future>
 
-#include "pptrain/core/log.hpp"
-#include "pptrain/core/system.hpp"
+#include "pptrain/base/log.hpp"
+#include "pptrain/base/system.hpp"
 
 namespace pptrain {
 namespace {

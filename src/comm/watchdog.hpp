@@ -7,7 +7,7 @@
 
 #include "communicator.hpp"
 #include "liveness.hpp"
-#include "pptrain/core/stop.hpp"
+#include "pptrain/base/stop.hpp"
 
 namespace pptrain {
 

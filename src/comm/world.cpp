@@ -4,8 +4,8 @@
 #include <numeric>
 
 #include "communicator.hpp"
-#include "pptrain/core/numbers.hpp"
-#include "pptrain/core/system.hpp"
+#include "pptrain/base/numbers.hpp"
+#include "pptrain/base/system.hpp"
 #include "watchdog.hpp"
 
 namespace pptrain {

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "keys.hpp"
-#include "pptrain/core/error.hpp"
+#include "pptrain/base/error.hpp"
 #include "written.hpp"
 
 namespace pptrain {

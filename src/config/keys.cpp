@@ -1,6 +1,6 @@
 #include "keys.hpp"
 
-#include "pptrain/core/error.hpp"
+#include "pptrain/base/error.hpp"
 
 namespace pptrain {
 namespace {
@@ -60,7 +60,7 @@ std::span<const Key<Config>> config_keys() {
        "The arithmetic of the frozen weights' products: `exact` in `model.precision`, [`int8`](int8.md), or `auto` for "
        "the faster.",
        [](Config& c, const Value& v) {
-         c.model.eight_bit = v.choice<Auto<bool>>({{"auto", {}}, {"exact", false}, {"int8", true}});
+         c.model.int8_matmul = v.choice<Auto<bool>>({{"auto", {}}, {"exact", false}, {"int8", true}});
        }},
 
       {"lora.rank", "16", "The adapter's rank.", [](Config& c, const Value& v) { c.lora.rank = v.integer(1, 1024); }},
@@ -179,8 +179,10 @@ std::span<const Key<Config>> config_keys() {
        "What runs again to save memory: `none`, `cheap` (norms and gates), `all`, or `auto` for as little as memory "
        "allows.",
        [](Config& c, const Value& v) {
-         c.hardware.retention = v.choice<Auto<Retention>>(
-             {{"auto", {}}, {"none", Retention::keep}, {"cheap", Retention::cheap}, {"all", Retention::recompute}});
+         c.hardware.recompute = v.choice<Auto<RecomputePolicy>>({{"auto", {}},
+                                                                 {"none", RecomputePolicy::keep},
+                                                                 {"cheap", RecomputePolicy::cheap},
+                                                                 {"all", RecomputePolicy::recompute}});
        }},
       {"hardware.offload_inputs", R"("auto")", "Whether recomputed layers' inputs wait in pinned host memory.",
        [](Config& c, const Value& v) { c.hardware.offload_inputs = v.boolean_or_auto(); }},
@@ -189,7 +191,7 @@ std::span<const Key<Config>> config_keys() {
        [](Config& c, const Value& v) { c.hardware.offload_optimizer = v.boolean_or_auto(); }},
       {"hardware.expansion_size", R"("auto")", R"(Scratch for a slice of dequantized weights, such as `"32MiB"`.)",
        [](Config& c, const Value& v) {
-         if (!v.is("auto")) c.hardware.expansion_bytes = v.bytes();
+         if (!v.is("auto")) c.hardware.dequantized_bytes = v.bytes();
        }},
       {"hardware.mlp_tokens", R"("auto")", "Tokens that pass the MLP at a time. Slices need every layer recomputed.",
        [](Config& c, const Value& v) { c.hardware.mlp_tokens = v.integer_or_auto(1, most_tokens); }},

@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "keys.hpp"
-#include "pptrain/core/error.hpp"
+#include "pptrain/base/error.hpp"
 
 namespace pptrain {
 namespace {

@@ -4,10 +4,10 @@
 #include <map>
 #include <sstream>
 
+#include "pptrain/base/error.hpp"
+#include "pptrain/base/numbers.hpp"
+#include "pptrain/base/system.hpp"
 #include "pptrain/config/config.hpp"
-#include "pptrain/core/error.hpp"
-#include "pptrain/core/numbers.hpp"
-#include "pptrain/core/system.hpp"
 
 namespace pptrain {
 namespace {

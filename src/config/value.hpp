@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "pptrain/core/files.hpp"
+#include "pptrain/base/files.hpp"
 
 namespace pptrain {
 

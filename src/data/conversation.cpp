@@ -1,6 +1,6 @@
 #include "conversation.hpp"
 
-#include "pptrain/core/error.hpp"
+#include "pptrain/base/error.hpp"
 #include "reasoning.hpp"
 #include "turns.hpp"
 

@@ -10,8 +10,8 @@
 #include <boost/algorithm/string/case_conv.hpp>
 
 #include "file_bytes.hpp"
-#include "pptrain/core/activity.hpp"
-#include "pptrain/core/error.hpp"
+#include "pptrain/base/activity.hpp"
+#include "pptrain/base/error.hpp"
 #include "pptrain/text/unicode.hpp"
 #include "splits.hpp"
 

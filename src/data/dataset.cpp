@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "data_files.hpp"
-#include "pptrain/core/error.hpp"
+#include "pptrain/base/error.hpp"
 #include "pptrain/text/chat.hpp"
 #include "pptrain/text/unicode.hpp"
 #include "prepared_set.hpp"

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 
-#include "pptrain/core/activity.hpp"
-#include "pptrain/core/error.hpp"
-#include "pptrain/core/numbers.hpp"
+#include "pptrain/base/activity.hpp"
+#include "pptrain/base/error.hpp"
+#include "pptrain/base/numbers.hpp"
 
 // An example is its length and then its tokens, with the bits of each untrained one flipped. Where a label is neither
 // its token nor ignored, the length is negative and the labels follow the tokens.

@@ -7,7 +7,7 @@
 #include <optional>
 
 #include "example.hpp"
-#include "pptrain/core/digest.hpp"
+#include "pptrain/base/digest.hpp"
 #include "pptrain/data/stored_examples.hpp"
 
 namespace pptrain {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "pptrain/core/numbers.hpp"
+#include "pptrain/base/numbers.hpp"
 
 namespace pptrain {
 

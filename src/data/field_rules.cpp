@@ -4,7 +4,7 @@
 #include <boost/algorithm/string/trim.hpp>
 #include <unordered_map>
 
-#include "pptrain/core/error.hpp"
+#include "pptrain/base/error.hpp"
 
 namespace pptrain {
 namespace {

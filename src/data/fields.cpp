@@ -3,7 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <boost/algorithm/string/case_conv.hpp>
-#include "pptrain/formats/json.hpp"
+#include "pptrain/base/json.hpp"
 
 namespace pptrain {
 namespace {

@@ -9,8 +9,8 @@
 #include <cstring>
 #include <fstream>
 
-#include "pptrain/core/error.hpp"
-#include "pptrain/core/numbers.hpp"
+#include "pptrain/base/error.hpp"
+#include "pptrain/base/numbers.hpp"
 #include "pptrain/text/unicode.hpp"
 
 namespace pptrain {

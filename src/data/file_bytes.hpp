@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "pptrain/core/files.hpp"
+#include "pptrain/base/files.hpp"
 
 namespace pptrain {
 

@@ -1,6 +1,6 @@
 #include "form_choice.hpp"
 
-#include "pptrain/core/error.hpp"
+#include "pptrain/base/error.hpp"
 #include "turns.hpp"
 
 namespace pptrain {

@@ -1,5 +1,5 @@
-#include "pptrain/core/error.hpp"
-#include "pptrain/core/log.hpp"
+#include "pptrain/base/error.hpp"
+#include "pptrain/base/log.hpp"
 #include "pptrain/text/unicode.hpp"
 #include "record_reader.hpp"
 

@@ -4,7 +4,7 @@
 #include <numeric>
 #include <set>
 
-#include "pptrain/core/error.hpp"
+#include "pptrain/base/error.hpp"
 
 namespace pptrain {
 namespace {

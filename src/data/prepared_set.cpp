@@ -1,8 +1,8 @@
 #include "prepared_set.hpp"
 
 #include "data_files.hpp"
-#include "pptrain/core/activity.hpp"
-#include "pptrain/formats/json.hpp"
+#include "pptrain/base/activity.hpp"
+#include "pptrain/base/json.hpp"
 #include "set_tokenizer.hpp"
 #include "token_cache.hpp"
 

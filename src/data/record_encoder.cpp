@@ -1,7 +1,7 @@
 #include "record_encoder.hpp"
 
-#include "pptrain/core/activity.hpp"
-#include "pptrain/core/error.hpp"
+#include "pptrain/base/activity.hpp"
+#include "pptrain/base/error.hpp"
 
 namespace pptrain {
 namespace {

@@ -1,7 +1,7 @@
 #include "record_forms.hpp"
 
 #include "form_choice.hpp"
-#include "pptrain/core/error.hpp"
+#include "pptrain/base/error.hpp"
 #include "pptrain/text/chat.hpp"
 #include "reasoning.hpp"
 #include "standard_record.hpp"

@@ -1,7 +1,7 @@
 #include "record_reader.hpp"
 
 #include "data_files.hpp"
-#include "pptrain/core/error.hpp"
+#include "pptrain/base/error.hpp"
 #include "pptrain/text/unicode.hpp"
 
 namespace pptrain {

@@ -3,8 +3,8 @@
 #include <memory>
 
 #include "byte_stream.hpp"
+#include "pptrain/base/numbers.hpp"
 #include "pptrain/config/data_source.hpp"
-#include "pptrain/core/numbers.hpp"
 #include "pptrain/text/python.hpp"
 #include "pptrain/text/tokenizer.hpp"
 

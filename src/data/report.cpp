@@ -4,8 +4,8 @@
 
 #include <bit>
 
-#include "pptrain/core/numbers.hpp"
-#include "pptrain/formats/json.hpp"
+#include "pptrain/base/json.hpp"
+#include "pptrain/base/numbers.hpp"
 #include "pptrain/text/unicode.hpp"
 #include "sample.hpp"
 

@@ -2,8 +2,8 @@
 
 #include <fmt/ranges.h>
 
-#include "pptrain/core/error.hpp"
-#include "pptrain/core/numbers.hpp"
+#include "pptrain/base/error.hpp"
+#include "pptrain/base/numbers.hpp"
 #include "pptrain/text/unicode.hpp"
 
 namespace pptrain {

@@ -4,10 +4,10 @@
 
 #include "data_files.hpp"
 #include "length_fitter.hpp"
-#include "pptrain/core/error.hpp"
-#include "pptrain/core/first_failure.hpp"
-#include "pptrain/core/log.hpp"
-#include "pptrain/core/system.hpp"
+#include "pptrain/base/error.hpp"
+#include "pptrain/base/first_failure.hpp"
+#include "pptrain/base/log.hpp"
+#include "pptrain/base/system.hpp"
 #include "pptrain/text/unicode.hpp"
 
 namespace pptrain {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <boost/algorithm/string/case_conv.hpp>
 
-#include "pptrain/core/error.hpp"
+#include "pptrain/base/error.hpp"
 #include "pptrain/text/unicode.hpp"
 
 namespace pptrain {

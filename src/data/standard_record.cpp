@@ -1,7 +1,7 @@
 #include "standard_record.hpp"
 
 #include "form_choice.hpp"
-#include "pptrain/core/error.hpp"
+#include "pptrain/base/error.hpp"
 #include "pptrain/text/chat.hpp"
 #include "token_record.hpp"
 #include "turns.hpp"

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "example_file.hpp"
-#include "pptrain/core/activity.hpp"
+#include "pptrain/base/activity.hpp"
 
 namespace pptrain {
 

@@ -1,9 +1,9 @@
 #include <boost/algorithm/hex.hpp>
 #include <sstream>
 
-#include "pptrain/core/activity.hpp"
-#include "pptrain/core/error.hpp"
-#include "pptrain/core/log.hpp"
+#include "pptrain/base/activity.hpp"
+#include "pptrain/base/error.hpp"
+#include "pptrain/base/log.hpp"
 #include "pptrain/text/python.hpp"
 #include "pptrain/text/unicode.hpp"
 #include "python_sources.hpp"

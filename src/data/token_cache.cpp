@@ -4,9 +4,9 @@
 
 #include <cstring>
 
-#include "pptrain/core/error.hpp"
-#include "pptrain/core/log.hpp"
-#include "pptrain/core/system.hpp"
+#include "pptrain/base/error.hpp"
+#include "pptrain/base/log.hpp"
+#include "pptrain/base/system.hpp"
 
 namespace pptrain {
 namespace {

@@ -3,7 +3,7 @@
 #include <memory>
 #include <optional>
 
-#include "pptrain/core/files.hpp"
+#include "pptrain/base/files.hpp"
 
 namespace pptrain {
 

@@ -1,7 +1,7 @@
 #include "token_record.hpp"
 
-#include "pptrain/core/error.hpp"
-#include "pptrain/core/numbers.hpp"
+#include "pptrain/base/error.hpp"
+#include "pptrain/base/numbers.hpp"
 
 namespace pptrain {
 namespace {

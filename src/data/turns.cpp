@@ -2,7 +2,7 @@
 
 #include <boost/algorithm/string/case_conv.hpp>
 
-#include "pptrain/core/error.hpp"
+#include "pptrain/base/error.hpp"
 #include "pptrain/text/chat.hpp"
 
 namespace pptrain {

@@ -3,11 +3,11 @@
 
 #include "bench_report.hpp"
 #include "metered_backend.hpp"
-#include "pptrain/core/log.hpp"
+#include "pptrain/base/log.hpp"
 #include "pptrain/diagnose/commands.hpp"
-#include "pptrain/diagnose/device.hpp"
 #include "pptrain/pipeline/stage.hpp"
-#include "random_weights.hpp"
+#include "pptrain/runtime/device.hpp"
+#include "pptrain/runtime/random_weights.hpp"
 
 namespace pptrain {
 namespace {
@@ -66,7 +66,7 @@ class StepTimer {
     return clock.seconds();
   }
 
-  std::map<std::string, OperationTime> time_operations(const Ceilings& ceilings) {
+  std::map<std::string, OperationTime> time_operations(const Roofline& roofline) {
     std::vector<MeteredBackend::Call> calls;
     backend_.record_into(&calls);
     step();
@@ -76,7 +76,7 @@ class StepTimer {
       OperationTime& time = operations[std::string(call.name)];
       ++time.calls;
       time.seconds += call.end() - call.begin();
-      time.floor_seconds += std::max(call.flops / ceilings.flops_per_second, call.bytes / ceilings.bytes_per_second);
+      time.floor_seconds += std::max(call.flops / roofline.flops_per_second, call.bytes / roofline.bytes_per_second);
     }
     return operations;
   }
@@ -112,13 +112,13 @@ BenchReport measure(World& world, const Config& config, Device& device) {
                                  config.hardware,
                                  device.machines,
                                  config.model.precision,
-                                 config.model.eight_bit},
+                                 config.model.int8_matmul},
                                 device);
 
   const int own_stage = plan.layout.stage_of(world.rank());
   const double mean_keys = static_cast<double>(batch.longest() + 1) / 2;
   RankTimes own{device.backend->description(),
-                measure_ceilings(*device.backend, device.precision),
+                measure_roofline(*device.backend, device.precision),
                 plan.stages[own_stage].peak_bytes,
                 0,
                 {},
@@ -136,7 +136,7 @@ BenchReport measure(World& world, const Config& config, Device& device) {
     stage.adopt_adapter(true);
     StepTimer timer(world, backend, stage, plan.layout, batch);
     timer.step();  // touches all memory, and warms the clocks
-    own.operations = timer.time_operations(own.ceilings);
+    own.operations = timer.time_operations(own.roofline);
     std::tie(report.step_seconds, own.step) = timer.time_steps();
   });
   own.used_bytes = backend.used_bytes();

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "pptrain/core/log.hpp"
+#include "pptrain/base/log.hpp"
 
 namespace pptrain {
 namespace {
@@ -14,7 +14,7 @@ struct Summary {
     double busy = 0;
     double end = 0;
     for (const RankTimes& rank : report.ranks) {
-      peak += rank.ceilings.flops_per_second;
+      peak += rank.roofline.flops_per_second;
       for (const TimedPass& span : rank.step) {
         busy += span.end - span.begin;
         end = std::max(end, span.end);
@@ -53,7 +53,7 @@ std::string BenchReport::table() const {
   for (size_t rank = 0; rank < ranks.size(); ++rank) {
     const RankTimes& times = ranks[rank];
     text += fmt::format("Rank {}, {}: peak {:.3g} TFLOP/s and {:.3g} GB/s; memory {} planned, {} used\n", rank,
-                        times.device, times.ceilings.flops_per_second / 1e12, times.ceilings.bytes_per_second / 1e9,
+                        times.device, times.roofline.flops_per_second / 1e12, times.roofline.bytes_per_second / 1e9,
                         format_bytes(times.planned_bytes), format_bytes(times.used_bytes));
   }
   return text + fmt::format(

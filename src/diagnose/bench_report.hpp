@@ -3,9 +3,9 @@
 #include <string>
 #include <vector>
 
-#include "ceilings.hpp"
-#include "pptrain/formats/json.hpp"
+#include "pptrain/base/json.hpp"
 #include "pptrain/pipeline/timed_pass.hpp"
+#include "pptrain/runtime/roofline.hpp"
 
 namespace pptrain {
 
@@ -18,17 +18,17 @@ struct OperationTime {
 /// What one rank measured.
 struct RankTimes {
   std::string device;
-  Ceilings ceilings;
+  Roofline roofline;
   int64_t planned_bytes = 0;
   int64_t used_bytes = 0;
   std::map<std::string, OperationTime> operations;
   std::vector<TimedPass> step;  ///< the passes of one step, in seconds from its start
 };
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Ceilings, flops_per_second, bytes_per_second)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Roofline, flops_per_second, bytes_per_second)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(OperationTime, calls, seconds, floor_seconds)
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankTimes, device, ceilings, planned_bytes, used_bytes, operations, step)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankTimes, device, roofline, planned_bytes, used_bytes, operations, step)
 
 struct BenchReport {
   int64_t step_tokens = 0;

@@ -1,13 +1,13 @@
 #include <algorithm>
 #include <iostream>
 
-#include "ceilings.hpp"
-#include "examine.hpp"
-#include "host_checks.hpp"
-#include "pptrain/core/system.hpp"
+#include "pptrain/base/json.hpp"
+#include "pptrain/base/system.hpp"
 #include "pptrain/diagnose/commands.hpp"
-#include "pptrain/formats/json.hpp"
 #include "pptrain/kernels/cuda.hpp"
+#include "pptrain/runtime/examine.hpp"
+#include "pptrain/runtime/host_checks.hpp"
+#include "pptrain/runtime/roofline.hpp"
 #include "pptrain/text/chat.hpp"
 
 namespace pptrain {
@@ -17,9 +17,9 @@ constexpr std::array level_names{"ok", "warning", "FAILED"};
 
 /// Compares each GPU with the fastest of its model.
 void check_speed(const World& world, const Device& device, Checks& checks) {
-  Ceilings own;
+  Roofline own;
   const bool measured = checks.run("speed", [&] {
-    own = measure_ceilings(*device.backend, device.precision);
+    own = measure_roofline(*device.backend, device.precision);
     checks.note(fmt::format("products {:.3g} TFLOP/s, memory {:.3g} GB/s", own.flops_per_second / 1e12,
                             own.bytes_per_second / 1e9));
   });

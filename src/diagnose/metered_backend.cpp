@@ -6,13 +6,15 @@ namespace pptrain {
 namespace {
 
 int64_t passes_over(Write write) { return write == Write::add ? 2 : 1; }
-int64_t bytes_of(const Operand& operand) { return operand.values.bytes() + operand.codes.bytes(); }
-int64_t bytes_of(const Pending& pending) { return (pending.sums.empty() ? pending.values : pending.sums).bytes(); }
+int64_t bytes_of(const QuantizedInput& quantized) { return quantized.values.bytes() + quantized.codes.bytes(); }
+int64_t bytes_of(const Epilogue& epilogue) {
+  return (epilogue.accumulators.empty() ? epilogue.values : epilogue.accumulators).bytes();
+}
 
-double flops_of(const LowRankTerm& term) { return 2 * static_cast<double>(term.low.count() * term.factor.rows); }
-double flops_of(const Pending& pending) {
+double flops_of(const LoraDelta& delta) { return 2 * static_cast<double>(delta.low.count() * delta.factor.rows); }
+double flops_of(const Epilogue& epilogue) {
   double flops = 0;
-  for (const LowRankTerm& term : pending.terms) flops += flops_of(term);
+  for (const LoraDelta& delta : epilogue.deltas) flops += flops_of(delta);
   return flops;
 }
 
@@ -33,60 +35,62 @@ void MeteredBackend::zero(const Tensor& tensor) {
   meter("zero", tensor.bytes(), [&] { inner_.zero(tensor); });
 }
 
-void MeteredBackend::expand(const FrozenMatrix& matrix, const Tensor& weights) {
+void MeteredBackend::dequantize(const FrozenMatrix& matrix, const Tensor& weights) {
   meter("expand weights", matrix.values.bytes() + matrix.scales.bytes() + weights.bytes(),
-        [&] { inner_.expand(matrix, weights); });
+        [&] { inner_.dequantize(matrix, weights); });
 }
 
-void MeteredBackend::multiply(const Factor& left, const Factor& right, float scale, const Tensor& result, Write write) {
+void MeteredBackend::matmul(const MatmulOperand& left, const MatmulOperand& right, float scale, const Tensor& result,
+                            Write write) {
   const bool thin = left.transposed || std::min(result.columns, left.columns()) <= widest_adapter_;
   const char* frozen = result.type == DType::i32 ? "frozen products in int8" : "frozen products";
   meter(thin ? "adapter products" : frozen,
         left.matrix.bytes() + right.matrix.bytes() + passes_over(write) * result.bytes(),
         2 * static_cast<double>(result.count() * left.columns()),
-        [&] { inner_.multiply(left, right, scale, result, write); });
+        [&] { inner_.matmul(left, right, scale, result, write); });
 }
 
-void MeteredBackend::backward_terms(const Tensor& result_gradient, std::span<const TermGradients> terms, float scale) {
+void MeteredBackend::lora_backward(const Tensor& result_gradient, std::span<const LoraGradients> deltas, float scale) {
   int64_t bytes = 0;
   double flops = 0;
-  for (const TermGradients& gradients : terms) {
+  for (const LoraGradients& gradients : deltas) {
     bytes += result_gradient.column_range(0, gradients.factor.rows).bytes();
-    flops += 2 * flops_of(gradients.term);
+    flops += 2 * flops_of(gradients.delta);
   }
-  meter("adapter products", bytes, flops, [&] { inner_.backward_terms(result_gradient, terms, scale); });
+  meter("adapter products", bytes, flops, [&] { inner_.lora_backward(result_gradient, deltas, scale); });
 }
 
-void MeteredBackend::expand_rotated(const FrozenMatrix& matrix, Direction direction, const Tensor& codes) {
+void MeteredBackend::requantize_to_int8(const FrozenMatrix& matrix, Direction direction, const Tensor& codes) {
   meter("rotate weights", matrix.values.bytes() + matrix.scales.bytes() + codes.bytes(),
-        [&] { inner_.expand_rotated(matrix, direction, codes); });
+        [&] { inner_.requantize_to_int8(matrix, direction, codes); });
 }
 
-void MeteredBackend::encode(const Operand& operand) {
-  if (!operand.codes.empty()) meter("encode", bytes_of(operand), [&] { inner_.encode(operand); });
+void MeteredBackend::quantize_input(const QuantizedInput& quantized) {
+  if (!quantized.codes.empty()) meter("encode", bytes_of(quantized), [&] { inner_.quantize_input(quantized); });
 }
 
-void MeteredBackend::resolve(const Pending& pending) {
-  if (!pending.is_final())
-    meter("resolve", bytes_of(pending) + pending.values.bytes(), flops_of(pending), [&] { inner_.resolve(pending); });
+void MeteredBackend::apply_epilogue(const Epilogue& epilogue) {
+  if (!epilogue.is_final())
+    meter("resolve", bytes_of(epilogue) + epilogue.values.bytes(), flops_of(epilogue),
+          [&] { inner_.apply_epilogue(epilogue); });
 }
 
-void MeteredBackend::add(const Tensor& residual, const Pending& branch, const Tensor& sum) {
+void MeteredBackend::add(const Tensor& residual, const Epilogue& branch, const Tensor& sum) {
   meter("add", bytes_of(branch) + 2 * sum.bytes(), flops_of(branch), [&] { inner_.add(residual, branch, sum); });
 }
 
-void MeteredBackend::normalize(const Tensor& input, const Norm& norm, const Operand& output) {
+void MeteredBackend::normalize(const Tensor& input, const Norm& norm, const QuantizedInput& output) {
   meter("norm", input.bytes() + bytes_of(output), [&] { inner_.normalize(input, norm, output); });
 }
 
 void MeteredBackend::normalize_backward(const Tensor& input, const Norm& norm, const Tensor& output_gradient,
-                                        const Operand& input_gradient, Write write) {
+                                        const QuantizedInput& input_gradient, Write write) {
   meter("norm backward", (1 + passes_over(write)) * input.bytes() + bytes_of(input_gradient),
         [&] { inner_.normalize_backward(input, norm, output_gradient, input_gradient, write); });
 }
 
-void MeteredBackend::rotate(const Pending& qkv, const Rotation& rotation, Direction direction) {
-  meter("RoPE", bytes_of(qkv) + qkv.values.bytes(), flops_of(qkv), [&] { inner_.rotate(qkv, rotation, direction); });
+void MeteredBackend::apply_rope(const Epilogue& qkv, const Rope& rope, Direction direction) {
+  meter("RoPE", bytes_of(qkv) + qkv.values.bytes(), flops_of(qkv), [&] { inner_.apply_rope(qkv, rope, direction); });
 }
 
 void MeteredBackend::attend(const Attention& attention) {
@@ -99,12 +103,13 @@ void MeteredBackend::attend_backward(const Attention& attention, const Attention
         5 * attention_product_flops(attention), [&] { inner_.attend_backward(attention, gradients); });
 }
 
-void MeteredBackend::gate(const Pending& gate_up, Activation activation, bool keep, const Operand& output) {
+void MeteredBackend::gate(const Epilogue& gate_up, Activation activation, bool keep, const QuantizedInput& output) {
   meter("gate", bytes_of(gate_up) + bytes_of(output) + (keep ? gate_up.values.bytes() : 0), flops_of(gate_up),
         [&] { inner_.gate(gate_up, activation, keep, output); });
 }
 
-void MeteredBackend::gate_backward(const Pending& output_gradient, Activation activation, const Operand& gate_up) {
+void MeteredBackend::gate_backward(const Epilogue& output_gradient, Activation activation,
+                                   const QuantizedInput& gate_up) {
   meter("gate backward", bytes_of(output_gradient) + gate_up.values.bytes() + bytes_of(gate_up),
         flops_of(output_gradient), [&] { inner_.gate_backward(output_gradient, activation, gate_up); });
 }
@@ -121,9 +126,9 @@ void MeteredBackend::amplify(const Tensor& input, const Tensor& factors, const T
   meter("DoRA", 2 * input.bytes(), [&] { inner_.amplify(input, factors, output); });
 }
 
-void MeteredBackend::add_column_products(const Tensor& left, const Tensor& right, const Tensor& factors,
-                                         const Tensor& sums) {
-  meter("DoRA", 2 * left.bytes(), [&] { inner_.add_column_products(left, right, factors, sums); });
+void MeteredBackend::add_column_dots(const Tensor& left, const Tensor& right, const Tensor& factors,
+                                     const Tensor& accumulators) {
+  meter("DoRA", 2 * left.bytes(), [&] { inner_.add_column_dots(left, right, factors, accumulators); });
 }
 
 void MeteredBackend::gather_rows(const Tensor& all, const Tensor& indices, const Tensor& picked) {

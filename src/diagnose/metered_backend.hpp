@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "pptrain/core/backend.hpp"
+#include "pptrain/backend/backend.hpp"
 
 namespace pptrain {
 
@@ -30,7 +30,7 @@ class MeteredBackend final : public Backend {
   int64_t used_bytes() const override { return inner_.used_bytes(); }
   DeviceMemory allocate(int64_t bytes) override { return inner_.allocate(bytes); }
   DeviceMemory allocate_pinned(int64_t bytes) override { return inner_.allocate_pinned(bytes); }
-  std::unique_ptr<Shuttle> make_shuttle() override { return inner_.make_shuttle(); }
+  std::unique_ptr<CopyStream> make_copy_stream() override { return inner_.make_copy_stream(); }
   void upload(const void* source, const Tensor& destination) override { inner_.upload(source, destination); }
   void download(const Tensor& source, void* destination) override { inner_.download(source, destination); }
   void finish() override { inner_.finish(); }
@@ -43,29 +43,31 @@ class MeteredBackend final : public Backend {
   }
 
   void zero(const Tensor& tensor) override;
-  void expand(const FrozenMatrix& matrix, const Tensor& weights) override;
-  void measure_rotated(const FrozenMatrix& matrix, Direction direction) override {
-    inner_.measure_rotated(matrix, direction);
+  void dequantize(const FrozenMatrix& matrix, const Tensor& weights) override;
+  void measure_int8_absmax(const FrozenMatrix& matrix, Direction direction) override {
+    inner_.measure_int8_absmax(matrix, direction);
   }
-  void expand_rotated(const FrozenMatrix& matrix, Direction direction, const Tensor& codes) override;
-  void multiply(const Factor& left, const Factor& right, float scale, const Tensor& result, Write write) override;
-  void backward_terms(const Tensor& result_gradient, std::span<const TermGradients> terms, float scale) override;
-  void encode(const Operand& operand) override;
-  void resolve(const Pending& pending) override;
-  void add(const Tensor& residual, const Pending& branch, const Tensor& sum) override;
-  void normalize(const Tensor& input, const Norm& norm, const Operand& output) override;
+  void requantize_to_int8(const FrozenMatrix& matrix, Direction direction, const Tensor& codes) override;
+  void matmul(const MatmulOperand& left, const MatmulOperand& right, float scale, const Tensor& result,
+              Write write) override;
+  void lora_backward(const Tensor& result_gradient, std::span<const LoraGradients> deltas, float scale) override;
+  void quantize_input(const QuantizedInput& quantized) override;
+  void apply_epilogue(const Epilogue& epilogue) override;
+  void add(const Tensor& residual, const Epilogue& branch, const Tensor& sum) override;
+  void normalize(const Tensor& input, const Norm& norm, const QuantizedInput& output) override;
   void normalize_backward(const Tensor& input, const Norm& norm, const Tensor& output_gradient,
-                          const Operand& input_gradient, Write write) override;
-  void rotate(const Pending& qkv, const Rotation& rotation, Direction direction) override;
+                          const QuantizedInput& input_gradient, Write write) override;
+  void apply_rope(const Epilogue& qkv, const Rope& rope, Direction direction) override;
   void attend(const Attention& attention) override;
   void attend_backward(const Attention& attention, const AttentionGradients& gradients) override;
-  void gate(const Pending& gate_up, Activation activation, bool keep, const Operand& output) override;
-  void gate_backward(const Pending& output_gradient, Activation activation, const Operand& gate_up) override;
+  void gate(const Epilogue& gate_up, Activation activation, bool keep, const QuantizedInput& output) override;
+  void gate_backward(const Epilogue& output_gradient, Activation activation, const QuantizedInput& gate_up) override;
   void drop(const Tensor& input, const Dropout& dropout, const Tensor& output) override;
 
   void find_gains(const Tensor& weights, const Tensor& change, const Gains& gains) override;
   void amplify(const Tensor& input, const Tensor& factors, const Tensor& output) override;
-  void add_column_products(const Tensor& left, const Tensor& right, const Tensor& factors, const Tensor& sums) override;
+  void add_column_dots(const Tensor& left, const Tensor& right, const Tensor& factors,
+                       const Tensor& accumulators) override;
   void gather_rows(const Tensor& all, const Tensor& indices, const Tensor& picked) override;
   void scatter_rows(const Tensor& picked, const Tensor& indices, const Tensor& all) override;
   void cross_entropy(const CrossEntropy& loss) override;

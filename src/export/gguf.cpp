@@ -1,9 +1,9 @@
 // GGUF version 3: keys, then each tensor's description, then their aligned data.
 
-#include "pptrain/core/error.hpp"
+#include "pptrain/architecture/adapter.hpp"
+#include "pptrain/architecture/base_model.hpp"
+#include "pptrain/base/error.hpp"
 #include "pptrain/export/export.hpp"
-#include "pptrain/formats/adapter.hpp"
-#include "pptrain/formats/base_model.hpp"
 #include "pptrain/formats/little_endian.hpp"
 #include "staged_output.hpp"
 

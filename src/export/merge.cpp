@@ -1,11 +1,11 @@
 #include <future>
 
 #include "merged_matrix.hpp"
-#include "pptrain/core/log.hpp"
-#include "pptrain/diagnose/device.hpp"
+#include "pptrain/architecture/base_model.hpp"
+#include "pptrain/base/json.hpp"
+#include "pptrain/base/log.hpp"
 #include "pptrain/export/export.hpp"
-#include "pptrain/formats/base_model.hpp"
-#include "pptrain/formats/json.hpp"
+#include "pptrain/runtime/device.hpp"
 #include "pptrain/text/tokenizer_files.hpp"
 #include "slices.hpp"
 #include "staged_output.hpp"

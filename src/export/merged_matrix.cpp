@@ -32,9 +32,9 @@ class BaseRows {
     if (scales_) {
       slice.read_bytes(stored_);
       std::vector<std::byte> scales = scales_->read_rows(slice.first, slice.rows);
-      backend.expand({Quantization::nf4, tensor_over(slice.bytes, DType::u8, stored_.columns),
-                      tensor_over(scales, DType::f32, scales_->columns)},
-                     rows);
+      backend.dequantize({Quantization::nf4, tensor_over(slice.bytes, DType::u8, stored_.columns),
+                          tensor_over(scales, DType::f32, scales_->columns)},
+                         rows);
       return rows;
     }
     slice.read_values(stored_);
@@ -49,7 +49,7 @@ class BaseRows {
     const FrozenMatrix rounded{rounding_, tensor_over(codes, DType::u8, inputs_ / weights_per_byte(rounding_)),
                                tensor_over(scales, DType::f32, inputs_ / block_size)};
     backend.quantize(rows, rounded);
-    backend.expand(rounded, rows);
+    backend.dequantize(rounded, rows);
   }
 
   int64_t inputs_;
@@ -95,8 +95,8 @@ void MatrixMerger::write(int layer, size_t index, DType type, File& file) {
   write_in_slices(file, projection.outputs, projection.inputs, [&](Slice& slice) {
     const Tensor rows = base.read(*backend_, slice);
     if (!factors.empty()) {
-      backend_->multiply(factor(LoraFactor::b, lora.rank).row_range(slice.first, slice.rows),
-                         factor(LoraFactor::a, projection.inputs), lora.scale(), rows, Write::add);
+      backend_->matmul(factor(LoraFactor::b, lora.rank).row_range(slice.first, slice.rows),
+                       factor(LoraFactor::a, projection.inputs), lora.scale(), rows, Write::add);
     }
     if (factors.contains(LoraFactor::magnitudes)) {
       const Tensor magnitudes = factor(LoraFactor::magnitudes, projection.outputs);

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "pptrain/core/backend.hpp"
-#include "pptrain/formats/adapter.hpp"
-#include "pptrain/formats/model_weights.hpp"
+#include "pptrain/architecture/adapter.hpp"
+#include "pptrain/architecture/model_weights.hpp"
+#include "pptrain/backend/backend.hpp"
 
 namespace pptrain {
 

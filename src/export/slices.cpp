@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "pptrain/core/first_failure.hpp"
-#include "pptrain/core/numbers.hpp"
+#include "pptrain/base/first_failure.hpp"
+#include "pptrain/base/numbers.hpp"
 
 namespace pptrain {
 namespace {

@@ -7,8 +7,8 @@
 #include <random>
 #include <vector>
 
-#include "pptrain/core/error.hpp"
-#include "pptrain/core/system.hpp"
+#include "pptrain/base/error.hpp"
+#include "pptrain/base/system.hpp"
 
 namespace pptrain {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "pptrain/core/files.hpp"
+#include "pptrain/base/files.hpp"
 
 namespace pptrain {
 

@@ -1,10 +1,10 @@
-#include "bitsandbytes.hpp"
+#include "pptrain/formats/bitsandbytes.hpp"
 
 #include <cstring>
 
-#include "pptrain/core/frozen_product.hpp"
-#include "pptrain/core/nf4.hpp"
-#include "pptrain/formats/json.hpp"
+#include "pptrain/backend/frozen_matmul.hpp"
+#include "pptrain/backend/nf4.hpp"
+#include "pptrain/base/json.hpp"
 
 namespace pptrain {
 namespace {

@@ -5,8 +5,8 @@
 #include <cmath>
 
 #include "hdf5.hpp"
-#include "pptrain/core/numbers.hpp"
-#include "pptrain/formats/json.hpp"
+#include "pptrain/base/json.hpp"
+#include "pptrain/base/numbers.hpp"
 
 namespace pptrain {
 
@@ -36,7 +36,7 @@ CheckpointWriter::CheckpointWriter(const fs::path& path, const RunRecord& record
   file_->set_attribute("format_version", format_version);
   file_->set_attribute("step", record.progress.step);
   Json progress = record.progress;
-  if (!record.in_8_bits.empty()) progress["in_8_bits"] = record.in_8_bits;
+  if (!record.int8_choice.empty()) progress["in_8_bits"] = record.int8_choice;
   file_->write("progress", progress.dump());
   file_->write("identity", Json(record.identity).dump());
   file_->write("metrics", record.metrics);

@@ -2,8 +2,8 @@
 
 #include <array>
 
-#include "pptrain/core/digest.hpp"
-#include "pptrain/core/error.hpp"
+#include "pptrain/base/digest.hpp"
+#include "pptrain/base/error.hpp"
 
 namespace pptrain {
 namespace {

@@ -1,11 +1,11 @@
-#include "retries.hpp"
+#include "pptrain/formats/retries.hpp"
 
 #include <cmath>
 #include <regex>
 #include <thread>
 
-#include "pptrain/core/activity.hpp"
-#include "pptrain/core/log.hpp"
+#include "pptrain/base/activity.hpp"
+#include "pptrain/base/log.hpp"
 
 namespace pptrain {
 namespace {

@@ -6,8 +6,8 @@
 #include <cmath>
 #include <memory>
 
-#include "pptrain/core/numbers.hpp"
-#include "pptrain/formats/json.hpp"
+#include "pptrain/base/json.hpp"
+#include "pptrain/base/numbers.hpp"
 #include "pptrain/formats/little_endian.hpp"
 
 namespace pptrain {

@@ -23,7 +23,7 @@ Activations::Activations(const Placement& place, Purpose purpose, const CheapAct
     : attention_input(with_low_rank(place, purpose, Product::qkv, cheap.attention_input)),
       raw_qkv(take_result(place, purpose, Product::qkv, place.model.spec.head_norm != HeadNorm::none)),
       qkv(take_result(place, purpose, Product::qkv)),
-      log_sums(place.arena.take(purpose, DType::f32, place.model.spec.heads.query_heads, place.tokens)),
+      log_sum_exp(place.arena.take(purpose, DType::f32, place.model.spec.heads.query_heads, place.tokens)),
       attended(with_low_rank(place, purpose, Product::output, take_input(place, purpose, Product::output))),
       attention_branch(take_result(place, purpose, Product::output, place.model.spec.post_norms)),
       middle(take_result(place, purpose, Product::output)),
@@ -36,7 +36,7 @@ Activations Activations::top(int64_t rows) const {
   Activations part = *this;
   for (Tensor* tensor : {&part.raw_qkv, &part.qkv, &part.attention_branch, &part.middle}) *tensor = tensor->top(rows);
   for (LinearInput* input : {&part.attention_input, &part.attended}) *input = input->top(rows);
-  part.log_sums = log_sums.reshaped(log_sums.rows, rows);
+  part.log_sum_exp = log_sum_exp.reshaped(log_sum_exp.rows, rows);
   return part;
 }
 

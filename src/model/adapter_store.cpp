@@ -26,7 +26,7 @@ AdapterStore::AdapterStore(const Placement& place, int layers, bool state_on_hos
   state_.working = place.precision == DType::f32 && !state_on_host ? state_.master : flat(place.arena, place.precision);
   read_by_passes_ = {state_.working};
   if (place.model.adapter.dora && state_.master.data != state_.working.data) read_by_passes_.push_back(state_.master);
-  pieces_.resize(state_on_host ? std::tuple_size_v<Shuttles> : 0);
+  pieces_.resize(state_on_host ? std::tuple_size_v<CopyStreams> : 0);
   for (TrainedState& piece : pieces_) {
     for (const auto member : movable) {
       piece.*member = place.arena.take(Purpose::adapter, DType::f32, 1, std::min(largest_piece, per_layer / 16 * 8));
@@ -35,13 +35,13 @@ AdapterStore::AdapterStore(const Placement& place, int layers, bool state_on_hos
 }
 
 void AdapterStore::update(Backend& backend, const AdamWStep& for_a, const AdamWStep& for_others,
-                          const Shuttles& shuttles) const {
-  update_part(backend, state_.part(0, a_count_), for_a, shuttles);
-  update_part(backend, state_.part(a_count_, state_.master.columns - a_count_), for_others, shuttles);
+                          const CopyStreams& copy_streams) const {
+  update_part(backend, state_.part(0, a_count_), for_a, copy_streams);
+  update_part(backend, state_.part(a_count_, state_.master.columns - a_count_), for_others, copy_streams);
 }
 
 void AdapterStore::update_part(Backend& backend, const TrainedState& state, const AdamWStep& step,
-                               const Shuttles& shuttles) const {
+                               const CopyStreams& copy_streams) const {
   if (pieces_.empty()) return backend.update(state, step);
   const int64_t size = pieces_[0].master.columns;
   const int64_t count = divide_up(state.master.columns, size);
@@ -55,16 +55,16 @@ void AdapterStore::update_part(Backend& backend, const TrainedState& state, cons
     return part;
   };
   const auto move = [&](int64_t index, const TrainedState& from, const TrainedState& to) {
-    for (const auto member : movable) shuttles[index % 2]->copy(from.*member, to.*member);
+    for (const auto member : movable) copy_streams[index % 2]->copy(from.*member, to.*member);
   };
   move(0, stored(0), on_device(0));
   for (int64_t index = 0; index < count; ++index) {
     if (index + 1 < count) move(index + 1, stored(index + 1), on_device(index + 1));
-    shuttles[index % 2]->acquire();
+    copy_streams[index % 2]->acquire();
     backend.update(on_device(index), step);
     move(index, on_device(index), stored(index));
   }
-  for (const auto& shuttle : shuttles) shuttle->acquire();
+  for (const auto& copy_stream : copy_streams) copy_stream->acquire();
 }
 
 AdapterStore::Place AdapterStore::take(int64_t& taken, int64_t rows, int64_t columns) {

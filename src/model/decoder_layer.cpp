@@ -17,7 +17,7 @@ void add_branch(const Pass& pass, const Linear& linear, const LinearInput& input
                 const Tensor& kept, const Tensor& residual, const Tensor& sum) {
   const Tensor branch = pass.view(pass.scratch.branch, sum.columns);
   if (kept.empty()) return pass.backend.add(residual, linear.forward(pass, input, branch), sum);
-  pass.backend.resolve(linear.forward(pass, input, kept));
+  pass.backend.apply_epilogue(linear.forward(pass, input, kept));
   pass.backend.normalize(kept, post_norm, {branch});
   pass.backend.add(residual, {branch}, sum);
 }
@@ -26,15 +26,15 @@ void add_branch(const Pass& pass, const Linear& linear, const LinearInput& input
 Tensor branch_gradient(const Pass& pass, const Linear& linear, const Norm& post_norm, const Tensor& kept,
                        const Tensor& sum_gradient) {
   if (kept.empty()) return sum_gradient;
-  pass.backend.normalize_backward(kept, post_norm, sum_gradient, linear.operand(pass, Direction::backward, kept),
+  pass.backend.normalize_backward(kept, post_norm, sum_gradient, linear.quantized(pass, Direction::backward, kept),
                                   Write::replace);
   return kept;
 }
 
 /// Through a linear layer and the norm before it, into the residual's gradient.
 void backward_to_residual(const Pass& pass, const Linear& linear, const LinearInput& input, const Tensor& incoming,
-                          const Norm& norm, const Tensor& residual, const Operand& gradient) {
-  pass.backend.resolve(linear.backward(pass, input, incoming, input.values));
+                          const Norm& norm, const Tensor& residual, const QuantizedInput& gradient) {
+  pass.backend.apply_epilogue(linear.backward(pass, input, incoming, input.values));
   pass.backend.normalize_backward(residual, norm, input.values, gradient, Write::add);
 }
 
@@ -106,12 +106,12 @@ Attention DecoderLayer::attention(const Pass& pass, const Activations& saved) co
           pass.positions,
           saved.qkv,
           saved.attended.values,
-          saved.log_sums,
+          saved.log_sum_exp,
           spec_->has_window(index_) ? spec_->window : no_window,
           spec_->attention_cap};
 }
 
-Rotation DecoderLayer::rotation(const Pass& pass) const {
+Rope DecoderLayer::rope(const Pass& pass) const {
   if (spec_->window_rope && spec_->has_window(index_))
     return {spec_->heads, pass.positions, pass.scratch.window_rope_table};
   return {spec_->heads, pass.rope_rows, pass.scratch.rope_table, spec_->rope.interleaved};
@@ -127,15 +127,15 @@ void DecoderLayer::attend(const Pass& pass, const Activations& saved) const {
 
 void DecoderLayer::attention_forward(const Pass& pass, const Tensor& input, const Activations& saved) const {
   Backend& backend = pass.backend;
-  backend.normalize(input, attention_norm_, qkv_.operand(pass, Direction::forward, saved.attention_input.values));
-  Pending qkv = qkv_.forward(pass, saved.attention_input, saved.raw_qkv.empty() ? saved.qkv : saved.raw_qkv);
+  backend.normalize(input, attention_norm_, qkv_.quantized(pass, Direction::forward, saved.attention_input.values));
+  Epilogue qkv = qkv_.forward(pass, saved.attention_input, saved.raw_qkv.empty() ? saved.qkv : saved.raw_qkv);
   if (!saved.raw_qkv.empty()) {
-    backend.resolve(std::exchange(qkv, {saved.qkv}));
+    backend.apply_epilogue(std::exchange(qkv, {saved.qkv}));
     backend.normalize(by_head(saved.raw_qkv), head_norm_, {by_head(saved.qkv)});
   }
-  backend.rotate(qkv, rotation(pass), Direction::forward);
+  backend.apply_rope(qkv, rope(pass), Direction::forward);
   attend(pass, saved);
-  backend.encode(output_.operand(pass, Direction::forward, saved.attended.values));
+  backend.quantize_input(output_.quantized(pass, Direction::forward, saved.attended.values));
   add_branch(pass, output_, saved.attended, attention_post_norm_, saved.attention_branch, input, saved.middle);
 }
 
@@ -147,40 +147,40 @@ void DecoderLayer::attention_backward(const Pass& pass, const Activations& saved
   const AttentionGradients gradients{pass.view(pass.scratch.branch, heads.query_width()),
                                      pass.view(pass.scratch.qkv_gradient, heads.qkv_width()),
                                      pass.scratch.attention.reshaped(heads.query_heads, pass.rows())};
-  backend.resolve(output_.backward(pass, saved.attended, incoming, gradients.output));
+  backend.apply_epilogue(output_.backward(pass, saved.attended, incoming, gradients.output));
   backend.attend_backward(attention(pass, saved), gradients);
-  backend.rotate({gradients.qkv}, rotation(pass), Direction::backward);
+  backend.apply_rope({gradients.qkv}, rope(pass), Direction::backward);
   if (saved.raw_qkv.empty()) return;
   backend.normalize_backward(by_head(saved.raw_qkv), head_norm_, by_head(gradients.qkv), {by_head(gradients.qkv)},
                              Write::replace);
 }
 
 void DecoderLayer::qkv_backward(const Pass& pass, const Tensor& input, const Activations& saved,
-                                const Operand& gradient) const {
+                                const QuantizedInput& gradient) const {
   const Tensor incoming = pass.view(pass.scratch.qkv_gradient, spec_->heads.qkv_width());
   if (!needs_input_gradient_) return qkv_.add_adapter_gradients(pass, saved.attention_input, incoming);
-  pass.backend.encode(qkv_.operand(pass, Direction::backward, incoming));
+  pass.backend.quantize_input(qkv_.quantized(pass, Direction::backward, incoming));
   backward_to_residual(pass, qkv_, saved.attention_input, incoming, attention_norm_, input, gradient);
 }
 
-void DecoderLayer::mlp_to_gate(const MlpSlice& slice, bool for_backward, const Operand& gated) const {
+void DecoderLayer::mlp_to_gate(const MlpSlice& slice, bool for_backward, const QuantizedInput& gated) const {
   const Pass& pass = slice.pass;
-  pass.backend.normalize(slice.source, mlp_norm_, gate_up_.operand(pass, Direction::forward, slice.input.values));
+  pass.backend.normalize(slice.source, mlp_norm_, gate_up_.quantized(pass, Direction::forward, slice.input.values));
   pass.backend.gate(gate_up_.forward(pass, slice.input, slice.gate_up), spec_->activation, for_backward, gated);
 }
 
-void DecoderLayer::mlp_again(const MlpSlice& slice, Retention retention) const {
+void DecoderLayer::mlp_again(const MlpSlice& slice, RecomputePolicy recompute) const {
   const Pass& pass = slice.pass;
-  if (retention == Retention::keep) return;
-  if (retention == Retention::cheap) {
+  if (recompute == RecomputePolicy::keep) return;
+  if (recompute == RecomputePolicy::cheap) {
     pass.backend.normalize(slice.source, mlp_norm_, {slice.input.values});
     pass.backend.gate({slice.gate_up}, spec_->activation, true, {slice.gated.values});
   } else if (slice.branch.empty()) {
     mlp_to_gate(slice, true, {slice.gated.values});
     down_.prepare_backward(pass, slice.gated);  // only a norm after it would need the last product's result
   } else {
-    mlp_to_gate(slice, true, down_.operand(pass, Direction::forward, slice.gated.values));
-    pass.backend.resolve(down_.forward(pass, slice.gated, slice.branch));
+    mlp_to_gate(slice, true, down_.quantized(pass, Direction::forward, slice.gated.values));
+    pass.backend.apply_epilogue(down_.forward(pass, slice.gated, slice.branch));
   }
 }
 
@@ -188,37 +188,39 @@ void DecoderLayer::mlp_backward(const MlpSlice& slice, const Tensor& gradient) c
   const Pass& pass = slice.pass;
   const Tensor incoming = branch_gradient(pass, down_, mlp_post_norm_, slice.branch, gradient);
   pass.backend.gate_backward(down_.backward(pass, slice.gated, incoming, slice.gated.values), spec_->activation,
-                             gate_up_.operand(pass, Direction::backward, slice.gate_up));
+                             gate_up_.quantized(pass, Direction::backward, slice.gate_up));
   const bool output_is_next = !spec_->parallel_block && !spec_->post_norms;
-  backward_to_residual(pass, gate_up_, slice.input, slice.gate_up, mlp_norm_, slice.source,
-                       output_is_next ? output_.operand(pass, Direction::backward, gradient) : Operand{gradient});
+  backward_to_residual(
+      pass, gate_up_, slice.input, slice.gate_up, mlp_norm_, slice.source,
+      output_is_next ? output_.quantized(pass, Direction::backward, gradient) : QuantizedInput{gradient});
 }
 
-void DecoderLayer::forward(const Pass& pass, const Tensor& input, const Activations& saved, Retention retention,
+void DecoderLayer::forward(const Pass& pass, const Tensor& input, const Activations& saved, RecomputePolicy recompute,
                            const Tensor& output) const {
   attention_forward(pass, input, saved);
   for (const MlpSlice& slice : mlp_slices(pass, input, saved)) {
-    mlp_to_gate(slice, pass.kind.training && retention < Retention::recompute,
-                down_.operand(slice.pass, Direction::forward, slice.gated.values));
+    mlp_to_gate(slice, pass.kind.training && recompute < RecomputePolicy::recompute,
+                down_.quantized(slice.pass, Direction::forward, slice.gated.values));
     add_branch(slice.pass, down_, slice.gated, mlp_post_norm_, slice.branch, slice.of(saved.middle), slice.of(output));
   }
 }
 
-Operand DecoderLayer::gradient_operand(const Pass& pass, const Tensor& gradient) const {
-  return spec_->post_norms ? Operand{gradient} : down_.operand(pass, Direction::backward, gradient);
+QuantizedInput DecoderLayer::gradient_operand(const Pass& pass, const Tensor& gradient) const {
+  return spec_->post_norms ? QuantizedInput{gradient} : down_.quantized(pass, Direction::backward, gradient);
 }
 
-void DecoderLayer::backward(const Pass& pass, const Tensor& input, const Activations& saved, Retention retention,
-                            const Operand& gradient) const {
-  if (retention >= Retention::recompute) attention_forward(pass, input, saved);
-  if (retention == Retention::cheap) pass.backend.normalize(input, attention_norm_, {saved.attention_input.values});
+void DecoderLayer::backward(const Pass& pass, const Tensor& input, const Activations& saved, RecomputePolicy recompute,
+                            const QuantizedInput& gradient) const {
+  if (recompute >= RecomputePolicy::recompute) attention_forward(pass, input, saved);
+  if (recompute == RecomputePolicy::cheap)
+    pass.backend.normalize(input, attention_norm_, {saved.attention_input.values});
   // A parallel block's two branches get the same gradient, so attention must read it before the MLP adds to it.
   if (spec_->parallel_block) {
-    pass.backend.encode(output_.operand(pass, Direction::backward, gradient.values));
+    pass.backend.quantize_input(output_.quantized(pass, Direction::backward, gradient.values));
     attention_backward(pass, saved, gradient.values);
   }
   for (const MlpSlice& slice : mlp_slices(pass, input, saved)) {
-    mlp_again(slice, retention);
+    mlp_again(slice, recompute);
     mlp_backward(slice, slice.of(gradient.values));
   }
   if (!spec_->parallel_block) attention_backward(pass, saved, gradient.values);

@@ -36,7 +36,7 @@ Tensor Head::project(Backend& backend, const Tensor& hidden, const Tensor& rows)
   const int64_t count = rows.columns;
   backend.gather_rows(hidden, rows, picked_.top(count));
   backend.normalize(picked_.top(count), norm_, {normalized_.top(count)});
-  backend.multiply(normalized_.top(count), transpose(weights_), logit_scale_, logits_.top(count), Write::replace);
+  backend.matmul(normalized_.top(count), transpose(weights_), logit_scale_, logits_.top(count), Write::replace);
   return logits_.top(count);
 }
 
@@ -72,7 +72,7 @@ void Head::run(Backend& backend, const Tensor& hidden, std::span<const int32_t> 
                            gradient ? gradient->scale : 0, logit_cap_,
                            weighted ? target_weights_.column_range(first, count) : Tensor{}});
     if (!gradient) continue;
-    backend.multiply(logits, weights_, logit_scale_, normalized, Write::replace);
+    backend.matmul(logits, weights_, logit_scale_, normalized, Write::replace);
     backend.normalize_backward(picked, norm_, normalized, {normalized}, Write::replace);
     backend.scatter_rows(normalized, rows, gradient->hidden);
   }

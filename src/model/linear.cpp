@@ -1,6 +1,6 @@
 #include "pptrain/model/linear.hpp"
 
-#include "pptrain/model/eight_bit.hpp"
+#include "pptrain/model/int8_error.hpp"
 
 namespace pptrain {
 namespace {
@@ -13,7 +13,7 @@ FrozenMatrix take_frozen(const Placement& place, int64_t outputs, int64_t inputs
   if (format == Quantization::none) return {format, take(place.precision, outputs, inputs), {}};
   FrozenMatrix matrix{format, take(DType::u8, outputs, inputs / weights_per_byte(format)),
                       take(place.model.spec.scale_type(), outputs, inputs / block_size)};
-  if (place.eight_bit) matrix.largest = {take(DType::f32, 1, outputs), take(DType::f32, 1, inputs)};
+  if (place.int8_matmul) matrix.absmax = {take(DType::f32, 1, outputs), take(DType::f32, 1, inputs)};
   return matrix;
 }
 
@@ -57,22 +57,24 @@ void Linear::load(const Loader& loader) const {
   if (!gains_.empty())
     loader.backend.upload(std::vector(gains_.columns, 1.0F).data(), gains_);  // for projections without an adapter
   for (const Direction direction : {Direction::forward, Direction::backward}) {
-    if (!frozen_.largest_for(direction).empty()) loader.backend.measure_rotated(frozen_, direction);
+    if (!frozen_.absmax_for(direction).empty()) loader.backend.measure_int8_absmax(frozen_, direction);
   }
 }
 
-Operand Linear::operand(const Pass& pass, Direction direction, const Tensor& values) const {
-  if (pass.in_8_bits.empty() || pass.in_8_bits[entry_of(layer_, product_, direction)] == 0) return {values};
+QuantizedInput Linear::quantized(const Pass& pass, Direction direction, const Tensor& values) const {
+  if (pass.int8_choice.empty() || pass.int8_choice[entry_of(layer_, product_, direction)] == 0) return {values};
   // The residual's gradient is encoded by the layer above, before this one recomputes, and slice by slice.
   const bool residual = direction == Direction::backward && (product_ == Product::output || product_ == Product::down);
-  const Operand& room = residual ? pass.scratch.residual_gradient : pass.scratch.operand;
+  const QuantizedInput& room = residual ? pass.scratch.residual_gradient : pass.scratch.quantized;
   return {values, residual ? room.codes.row_range(pass.first_row, values.rows) : pass.view(room.codes, values.columns),
-          room.largest.column_range(pass.first_row, values.rows)};
+          room.absmax.column_range(pass.first_row, values.rows)};
 }
 
-void Linear::measure_error(const Pass& pass, Direction direction, const Operand& input, const Tensor& result) const {
-  const auto sample = [&](const Operand& operand) {
-    pass.backend.resolve(pass.backend.multiply_frozen(operand, frozen_, direction, pass.scratch.product, result));
+void Linear::measure_error(const Pass& pass, Direction direction, const QuantizedInput& input,
+                           const Tensor& result) const {
+  const auto sample = [&](const QuantizedInput& quantized) {
+    pass.backend.apply_epilogue(
+        pass.backend.frozen_matmul(quantized, frozen_, direction, pass.scratch.product, result));
     return RowSample(pass.backend,
                      result.top(std::clamp<int64_t>(pass.measured_rows - pass.first_row, 0, result.rows)));
   };
@@ -87,17 +89,17 @@ void Linear::measure_error(const Pass& pass, Direction direction, const Operand&
   }
 }
 
-Pending Linear::multiply_frozen(const Pass& pass, Direction direction, const Tensor& values,
-                                const Tensor& result) const {
-  const Operand input = operand(pass, direction, values);
-  Pending pending{result};
+Epilogue Linear::frozen_matmul(const Pass& pass, Direction direction, const Tensor& values,
+                               const Tensor& result) const {
+  const QuantizedInput input = quantized(pass, direction, values);
+  Epilogue epilogue{result};
   if (pass.errors.empty()) {
-    pending = pass.backend.multiply_frozen(input, frozen_, direction, pass.scratch.product, result);
+    epilogue = pass.backend.frozen_matmul(input, frozen_, direction, pass.scratch.product, result);
   } else {
     measure_error(pass, direction, input, result);
   }
-  pending.term_scale = direction == Direction::forward ? scale_ : 1;
-  return pending;
+  epilogue.delta_scale = direction == Direction::forward ? scale_ : 1;
+  return epilogue;
 }
 
 Tensor Linear::dropped(const Pass& pass, const Adapter& adapter, const Tensor& input) {
@@ -110,39 +112,39 @@ void Linear::reduce(const Pass& pass, const LinearInput& input) const {
   if (drops(pass)) {
     // As in PEFT, each projection has a mask of its own.
     for (const Adapter& adapter : adapters_) {
-      pass.backend.multiply(dropped(pass, adapter, input.values), adapter.ranks_in(a_.value), 1,
-                            adapter.ranks_in(input.low_rank), Write::replace);
+      pass.backend.matmul(dropped(pass, adapter, input.values), adapter.ranks_in(a_.value), 1,
+                          adapter.ranks_in(input.low_rank), Write::replace);
     }
   } else if (!adapters_.empty()) {
-    pass.backend.multiply(input.values, a_.value, 1, input.low_rank, Write::replace);
+    pass.backend.matmul(input.values, a_.value, 1, input.low_rank, Write::replace);
   }
 }
 
-Pending Linear::adapted_product(const Pass& pass, const LinearInput& input, const Tensor& result) const {
+Epilogue Linear::adapted_product(const Pass& pass, const LinearInput& input, const Tensor& result) const {
   reduce(pass, input);
-  Pending pending = multiply_frozen(pass, Direction::forward, input.values, result);
-  for (const Adapter& adapter : adapters_) pending.terms.push_back(adapter.term(input));
-  return pending;
+  Epilogue epilogue = frozen_matmul(pass, Direction::forward, input.values, result);
+  for (const Adapter& adapter : adapters_) epilogue.deltas.push_back(adapter.delta(input));
+  return epilogue;
 }
 
 void Linear::prepare_backward(const Pass& pass, const LinearInput& input) const {
   if (!has_magnitudes()) return reduce(pass, input);
-  pass.backend.encode(operand(pass, Direction::forward, input.values));
-  pass.backend.resolve(adapted_product(pass, input, input.before_gains));
+  pass.backend.quantize_input(quantized(pass, Direction::forward, input.values));
+  pass.backend.apply_epilogue(adapted_product(pass, input, input.before_gains));
 }
 
-Pending Linear::forward(const Pass& pass, const LinearInput& input, const Tensor& result) const {
-  Pending pending{result};
+Epilogue Linear::forward(const Pass& pass, const LinearInput& input, const Tensor& result) const {
+  Epilogue epilogue{result};
   if (!pass.kind.adapted) {
-    pending = multiply_frozen(pass, Direction::forward, input.values, result);
+    epilogue = frozen_matmul(pass, Direction::forward, input.values, result);
   } else if (has_magnitudes()) {
-    pass.backend.resolve(adapted_product(pass, input, input.before_gains));
+    pass.backend.apply_epilogue(adapted_product(pass, input, input.before_gains));
     pass.backend.amplify(input.before_gains, gains_, result);
   } else {
-    pending = adapted_product(pass, input, result);
+    epilogue = adapted_product(pass, input, result);
   }
-  pending.bias = bias_;
-  return pending;
+  epilogue.bias = bias_;
+  return epilogue;
 }
 
 void Linear::add_adapter_gradients(const Pass& pass, const LinearInput& input, const Tensor& result_gradient) const {
@@ -153,35 +155,35 @@ void Linear::add_factor_gradients(const Pass& pass, const LinearInput& input, co
   if (adapters_.empty()) return;
   Backend& backend = pass.backend;
   const Tensor low_rank_gradient = pass.view(pass.scratch.low_rank_gradient, a_.value.columns);
-  std::vector<TermGradients> terms;
-  terms.reserve(adapters_.size());
+  std::vector<LoraGradients> deltas;
+  deltas.reserve(adapters_.size());
   for (const Adapter& adapter : adapters_)
-    terms.push_back({adapter.term(input), adapter.ranks_in(low_rank_gradient), adapter.b.gradient});
-  backend.backward_terms(result_gradient, terms, scale_);
+    deltas.push_back({adapter.delta(input), adapter.ranks_in(low_rank_gradient), adapter.b.gradient});
+  backend.lora_backward(result_gradient, deltas, scale_);
   if (drops(pass)) {
     for (const Adapter& adapter : adapters_) {
-      backend.multiply(transpose(dropped(pass, adapter, input.values)), adapter.ranks_in(low_rank_gradient), 1,
-                       adapter.ranks_in(a_.gradient), Write::add);
+      backend.matmul(transpose(dropped(pass, adapter, input.values)), adapter.ranks_in(low_rank_gradient), 1,
+                     adapter.ranks_in(a_.gradient), Write::add);
     }
   } else {
-    backend.multiply(transpose(input.values), low_rank_gradient, 1, a_.gradient, Write::add);
+    backend.matmul(transpose(input.values), low_rank_gradient, 1, a_.gradient, Write::add);
   }
 }
 
-Pending Linear::backward(const Pass& pass, const LinearInput& input, const Tensor& result_gradient,
-                         const Tensor& input_gradient) const {
+Epilogue Linear::backward(const Pass& pass, const LinearInput& input, const Tensor& result_gradient,
+                          const Tensor& input_gradient) const {
   const Tensor incoming = through_gains(pass, input, result_gradient);
   add_factor_gradients(pass, input, incoming);
-  Pending pending = multiply_frozen(pass, Direction::backward, incoming, input_gradient);
+  Epilogue epilogue = frozen_matmul(pass, Direction::backward, incoming, input_gradient);
   const Tensor low_rank_gradient = pass.view(pass.scratch.low_rank_gradient, a_.value.columns);
   if (drops(pass)) {
-    pending.token_keys = pass.token_keys;
+    epilogue.token_keys = pass.token_keys;
     for (const Adapter& adapter : adapters_)
-      pending.terms.push_back({adapter.ranks_in(low_rank_gradient), adapter.ranks_in(a_.value), 0, adapter.mask});
+      epilogue.deltas.push_back({adapter.ranks_in(low_rank_gradient), adapter.ranks_in(a_.value), 0, adapter.mask});
   } else if (!adapters_.empty()) {
-    pending.terms.push_back({low_rank_gradient, a_.value});
+    epilogue.deltas.push_back({low_rank_gradient, a_.value});
   }
-  return pending;
+  return epilogue;
 }
 
 }  // namespace pptrain

@@ -16,9 +16,9 @@ void Linear::refresh_gains(Backend& backend, const Tensor& scratch) const {
       const FrozenMatrix rows = frozen_.output_range(adapter.first_output + first, count);
       const bool quantized = frozen_.quantization != Quantization::none;
       const Tensor change = halves.row_range(most_rows, count);
-      if (quantized) backend.expand(rows, halves.top(count));
-      backend.multiply(adapter.b.value.row_range(first, count), transpose(adapter.ranks_in(a_.value)), scale_, change,
-                       Write::replace);
+      if (quantized) backend.dequantize(rows, halves.top(count));
+      backend.matmul(adapter.b.value.row_range(first, count), transpose(adapter.ranks_in(a_.value)), scale_, change,
+                     Write::replace);
       backend.find_gains(quantized ? halves.top(count) : rows.values, change,
                          {adapter.magnitudes.value.column_range(first, count),
                           adapter.outputs_in(inverse_norms_).column_range(first, count),
@@ -39,11 +39,11 @@ void Linear::reset_magnitudes(Backend& backend) const {
 Tensor Linear::through_gains(const Pass& pass, const LinearInput& input, const Tensor& result_gradient) const {
   if (!has_magnitudes()) return result_gradient;
   for (const Adapter& adapter : adapters_) {
-    pass.backend.add_column_products(adapter.outputs_in(result_gradient), adapter.outputs_in(input.before_gains),
-                                     adapter.outputs_in(inverse_norms_), adapter.magnitudes.gradient);
+    pass.backend.add_column_dots(adapter.outputs_in(result_gradient), adapter.outputs_in(input.before_gains),
+                                 adapter.outputs_in(inverse_norms_), adapter.magnitudes.gradient);
   }
   pass.backend.amplify(result_gradient, gains_, input.before_gains);
-  pass.backend.encode(operand(pass, Direction::backward, input.before_gains));
+  pass.backend.quantize_input(quantized(pass, Direction::backward, input.before_gains));
   return input.before_gains;
 }
 

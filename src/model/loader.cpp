@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "pptrain/core/activity.hpp"
-#include "pptrain/core/error.hpp"
+#include "pptrain/base/activity.hpp"
+#include "pptrain/base/error.hpp"
 
 namespace pptrain {
 namespace {

@@ -62,23 +62,24 @@ std::pair<int64_t, int64_t> ModelSetup::trained_by_rate() const {
   return counts;
 }
 
-Scratch::Scratch(const Placement& place, int64_t expansion_bytes) {
+Scratch::Scratch(const Placement& place, int64_t dequantized_bytes) {
   const ModelSetup& model = place.model;
   const HeadShape& heads = model.spec.heads;
   const int64_t most_adapted = largest([&](Product p) { return model.adapted(p).size(); });
   const int64_t largest_input =
       largest([&](Product p) { return model.adapted(p).empty() ? 0 : place.tokens_in(p) * model.inputs(p); });
-  product.expansion = place.arena.take(Purpose::scratch, place.precision, 1, expansion_count(place, expansion_bytes));
-  if (place.eight_bit) {
+  product.dequantized =
+      place.arena.take(Purpose::scratch, place.precision, 1, expansion_count(place, dequantized_bytes));
+  if (place.int8_matmul) {
     const int64_t widest =
         largest([&](Product p) { return place.tokens_in(p) * std::max(model.inputs(p), model.outputs(p)); });
     const auto room = [&](int64_t rows, int64_t columns) {
-      return Operand{{},
-                     place.arena.take(Purpose::scratch, DType::i8, rows, columns),
-                     place.arena.take(Purpose::scratch, DType::f32, 1, place.tokens)};
+      return QuantizedInput{{},
+                            place.arena.take(Purpose::scratch, DType::i8, rows, columns),
+                            place.arena.take(Purpose::scratch, DType::f32, 1, place.tokens)};
     };
-    product.sums = place.arena.take(Purpose::scratch, DType::i32, 1, widest);
-    operand = room(1, widest);
+    product.accumulators = place.arena.take(Purpose::scratch, DType::i32, 1, widest);
+    quantized = room(1, widest);
     residual_gradient = room(place.tokens, model.spec.hidden);
   }
   branch = place.per_token(Purpose::scratch, std::max<int64_t>(model.spec.hidden, heads.query_width()));

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "pptrain/core/activity.hpp"
-#include "pptrain/core/log.hpp"
-#include "pptrain/core/stop.hpp"
-#include "pptrain/model/eight_bit.hpp"
+#include "pptrain/base/activity.hpp"
+#include "pptrain/base/log.hpp"
+#include "pptrain/base/stop.hpp"
+#include "pptrain/model/int8_error.hpp"
 #include "pptrain/model/rope.hpp"
 
 namespace pptrain {
@@ -25,11 +25,11 @@ Arenas allocate_arenas(const Arenas& counted, Backend& backend, std::vector<Devi
 }  // namespace
 
 Stage::Ring::Ring(Transport& transport, std::span<const Tensor> buffers) {
-  for (const Tensor& buffer : buffers) mailboxes_.push_back(transport.open(buffer));
+  for (const Tensor& buffer : buffers) buffers_.push_back(transport.open(buffer));
 }
 
 void Stage::Ring::acquire_all() const {
-  for (const auto& mailbox : mailboxes_) mailbox->acquire();
+  for (const auto& transfer_buffer : buffers_) transfer_buffer->acquire();
 }
 
 Stage::Stage(const ModelSetup& model, const Layout& layout, int rank, Backend& backend, Transport& transport)
@@ -39,10 +39,10 @@ Stage::Stage(const ModelSetup& model, const Layout& layout, int rank, Backend& b
       backend_(backend),
       transport_(transport),
       arenas_(allocate_arenas(count_stage_memory(model, layout, layout.stage_of(rank)), backend, blocks_)),
-      memory_(placement_for(model_, layout, layout.economies[layout.stage_of(rank)], arenas_), layout,
+      memory_(placement_for(model_, layout, layout.memory_options[layout.stage_of(rank)], arenas_), layout,
               layout.stage_of(rank)),
-      shuttles_{backend.make_shuttle(), backend.make_shuttle()},
-      in_8_bits_(layout.eight_bit ? model.spec.layers * entries_per_layer : 0, 1) {
+      copy_streams_{backend.make_copy_stream(), backend.make_copy_stream()},
+      int8_choice_(layout.int8_matmul ? model.spec.layers * entries_per_layer : 0, 1) {
   for (const RangeMemory& range : memory_.ranges) {
     ranges_.emplace(range.index,
                     Range{range, {transport, range.inputs}, {transport, range.outputs}, {transport, range.gradients}});
@@ -50,7 +50,7 @@ Stage::Stage(const ModelSetup& model, const Layout& layout, int rank, Backend& b
 }
 
 void Stage::load(WeightSource& source) {
-  const Loader loader{backend_, source, memory_.scratch.product.expansion};
+  const Loader loader{backend_, source, memory_.scratch.product.dequantized};
   for (const RangeMemory& range : memory_.ranges) {
     std::optional<ProgressBar> bar;
     if (rank_ == 0) bar.emplace("Loading", std::ssize(range.layers));
@@ -74,7 +74,7 @@ void Stage::load(WeightSource& source) {
 }
 
 std::vector<double> Stage::measure_8_bit_errors(std::span<const MicroBatch> micro_batches, float target_weight) {
-  errors_.resize(in_8_bits_.size());
+  errors_.resize(int8_choice_.size());
   train(micro_batches, target_weight);
   discard_gradient();
   return std::exchange(errors_, {});
@@ -100,16 +100,16 @@ void Stage::for_each_linear(const std::function<void(const Linear&)>& visit) con
 }
 
 void Stage::update(const AdamWStep& for_a, const AdamWStep& for_others) {
-  memory_.adapters.update(backend_, for_a, for_others, shuttles_);
+  memory_.adapters.update(backend_, for_a, for_others, copy_streams_);
   adopt_adapter(false);
 }
 
 void Stage::adopt_adapter(bool is_new) {
   for_each_linear([&](const Linear& linear) {
-    linear.refresh_gains(backend_, memory_.scratch.product.expansion);
+    linear.refresh_gains(backend_, memory_.scratch.product.dequantized);
     if (!is_new) return;
     linear.reset_magnitudes(backend_);
-    linear.refresh_gains(backend_, memory_.scratch.product.expansion);
+    linear.refresh_gains(backend_, memory_.scratch.product.dequantized);
   });
 }
 
@@ -193,17 +193,17 @@ void Stage::perform(const Action& action, const Work& work) {
 void Stage::compute(const Action& action, const Work& work) {
   const Range& range = work.range;
   const bool is_forward = action.kind == Action::Kind::forward;
-  std::vector mailboxes{&range.inputs[work.number]};
-  if (is_forward) mailboxes.push_back(&range.outputs[work.number]);
-  if (!is_forward || ends_model(range)) mailboxes.push_back(&range.gradients[work.number]);
+  std::vector transfer_buffers{&range.inputs[work.number]};
+  if (is_forward) transfer_buffers.push_back(&range.outputs[work.number]);
+  if (!is_forward || ends_model(range)) transfer_buffers.push_back(&range.gradients[work.number]);
 
-  for (Mailbox* mailbox : mailboxes) mailbox->acquire();
+  for (TransferBuffer* transfer_buffer : transfer_buffers) transfer_buffer->acquire();
   backend_.name_range(action.label());
   if (timeline_) timeline_->push_back({action, backend_.stamp(), {}});
   is_forward ? forward(work, range.memory.layers.size()) : backward(work, range.memory.layers.size());
   if (timeline_) timeline_->back().end = backend_.stamp();
   backend_.name_range("");
-  for (Mailbox* mailbox : mailboxes) mailbox->release();
+  for (TransferBuffer* transfer_buffer : transfer_buffers) transfer_buffer->release();
 }
 
 }  // namespace pptrain

@@ -1,6 +1,6 @@
 #include "pptrain/pipeline/stage_memory.hpp"
 
-#include "pptrain/core/expect.hpp"
+#include "pptrain/base/expect.hpp"
 #include "pptrain/schedule/schedule.hpp"
 
 namespace pptrain {
@@ -14,14 +14,15 @@ std::vector<Tensor> take_hidden_states(const Placement& place, int count) {
 
 }  // namespace
 
-Placement placement_for(const ModelSetup& model, const Layout& layout, const StageEconomy& economy, Arenas& arenas) {
+Placement placement_for(const ModelSetup& model, const Layout& layout, const MemoryOptions& memory_options,
+                        Arenas& arenas) {
   return {model,
           arenas.device,
           arenas.host,
           layout.precision,
-          layout.eight_bit,
+          layout.int8_matmul,
           layout.token_capacity,
-          economy.mlp_tokens,
+          memory_options.mlp_tokens,
           layout.cache_tokens};
 }
 
@@ -37,8 +38,8 @@ Slot::Slot(const Placement& place)
       token_keys(place.arena.take(Purpose::activations, DType::i32, 1, place.tokens)) {}
 
 StageMemory::StageMemory(const Placement& place, const Layout& layout, int stage)
-    : adapters(place, layout.layers_of(stage), layout.economies[stage].optimizer_on_host),
-      scratch(place, layout.economies[stage].expansion_bytes),
+    : adapters(place, layout.layers_of(stage), layout.memory_options[stage].optimizer_on_host),
+      scratch(place, layout.memory_options[stage].dequantized_bytes),
       totals(take_totals(place)) {
   for (int index = 0; index < std::ssize(layout.ranges); ++index) {
     if (layout.ranges[index].stage == stage) take_range(place, layout, index);
@@ -57,30 +58,30 @@ void StageMemory::take_range(const Placement& place, const Layout& layout, int i
                                                         take_hidden_states(place, rings.gradients)});
   while (std::ssize(memory.slots) < rings.slots) memory.slots.emplace_back(place);
   for (int layer = range.first; layer < range.first + range.count; ++layer) {
-    const Retention retention = layout.retention[layer];
-    const bool offloaded = retention == Retention::offload;
+    const RecomputePolicy recompute = layout.recompute[layer];
+    const bool offloaded = recompute == RecomputePolicy::offload;
     expect(!offloaded || layer > range.first, "a range's first input to stay on the device");
     memory.layers.emplace_back(place, adapters, layer);
     if (offloaded && transit.empty()) transit = take_hidden_states(place, transit_count);
     for (Slot& slot : memory.slots) {
       slot.inputs.push_back(layer == range.first ? Tensor{} : take_hidden_state(offloaded ? place.on_host() : place));
-      slot.activations.push_back(take_activations(place, retention));
+      slot.activations.push_back(take_activations(place, recompute));
     }
   }
 }
 
-Activations StageMemory::take_activations(const Placement& place, Retention retention) {
-  expect(retention >= Retention::recompute || place.mlp_tokens == place.tokens, "a sliced MLP to be recomputed");
-  if (retention == Retention::keep) return {place, Purpose::activations, {place, Purpose::activations}};
+Activations StageMemory::take_activations(const Placement& place, RecomputePolicy recompute) {
+  expect(recompute >= RecomputePolicy::recompute || place.mlp_tokens == place.tokens, "a sliced MLP to be recomputed");
+  if (recompute == RecomputePolicy::keep) return {place, Purpose::activations, {place, Purpose::activations}};
   if (!shared_cheap_) shared_cheap_.emplace(place, Purpose::activations);
-  if (retention == Retention::cheap) return {place, Purpose::activations, *shared_cheap_};
+  if (recompute == RecomputePolicy::cheap) return {place, Purpose::activations, *shared_cheap_};
   if (!recomputed_) recomputed_.emplace(place, Purpose::activations, *shared_cheap_);
   return *recomputed_;
 }
 
 Arenas count_stage_memory(const ModelSetup& model, const Layout& layout, int stage) {
   Arenas counters;
-  const StageMemory memory(placement_for(model, layout, layout.economies[stage], counters), layout, stage);
+  const StageMemory memory(placement_for(model, layout, layout.memory_options[stage], counters), layout, stage);
   return counters;
 }
 

@@ -1,7 +1,7 @@
 // One micro-batch through one range of layers.
 
-#include "pptrain/core/activity.hpp"
-#include "pptrain/core/stop.hpp"
+#include "pptrain/base/activity.hpp"
+#include "pptrain/base/stop.hpp"
 #include "pptrain/model/rope.hpp"
 #include "pptrain/pipeline/stage.hpp"
 
@@ -11,7 +11,7 @@ Pass Stage::pass_of(const Work& work) {
   const Slot& slot = work.slot();
   Pass pass{backend_, memory_.scratch, slot.positions, slot.rope_rows, slot.token_keys, work.task.kind};
   if (work.task.continuation) pass.cached_rows = std::ssize(work.task.continuation->tokens);
-  if (pass.kind.training) pass.in_8_bits = in_8_bits_;
+  if (pass.kind.training) pass.int8_choice = int8_choice_;
   if (!errors_.empty()) {
     pass.errors = errors_;
     pass.measured_rows = std::ranges::max(work.tokens.target_rows) + 1;
@@ -30,7 +30,7 @@ std::vector<int32_t> Stage::rope_rows_of(const Work& work) const {
 
 bool Stage::is_offloaded(const Work& work, size_t layer) const {
   const std::vector<DecoderLayer>& layers = work.range.memory.layers;
-  return layer < layers.size() && layout_.retention[layers[layer].index()] == Retention::offload;
+  return layer < layers.size() && layout_.recompute[layers[layer].index()] == RecomputePolicy::offload;
 }
 
 Tensor Stage::input_of(const Work& work, size_t layer) const {
@@ -52,10 +52,10 @@ void Stage::forward(const Work& work, size_t layers) {
     note_progress();
     const Tensor input = input_of(work, layer);
     if (is_offloaded(work, layer) && work.task.target_weight)
-      shuttles_[layer % 2]->copy(input, work.slot().inputs[layer].top(input.rows));
-    if (is_offloaded(work, layer + 1)) shuttles_[(layer + 1) % 2]->acquire();  // before its buffer is written again
+      copy_streams_[layer % 2]->copy(input, work.slot().inputs[layer].top(input.rows));
+    if (is_offloaded(work, layer + 1)) copy_streams_[(layer + 1) % 2]->acquire();  // before its buffer is written again
     const DecoderLayer& decoder = range.memory.layers[layer];
-    decoder.forward(pass, input, work.slot().activations[layer].top(input.rows), layout_.retention[decoder.index()],
+    decoder.forward(pass, input, work.slot().activations[layer].top(input.rows), layout_.recompute[decoder.index()],
                     input_of(work, layer + 1));
   }
   if (ends_model(range)) run_head(work);
@@ -84,20 +84,21 @@ void Stage::backward(const Work& work, size_t layers) {
   const Pass pass = pass_of(work);
   const auto start_fetching = [&](size_t layer) {
     if (is_offloaded(work, layer))
-      shuttles_[layer % 2]->copy(work.slot().inputs[layer].top(pass.rows()), input_of(work, layer));
+      copy_streams_[layer % 2]->copy(work.slot().inputs[layer].top(pass.rows()), input_of(work, layer));
   };
   const Tensor gradient = work.in(range.gradients);
   start_fetching(layers - 1);
-  backend_.encode(range.memory.layers[layers - 1].gradient_operand(pass, gradient));
+  backend_.quantize_input(range.memory.layers[layers - 1].gradient_operand(pass, gradient));
   for (size_t layer = layers; layer-- > 0 && !stop_requested();) {
     note_progress();
     if (layer > 0) start_fetching(layer - 1);
-    if (is_offloaded(work, layer)) shuttles_[layer % 2]->acquire();
+    if (is_offloaded(work, layer)) copy_streams_[layer % 2]->acquire();
     const DecoderLayer& decoder = range.memory.layers[layer];
     if (decoder.index() < model_.adapter.first_layer) continue;
-    decoder.backward(pass, input_of(work, layer), work.slot().activations[layer].top(pass.rows()),
-                     layout_.retention[decoder.index()],
-                     layer > 0 ? range.memory.layers[layer - 1].gradient_operand(pass, gradient) : Operand{gradient});
+    decoder.backward(
+        pass, input_of(work, layer), work.slot().activations[layer].top(pass.rows()),
+        layout_.recompute[decoder.index()],
+        layer > 0 ? range.memory.layers[layer - 1].gradient_operand(pass, gradient) : QuantizedInput{gradient});
   }
 }
 

@@ -1,4 +1,4 @@
-#include "pptrain/core/activity.hpp"
+#include "pptrain/base/activity.hpp"
 #include "pptrain/pipeline/stage.hpp"
 
 namespace pptrain {
@@ -35,10 +35,10 @@ void Stage::run_every_shape() {
       forward({range, blank, 0, {{}, {}, {}, layout_.cache_tokens > 0 ? &start : nullptr}}, layers);
       // Any product may have to stay exact, so both arithmetics run.
       std::vector<uint8_t> other;
-      for (int turn = 0; turn < (layout_.eight_bit ? 2 : 1); ++turn) {
+      for (int turn = 0; turn < (layout_.int8_matmul ? 2 : 1); ++turn) {
         forward(training, layers);
         backward(training, layers);
-        in_8_bits_.swap(other);
+        int8_choice_.swap(other);
       }
     }
     backend_.finish();

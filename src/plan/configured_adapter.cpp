@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "pptrain/core/error.hpp"
+#include "pptrain/base/error.hpp"
 #include "pptrain/plan/plan.hpp"
 
 namespace pptrain {

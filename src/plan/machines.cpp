@@ -7,8 +7,8 @@
 #include <regex>
 #include <sstream>
 
+#include "pptrain/base/error.hpp"
 #include "pptrain/config/config.hpp"
-#include "pptrain/core/error.hpp"
 
 namespace pptrain {
 namespace {

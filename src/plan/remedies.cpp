@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <functional>
 
-#include "pptrain/core/error.hpp"
-#include "pptrain/core/log.hpp"
+#include "pptrain/base/error.hpp"
+#include "pptrain/base/log.hpp"
 #include "pptrain/plan/plan.hpp"
 
 namespace pptrain {
@@ -57,7 +57,7 @@ std::vector<std::string> remedies_for(const PlanRequest& request) {
   };
   offer("leave the layout under [hardware] on \"auto\"", leave_to_planner);
   offer("remove hardware.memory_limit", [](PlanRequest& r) { r.settings.memory_limits.clear(); });
-  offer("set model.matmul = \"exact\" (for a new run)", [](PlanRequest& r) { r.eight_bit = false; });
+  offer("set model.matmul = \"exact\" (for a new run)", [](PlanRequest& r) { r.int8_matmul = false; });
   offer("use hosts with more memory", [](PlanRequest& r) { r.machines.host_bytes.clear(); });
   offer("set model.quantization = \"nf4\"", [](PlanRequest& r) {
     const auto whole_blocks = [&](Product product) { return r.model.inputs(product) % block_size == 0; };

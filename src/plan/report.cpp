@@ -2,38 +2,39 @@
 
 #include <algorithm>
 
-#include "pptrain/core/log.hpp"
-#include "pptrain/formats/json.hpp"
+#include "pptrain/base/json.hpp"
+#include "pptrain/base/log.hpp"
 #include "pptrain/plan/plan.hpp"
 
 namespace pptrain {
 namespace {
 
-constexpr std::array retention_names{"kept", "partly recomputed", "recomputed", "recomputed from the host"};
-constexpr std::array retention_keys{"kept", "cheap", "recomputed", "offloaded"};
+constexpr std::array recompute_names{"kept", "partly recomputed", "recomputed", "recomputed from the host"};
+constexpr std::array recompute_keys{"kept", "cheap", "recomputed", "offloaded"};
 constexpr std::array purpose_names{"weights", "adapter", "activations", "scratch"};
 
-int64_t layers_with(const Layout& layout, int stage, size_t retention) {
+int64_t layers_with(const Layout& layout, int stage, size_t recompute) {
   int64_t count = 0;
-  for (int layer = 0; layer < std::ssize(layout.retention); ++layer)
-    count +=
-        layout.stage_of_layer(layer) == stage && layout.retention[layer] == static_cast<Retention>(retention) ? 1 : 0;
+  for (int layer = 0; layer < std::ssize(layout.recompute); ++layer)
+    count += layout.stage_of_layer(layer) == stage && layout.recompute[layer] == static_cast<RecomputePolicy>(recompute)
+                 ? 1
+                 : 0;
   return count;
 }
 
 std::string strategy_of(const Layout& layout, int stage) {
   std::vector<std::string> parts;
-  for (size_t kind = 0; kind < retention_names.size(); ++kind) {
+  for (size_t kind = 0; kind < recompute_names.size(); ++kind) {
     if (const int64_t count = layers_with(layout, stage, kind))
-      parts.push_back(fmt::format("{} {}", count, retention_names[kind]));
+      parts.push_back(fmt::format("{} {}", count, recompute_names[kind]));
   }
-  const StageEconomy& economy = layout.economies[stage];
-  if (economy.optimizer_on_host) parts.emplace_back("optimizer on the host");
-  if (economy.expansion_bytes < traits_of(layout.device).expansion_bytes) {
-    parts.push_back("weights expanded in slices of " + format_bytes(economy.expansion_bytes));
+  const MemoryOptions& memory_options = layout.memory_options[stage];
+  if (memory_options.optimizer_on_host) parts.emplace_back("optimizer on the host");
+  if (memory_options.dequantized_bytes < traits_of(layout.device).dequantized_bytes) {
+    parts.push_back("weights expanded in slices of " + format_bytes(memory_options.dequantized_bytes));
   }
-  if (economy.mlp_tokens < layout.token_capacity)
-    parts.push_back(fmt::format("MLP in slices of {} tokens", economy.mlp_tokens));
+  if (memory_options.mlp_tokens < layout.token_capacity)
+    parts.push_back(fmt::format("MLP in slices of {} tokens", memory_options.mlp_tokens));
   return fmt::format("{}", fmt::join(parts, ", "));
 }
 
@@ -41,7 +42,7 @@ std::string heading_of(const Layout& layout) {
   return fmt::format("{} stage(s) x {} replica(s), micro-batches of about {} tokens{}, {}{}", layout.stages,
                      layout.replicas, layout.micro_batch_tokens,
                      layout.chunks > 1 ? fmt::format(", {} interleaved chunks", layout.chunks) : "",
-                     name_of(layout.precision), layout.eight_bit ? " with int8 products" : "");
+                     name_of(layout.precision), layout.int8_matmul ? " with int8 products" : "");
 }
 
 std::string layers_text(const Layout& layout, int stage) {
@@ -109,22 +110,22 @@ std::string Plan::json(std::optional<double> tokens_per_second, const std::vecto
               {"chunks", layout.chunks},
               {"micro_batch_tokens", layout.micro_batch_tokens},
               {"precision", name_of(layout.precision)},
-              {"matmul", layout.eight_bit ? "int8" : "exact"}};
+              {"matmul", layout.int8_matmul ? "int8" : "exact"}};
   for (int index = 0; index < layout.stages; ++index) {
     const StagePlan& stage = stages[index];
-    const StageEconomy& economy = layout.economies[index];
+    const MemoryOptions& memory_options = layout.memory_options[index];
     Json entry{{"first_layer", layout.ranges[index].first},
                {"layer_count", layout.layers_of(index)},
                {"arena_bytes", stage.arena_bytes},
                {"peak_bytes", stage.peak_bytes},
                {"capacity_bytes", stage.capacity_bytes},
                {"host_bytes", stage.host_bytes},
-               {"optimizer_on_host", economy.optimizer_on_host},
-               {"expansion_bytes", economy.expansion_bytes},
-               {"mlp_tokens", economy.mlp_tokens}};
+               {"optimizer_on_host", memory_options.optimizer_on_host},
+               {"expansion_bytes", memory_options.dequantized_bytes},
+               {"mlp_tokens", memory_options.mlp_tokens}};
     for (size_t i = 0; i < purpose_names.size(); ++i) entry["bytes"][purpose_names[i]] = stage.by_purpose[i];
-    for (size_t i = 0; i < retention_keys.size(); ++i)
-      entry["layers"][retention_keys[i]] = layers_with(layout, index, i);
+    for (size_t i = 0; i < recompute_keys.size(); ++i)
+      entry["layers"][recompute_keys[i]] = layers_with(layout, index, i);
     report["stages"].push_back(entry);
   }
   if (tokens_per_second) report["estimate"] = {{"tokens_per_second", *tokens_per_second}, {"idle_share", idle_share}};

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "pptrain/core/error.hpp"
+#include "pptrain/base/error.hpp"
 #include "pptrain/pipeline/stage_memory.hpp"
 #include "pptrain/plan/stage_model.hpp"
 
@@ -33,24 +33,25 @@ int64_t missing_bytes(const StageModel& model, int stage, const StageChoice& cho
 
 /// The first rung that fits, or else the one that lacks least. Memory does not fall with every rung, since the first
 /// recomputed or offloaded layer also brings shared buffers.
-StageChoice best_rung(const StageModel& model, int stage, int layers, int economy, const Budget& budget) {
-  const auto [first, last] = model.rungs(layers, economy);
+StageChoice best_rung(const StageModel& model, int stage, int layers, int memory_options, const Budget& budget) {
+  const auto [first, last] = model.rungs(layers, memory_options);
   const auto fits_device = [&](int rung) {
-    return model.peak_bytes(stage, {layers, rung, economy}) <= budget.device_bytes;
+    return model.peak_bytes(stage, {layers, rung, memory_options}) <= budget.device_bytes;
   };
-  const auto missing = [&](int rung) { return missing_bytes(model, stage, {layers, rung, economy}, budget); };
+  const auto missing = [&](int rung) { return missing_bytes(model, stage, {layers, rung, memory_options}, budget); };
   // Between the turns of the ladder device memory only falls, so if none of those fits, no rung does.
   const std::array turns{first, std::clamp(layers, first, last), std::clamp(2 * layers, first, last), last};
-  if (std::ranges::none_of(turns, fits_device)) return {layers, std::ranges::min(turns, {}, missing), economy};
+  if (std::ranges::none_of(turns, fits_device)) return {layers, std::ranges::min(turns, {}, missing), memory_options};
   int rung = first;
   while (!fits_device(rung)) ++rung;
-  return {layers, rung, economy};
+  return {layers, rung, memory_options};
 }
 
 Option best_option(const StageModel& model, int stage, int layers, const Budget& budget) {
   Option most_frugal{{}, INFINITY};
-  for (int economy = 0; layers >= model.frame().chunks && economy < std::ssize(model.economies()); ++economy) {
-    const StageChoice choice = best_rung(model, stage, layers, economy, budget);
+  for (int memory_options = 0; layers >= model.frame().chunks && memory_options < std::ssize(model.memory_options());
+       ++memory_options) {
+    const StageChoice choice = best_rung(model, stage, layers, memory_options, budget);
     const int64_t missing = missing_bytes(model, stage, choice, budget);
     if (missing <= 0) return {choice, model.seconds(stage, choice, budget.speed)};
     if (const double cost = does_not_fit + static_cast<double>(missing); cost < most_frugal.cost)
@@ -142,7 +143,7 @@ std::vector<RangeCost> costs_of(const PlanRequest& request, const Candidate& can
   for (int stage = 0; stage < frame.stages; ++stage) {
     const StageChoice& choice = candidate.split[stage].choice;
     for (const RangeChoice& range : candidate.model.ranges(stage, choice))
-      costs[range.index] = candidate.model.cost(range, choice.economy, speed_of(request, frame, stage));
+      costs[range.index] = candidate.model.cost(range, choice.memory_options, speed_of(request, frame, stage));
   }
   return costs;
 }
@@ -156,11 +157,12 @@ Plan to_plan(const PlanRequest& request, const Candidate& chosen) {
   for (int index = 0; index < std::ssize(costs); ++index) {
     const int stage = index % layout.stages;
     const RangeChoice range = model.ranges(stage, chosen.split[stage].choice)[index / layout.stages];
-    layout.ranges.push_back({stage, static_cast<int>(layout.retention.size()), range.layers});
-    std::ranges::copy(range.retention(), std::back_inserter(layout.retention));
+    layout.ranges.push_back({stage, static_cast<int>(layout.recompute.size()), range.layers});
+    std::ranges::copy(range.recompute(), std::back_inserter(layout.recompute));
     busy += static_cast<double>(model.micro_batches()) * (costs[index].forward + costs[index].backward);
   }
-  for (const Option& option : chosen.split) layout.economies.push_back(model.economies()[option.choice.economy]);
+  for (const Option& option : chosen.split)
+    layout.memory_options.push_back(model.memory_options()[option.choice.memory_options]);
   for (int stage = 0; stage < layout.stages; ++stage) {
     const auto& [choice, seconds] = chosen.split[stage];
     const Arena real = count_stage_memory(request.model, layout, stage).device;

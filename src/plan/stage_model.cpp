@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "pptrain/core/error.hpp"
+#include "pptrain/base/error.hpp"
 #include "pptrain/pipeline/stage_memory.hpp"
 
 namespace pptrain {
@@ -18,58 +18,59 @@ constexpr double seconds_per_slice = 2e-5;      // two launches, and the idle en
 constexpr double link_bytes_per_second = 1e10;  // PCIe, to the host or another card
 constexpr double exposed_share = 0.05;          // of a copy that runs beside the computation
 
-constexpr std::array most_frugal_first{Retention::offload, Retention::recompute, Retention::cheap, Retention::keep};
+constexpr std::array most_frugal_first{RecomputePolicy::offload, RecomputePolicy::recompute, RecomputePolicy::cheap,
+                                       RecomputePolicy::keep};
 
-std::vector<StageEconomy> list_economies(const PlanRequest& request, const Layout& frame) {
+std::vector<MemoryOptions> list_economies(const PlanRequest& request, const Layout& frame) {
   const HardwareSettings& settings = request.settings;
   const DeviceTraits traits = traits_of(frame.device);
   const auto whole_rows = [&](int64_t tokens) {
     return std::min(round_up(tokens, frame.token_multiple), frame.token_capacity);
   };
-  StageEconomy economy{settings.offload_optimizer.value_or(false),
-                       settings.expansion_bytes.value_or(traits.expansion_bytes),
-                       whole_rows(settings.mlp_tokens.value_or(frame.token_capacity))};
-  std::vector economies{economy};
+  MemoryOptions memory_options{settings.offload_optimizer.value_or(false),
+                               settings.dequantized_bytes.value_or(traits.dequantized_bytes),
+                               whole_rows(settings.mlp_tokens.value_or(frame.token_capacity))};
+  std::vector memory_options{memory_options};
   // On the CPU, host memory is the device's.
   if (!settings.offload_optimizer && frame.device == DeviceKind::cuda && !request.model.adapter.dora) {
-    economy.optimizer_on_host = true;
-    economies.push_back(economy);
+    memory_options.optimizer_on_host = true;
+    memory_options.push_back(memory_options);
   }
-  for (int halving = 0; halving < 3 && !settings.expansion_bytes && request.model.quantization != Quantization::none;
+  for (int halving = 0; halving < 3 && !settings.dequantized_bytes && request.model.quantization != Quantization::none;
        ++halving) {
-    economy.expansion_bytes /= 2;
-    economies.push_back(economy);
+    memory_options.dequantized_bytes /= 2;
+    memory_options.push_back(memory_options);
   }
   const bool may_slice =
-      !settings.mlp_tokens && settings.retention.value_or(Retention::recompute) == Retention::recompute;
+      !settings.mlp_tokens && settings.recompute.value_or(RecomputePolicy::recompute) == RecomputePolicy::recompute;
   for (int parts = 2; parts <= 16 && may_slice; parts *= 2) {
     const int64_t tokens = whole_rows(divide_up(frame.token_capacity, parts));
-    if (std::exchange(economy.mlp_tokens, tokens) != tokens) economies.push_back(economy);
+    if (std::exchange(memory_options.mlp_tokens, tokens) != tokens) memory_options.push_back(memory_options);
   }
-  return economies;
+  return memory_options;
 }
 
 }  // namespace
 
-int StageChoice::count(Retention retention) const {
-  const int level = static_cast<int>(retention);
+int StageChoice::count(RecomputePolicy recompute) const {
+  const int level = static_cast<int>(recompute);
   const auto at_least = [&](int wanted) {
     return wanted == 0 ? layers : std::clamp(rung - (wanted - 1) * layers, 0, layers);
   };
   return at_least(level) - at_least(level + 1);
 }
 
-std::vector<Retention> RangeChoice::retention() const {
+std::vector<RecomputePolicy> RangeChoice::recompute() const {
   // Offloaded layers come early, so that the backward pass has work to do while their inputs return.
-  std::vector<Retention> layer_by_layer;
-  for (const Retention kind : most_frugal_first) layer_by_layer.insert(layer_by_layer.end(), count(kind), kind);
-  std::swap(layer_by_layer.front(), layer_by_layer[count(Retention::offload)]);
+  std::vector<RecomputePolicy> layer_by_layer;
+  for (const RecomputePolicy kind : most_frugal_first) layer_by_layer.insert(layer_by_layer.end(), count(kind), kind);
+  std::swap(layer_by_layer.front(), layer_by_layer[count(RecomputePolicy::offload)]);
   return layer_by_layer;
 }
 
 StageModel::StageModel(const PlanRequest& request, Layout frame)
     : request_(request), frame_(std::move(frame)), economies_(list_economies(request, frame_)) {
-  for (const StageEconomy& economy : economies_) parts_.push_back(count_parts(economy));
+  for (const MemoryOptions& memory_options : economies_) parts_.push_back(count_parts(memory_options));
   const Workload& work = request.workload;
   const int64_t whole = std::max<int64_t>(1, frame_.micro_batch_tokens / work.mean_example) * work.mean_example;
   const int64_t examples = divide_up(work.step_tokens, work.mean_example * frame_.replicas);
@@ -92,7 +93,7 @@ StageModel::StageModel(const PlanRequest& request, Layout frame)
 
 std::vector<RangeChoice> StageModel::ranges(int stage, const StageChoice& choice) const {
   std::array<int, 4> left{};
-  for (const Retention kind : most_frugal_first) left.at(static_cast<size_t>(kind)) = choice.count(kind);
+  for (const RecomputePolicy kind : most_frugal_first) left.at(static_cast<size_t>(kind)) = choice.count(kind);
   std::vector<RangeChoice> ranges(frame_.chunks);
   // A round lasts as long as its longest range, so all stages put their odd layers into the last chunks, with the head.
   const int head = stage + 1 == frame_.stages ? head_layers_ : 0;
@@ -102,9 +103,9 @@ std::vector<RangeChoice> StageModel::ranges(int stage, const StageChoice& choice
     RangeChoice& range = ranges[chunk] = {chunk * frame_.stages + stage, std::clamp(even, 1, undealt - later), {}};
     undealt -= range.layers;
     int unfilled = range.layers;
-    for (const Retention kind : most_frugal_first) {
+    for (const RecomputePolicy kind : most_frugal_first) {
       const auto level = static_cast<size_t>(kind);
-      range.counts.at(level) = std::min(left.at(level), kind == Retention::offload ? unfilled - 1 : unfilled);
+      range.counts.at(level) = std::min(left.at(level), kind == RecomputePolicy::offload ? unfilled - 1 : unfilled);
       left.at(level) -= range.counts.at(level);
       unfilled -= range.counts.at(level);
     }
@@ -112,56 +113,58 @@ std::vector<RangeChoice> StageModel::ranges(int stage, const StageChoice& choice
   return ranges;
 }
 
-StageModel::Parts StageModel::count_parts(const StageEconomy& economy) const {
+StageModel::Parts StageModel::count_parts(const MemoryOptions& memory_options) const {
   Arenas arenas;
-  const Placement place = placement_for(request_.model, frame_, economy, arenas);
+  const Placement place = placement_for(request_.model, frame_, memory_options, arenas);
   const auto bytes_of = [&](const auto& build) {
     const int64_t before = arenas.device.used();
     build();
     return arenas.device.used() - before;
   };
-  const int64_t any_adapter = bytes_of([&] { return AdapterStore(place, 0, economy.optimizer_on_host); });
+  const int64_t any_adapter = bytes_of([&] { return AdapterStore(place, 0, memory_options.optimizer_on_host); });
   const int64_t layer = bytes_of([&] {
-    AdapterStore store(place, 1, economy.optimizer_on_host);
+    AdapterStore store(place, 1, memory_options.optimizer_on_host);
     return DecoderLayer(place, store, 0);
   });
   const CheapActivations cheap(place, Purpose::activations);
-  return {
-      any_adapter + bytes_of([&] { return std::pair(Scratch(place, economy.expansion_bytes), take_totals(place)); }),
-      layer - any_adapter,
-      arenas.host.used(),
-      bytes_of([&] { return Head(place); }),
-      bytes_of([&] { return Slot(place); }),
-      bytes_of([&] { return take_hidden_state(place); }),
-      bytes_of([&] { return CheapActivations(place, Purpose::activations); }),
-      bytes_of([&] { return Activations(place, Purpose::activations, cheap); })};
+  return {any_adapter +
+              bytes_of([&] { return std::pair(Scratch(place, memory_options.dequantized_bytes), take_totals(place)); }),
+          layer - any_adapter,
+          arenas.host.used(),
+          bytes_of([&] { return Head(place); }),
+          bytes_of([&] { return Slot(place); }),
+          bytes_of([&] { return take_hidden_state(place); }),
+          bytes_of([&] { return CheapActivations(place, Purpose::activations); }),
+          bytes_of([&] { return Activations(place, Purpose::activations, cheap); })};
 }
 
-std::pair<int, int> StageModel::rungs(int layers, int economy) const {
+std::pair<int, int> StageModel::rungs(int layers, int memory_options) const {
   const HardwareSettings& settings = request_.settings;
   const int all_recomputed = 2 * layers;
   const int all_offloaded = 3 * layers - frame_.chunks;
   if (settings.offload_inputs == true) return {all_offloaded, all_offloaded};
-  if (settings.retention && *settings.retention != Retention::recompute) {
-    const int only = static_cast<int>(*settings.retention) * layers;
+  if (settings.recompute && *settings.recompute != RecomputePolicy::recompute) {
+    const int only = static_cast<int>(*settings.recompute) * layers;
     return {only, only};
   }
-  const bool recomputes = settings.retention || economy > 0 || economies_[economy].mlp_tokens < frame_.token_capacity;
+  const bool recomputes =
+      settings.recompute || memory_options > 0 || economies_[memory_options].mlp_tokens < frame_.token_capacity;
   const bool may_offload = !settings.offload_inputs && frame_.device == DeviceKind::cuda;
   return {recomputes ? all_recomputed : 0, may_offload ? all_offloaded : all_recomputed};
 }
 
 int64_t StageModel::arena_bytes(int stage, const StageChoice& choice) const {
-  const Parts& parts = parts_[choice.economy];
-  const bool recomputes = choice.count(Retention::keep) + choice.count(Retention::cheap) < choice.layers;
+  const Parts& parts = parts_[choice.memory_options];
+  const bool recomputes = choice.count(RecomputePolicy::keep) + choice.count(RecomputePolicy::cheap) < choice.layers;
   int64_t bytes = parts.fixed + choice.layers * parts.layer + (stage + 1 == frame_.stages ? parts.head : 0) +
-                  (choice.count(Retention::keep) < choice.layers ? parts.cheap : 0) + (recomputes ? parts.costly : 0) +
-                  (choice.count(Retention::offload) > 0 ? StageMemory::transit_count * parts.hidden_state : 0);
+                  (choice.count(RecomputePolicy::keep) < choice.layers ? parts.cheap : 0) +
+                  (recomputes ? parts.costly : 0) +
+                  (choice.count(RecomputePolicy::offload) > 0 ? StageMemory::transit_count * parts.hidden_state : 0);
   for (const RangeChoice& range : ranges(stage, choice)) {
     const RingSizes rings(frame_.stages, range.index, frame_.stages * frame_.chunks);
-    const int kept = range.count(Retention::keep);
-    const int64_t slot = parts.slot + (range.layers - 1 - range.count(Retention::offload)) * parts.hidden_state +
-                         kept * parts.cheap + (kept + range.count(Retention::cheap)) * parts.costly;
+    const int kept = range.count(RecomputePolicy::keep);
+    const int64_t slot = parts.slot + (range.layers - 1 - range.count(RecomputePolicy::offload)) * parts.hidden_state +
+                         kept * parts.cheap + (kept + range.count(RecomputePolicy::cheap)) * parts.costly;
     bytes += rings.slots * slot + (rings.inputs + rings.outputs + rings.gradients) * parts.hidden_state;
   }
   return bytes;
@@ -173,11 +176,11 @@ int64_t StageModel::embedding_bytes(int stage) const {
 }
 
 int64_t StageModel::host_bytes(int stage, const StageChoice& choice) const {
-  const Parts& parts = parts_[choice.economy];
+  const Parts& parts = parts_[choice.memory_options];
   int inputs = 0;
   for (const RangeChoice& range : ranges(stage, choice)) {
-    inputs +=
-        RingSizes(frame_.stages, range.index, frame_.stages * frame_.chunks).slots * range.count(Retention::offload);
+    inputs += RingSizes(frame_.stages, range.index, frame_.stages * frame_.chunks).slots *
+              range.count(RecomputePolicy::offload);
   }
   return embedding_bytes(stage) + choice.layers * parts.layer_host + inputs * parts.hidden_state +
          (frame_.device == DeviceKind::cuda ? process_bytes : 0);
@@ -194,44 +197,44 @@ double StageModel::copy_seconds() const {
 
 RangeCost StageModel::cost(const RangeChoice& range, int economy_index, const Speed& speed) const {
   const ModelSpec& spec = request_.model.spec;
-  const StageEconomy& economy = economies_[economy_index];
+  const MemoryOptions& memory_options = economies_[economy_index];
   const auto width = static_cast<double>(size_of(frame_.precision));
   const double per_byte = 1 / (memory_efficiency * speed.bytes_per_second);
   const double per_flop = 1 / (product_efficiency * speed.flops_per_second);
 
   // Each slice of tokens reads the weights again, and quantized ones are first written out.
-  const double slices = std::ceil(tokens_ / static_cast<double>(economy.mlp_tokens));
-  const double weight_width = frame_.eight_bit ? 1 : width;
-  const double expanding =
-      (weight_width + 0.5) * per_byte + weight_width * seconds_per_slice / static_cast<double>(economy.expansion_bytes);
+  const double slices = std::ceil(tokens_ / static_cast<double>(memory_options.mlp_tokens));
+  const double weight_width = frame_.int8_matmul ? 1 : width;
+  const double expanding = (weight_width + 0.5) * per_byte +
+                           weight_width * seconds_per_slice / static_cast<double>(memory_options.dequantized_bytes);
   const double per_weight =
-      2 * tokens_ * per_flop / (frame_.eight_bit ? speed.int8_gain : 1) +
+      2 * tokens_ * per_flop / (frame_.int8_matmul ? speed.int8_gain : 1) +
       slices * (weight_width * per_byte / 2 + (request_.model.quantization == Quantization::none ? 0 : expanding));
   const double attention_product = tokens_ *
                                    static_cast<double>(request_.workload.mean_example * spec.heads.query_width()) /
                                    (attention_efficiency * speed.flops_per_second);
   const double norms_and_gate = tokens_ * width * (4.0 * spec.hidden + 3.0 * spec.intermediate) * per_byte;
-  const double codes_and_sums = frame_.eight_bit ? tokens_ * widths_ * 4 * per_byte : 0;
+  const double codes_and_sums = frame_.int8_matmul ? tokens_ * widths_ * 4 * per_byte : 0;
   const double forward =
       weights_ * per_weight + 2 * attention_product + 3 * norms_and_gate + codes_and_sums + 4 * seconds_per_slice;
   const double backward = forward + 5 * attention_product + 2 * norms_and_gate;
 
-  const int offloaded = range.count(Retention::offload);
+  const int offloaded = range.count(RecomputePolicy::offload);
   const double offloading = offloaded * exposed_share * copy_seconds();
-  const double optimizer = economy.optimizer_on_host ? 24 * trained_weights_ / link_bytes_per_second : 0;
+  const double optimizer = memory_options.optimizer_on_host ? 24 * trained_weights_ / link_bytes_per_second : 0;
   const double targets = tokens_ * request_.workload.target_share;
   const double head = 2.0 * spec.vocabulary * spec.hidden * (2 * targets * per_flop + width * per_byte);
   return {range.layers * forward + offloading + (range.index + 1 == frame_.stages * frame_.chunks ? head : 0),
           range.layers * (backward + optimizer / static_cast<double>(micro_batches_)) + offloading +
-              range.count(Retention::cheap) * norms_and_gate +
-              (range.count(Retention::recompute) + offloaded) *
+              range.count(RecomputePolicy::cheap) * norms_and_gate +
+              (range.count(RecomputePolicy::recompute) + offloaded) *
                   (forward - (spec.post_norms ? 0 : down_weights_ * per_weight))};
 }
 
 double StageModel::seconds(int stage, const StageChoice& choice, const Speed& speed) const {
   double sum = frame_.stages > 1 ? 2 * copy_seconds() : 0;
   for (const RangeChoice& range : ranges(stage, choice)) {
-    const RangeCost passes = cost(range, choice.economy, speed);
+    const RangeCost passes = cost(range, choice.memory_options, speed);
     sum += passes.forward + passes.backward;
   }
   return sum;

@@ -2,7 +2,7 @@
 #include <optional>
 #include <set>
 
-#include "pptrain/core/error.hpp"
+#include "pptrain/base/error.hpp"
 #include "walk.hpp"
 
 namespace pptrain {

@@ -4,7 +4,7 @@
 
 #include "byte_spelling.hpp"
 #include "characters.hpp"
-#include "pptrain/formats/json.hpp"
+#include "pptrain/base/json.hpp"
 #include "steps.hpp"
 
 namespace pptrain {

@@ -3,7 +3,7 @@
 #include <fmt/chrono.h>
 #include <fmt/ranges.h>
 
-#include "pptrain/formats/json.hpp"
+#include "pptrain/base/json.hpp"
 #include "pptrain/text/unicode.hpp"
 #include "python_sources.hpp"
 

@@ -5,7 +5,7 @@
 #include <charconv>
 
 #include "byte_spelling.hpp"
-#include "pptrain/formats/json.hpp"
+#include "pptrain/base/json.hpp"
 #include "pptrain/text/unicode.hpp"
 #include "steps.hpp"
 

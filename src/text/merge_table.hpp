@@ -3,7 +3,7 @@
 #include <bit>
 #include <vector>
 
-#include "pptrain/core/random.hpp"
+#include "pptrain/base/random.hpp"
 
 namespace pptrain {
 

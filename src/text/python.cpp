@@ -1,7 +1,7 @@
 #include "pptrain/text/python.hpp"
 
-#include "pptrain/core/error.hpp"
-#include "pptrain/core/system.hpp"
+#include "pptrain/base/error.hpp"
+#include "pptrain/base/system.hpp"
 #include "python_sources.hpp"
 #include "subprocess.hpp"
 

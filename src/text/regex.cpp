@@ -6,7 +6,7 @@
 #include <array>
 #include <map>
 
-#include "pptrain/core/error.hpp"
+#include "pptrain/base/error.hpp"
 
 namespace pptrain {
 namespace {

@@ -1,7 +1,7 @@
 #include "steps.hpp"
 
 #include "nfc.hpp"
-#include "pptrain/formats/json.hpp"
+#include "pptrain/base/json.hpp"
 
 namespace pptrain {
 namespace {

@@ -8,9 +8,9 @@
 #include <csignal>
 #include <cstring>
 
-#include "pptrain/core/activity.hpp"
-#include "pptrain/core/error.hpp"
-#include "pptrain/core/spawn.hpp"
+#include "pptrain/base/activity.hpp"
+#include "pptrain/base/error.hpp"
+#include "pptrain/base/spawn.hpp"
 
 namespace pptrain {
 

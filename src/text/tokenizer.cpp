@@ -3,7 +3,7 @@
 #include "added_tokens.hpp"
 #include "bpe.hpp"
 #include "decoder.hpp"
-#include "pptrain/formats/json.hpp"
+#include "pptrain/base/json.hpp"
 #include "steps.hpp"
 #include "tokenizer_class.hpp"
 

@@ -1,6 +1,6 @@
 #include "tokenizer_class.hpp"
 
-#include "pptrain/formats/json.hpp"
+#include "pptrain/base/json.hpp"
 
 namespace pptrain {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "pptrain/formats/json.hpp"
+#include "pptrain/base/json.hpp"
 #include "pptrain/text/chat.hpp"
 #include "tokenizer_class.hpp"
 

@@ -1,6 +1,6 @@
 #include <charconv>
 
-#include "pptrain/formats/json.hpp"
+#include "pptrain/base/json.hpp"
 #include "pptrain/text/tokenizer.hpp"
 
 namespace pptrain {

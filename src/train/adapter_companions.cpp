@@ -2,7 +2,7 @@
 
 #include <regex>
 
-#include "pptrain/formats/json.hpp"
+#include "pptrain/base/json.hpp"
 #include "pptrain/text/tokenizer_files.hpp"
 
 namespace pptrain {

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
-#include "identity.hpp"
-#include "pptrain/core/activity.hpp"
-#include "pptrain/core/error.hpp"
-#include "pptrain/core/log.hpp"
+#include "pptrain/base/activity.hpp"
+#include "pptrain/base/error.hpp"
+#include "pptrain/base/log.hpp"
 #include "pptrain/data/report.hpp"
+#include "pptrain/run/identity.hpp"
 
 namespace pptrain {
 namespace {

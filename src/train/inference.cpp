@@ -4,11 +4,11 @@
 #include <numeric>
 
 #include "objective.hpp"
-#include "pptrain/core/log.hpp"
-#include "pptrain/formats/base_model.hpp"
-#include "pptrain/formats/json.hpp"
+#include "pptrain/architecture/base_model.hpp"
+#include "pptrain/base/json.hpp"
+#include "pptrain/base/log.hpp"
+#include "pptrain/generate/prompt.hpp"
 #include "pptrain/text/tokenizer_files.hpp"
-#include "prompt.hpp"
 
 namespace pptrain {
 namespace {
@@ -34,7 +34,7 @@ class AdapterUse {
       config_.lora.init_from = adapter.folder;
       std::erase_if(config_.given, [](const auto& entry) { return entry.first.starts_with("lora."); });
     }
-    config_.model.eight_bit = false;
+    config_.model.int8_matmul = false;
   }
 
   const Config& config() const { return config_; }

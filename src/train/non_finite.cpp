@@ -3,7 +3,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "pptrain/core/log.hpp"
+#include "pptrain/base/log.hpp"
 
 namespace pptrain {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "pptrain/core/stop.hpp"
+#include "pptrain/base/stop.hpp"
 
 namespace pptrain {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "batches.hpp"
-#include "loaded_model.hpp"
+#include "pptrain/runtime/loaded_model.hpp"
 
 namespace pptrain {
 

@@ -1,6 +1,6 @@
 #include "rank_views.hpp"
 
-#include "pptrain/formats/json.hpp"
+#include "pptrain/base/json.hpp"
 
 namespace pptrain {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "loaded_model.hpp"
-#include "report_page.hpp"
+#include "pptrain/run/report_page.hpp"
+#include "pptrain/runtime/loaded_model.hpp"
 
 namespace pptrain {
 

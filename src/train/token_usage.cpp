@@ -2,7 +2,7 @@
 
 #include <unordered_set>
 
-#include "pptrain/core/error.hpp"
+#include "pptrain/base/error.hpp"
 
 namespace pptrain {
 namespace {

@@ -1,16 +1,16 @@
 #include "pptrain/train/train.hpp"
 
 #include "adapter_companions.hpp"
-#include "eight_bit_choice.hpp"
-#include "identity.hpp"
+#include "int8_choice.hpp"
 #include "non_finite.hpp"
 #include "objective.hpp"
-#include "pptrain/core/activity.hpp"
-#include "pptrain/core/error.hpp"
-#include "pptrain/core/stop.hpp"
+#include "pptrain/base/activity.hpp"
+#include "pptrain/base/error.hpp"
+#include "pptrain/base/stop.hpp"
+#include "pptrain/run/identity.hpp"
+#include "pptrain/run/run_folder.hpp"
 #include "pptrain/train/optimizer.hpp"
 #include "rank_views.hpp"
-#include "run_folder.hpp"
 #include "untrained_tokens.hpp"
 
 namespace pptrain {
@@ -70,17 +70,17 @@ class Trainer {
       usage_.emplace(batches_.dataset(), model_.files(), model_.setup().spec.vocabulary);
       progress_ = folder_->find_start(identity, model_.setup(), course().steps, course().eval_batches > 0);
 
-      if (folder_->resumed()) in_8_bits_ = folder_->resumed()->record().in_8_bits;
+      if (folder_->resumed()) int8_choice_ = folder_->resumed()->record().int8_choice;
       same_revision = folder_->resumed() && shares_revision(folder_->resumed()->record().identity, identity);
     }
     world_.broadcast(progress_);
-    world_.broadcast(in_8_bits_);
+    world_.broadcast(int8_choice_);
     world_.broadcast(same_revision);
     world_.broadcast(start_is_reference_);
     // Without a revision, only reading the weights shows that a finished run is this one.
     if (!is_finished() || !same_revision) load();
     if (!is_finished()) fill_adapter();
-    if (!is_finished() && model_.layout().eight_bit) choose_8_bit_products();
+    if (!is_finished() && model_.layout().int8_matmul) choose_8_bit_products();
     note_progress("waiting for the other ranks to load");
     world_.barrier();
     take_charge_of_stopping();
@@ -105,7 +105,7 @@ class Trainer {
 
   void load() {
     PlanRequest request = model_.request(course().workload);
-    if (progress_.step > 0) request.eight_bit = !in_8_bits_.empty();
+    if (progress_.step > 0) request.int8_matmul = !int8_choice_.empty();
     const Identity tensors = model_.load(request, [&](WeightSource& weights) {
       check_tokens_are_trained(world_, model_, weights, usage_,
                                !config_.lora.needs_trained_tokens || progress_.step > 0);
@@ -126,10 +126,10 @@ class Trainer {
   }
 
   void choose_8_bit_products() {
-    if (in_8_bits_.empty())
-      in_8_bits_ = choose_products(world_, model_, batches_.for_step(1), course().workload.longest_example);
-    model_.stage().choose_8_bit_products(in_8_bits_);
-    int8_share_ = share_in_8_bits(model_.setup(), in_8_bits_);
+    if (int8_choice_.empty())
+      int8_choice_ = choose_int8_matmuls(world_, model_, batches_.for_step(1), course().workload.longest_example);
+    model_.stage().choose_8_bit_products(int8_choice_);
+    int8_share_ = int8_share_of(model_.setup(), int8_choice_);
   }
 
   /// Adds up the ranks' totals. With them travels all else that the ranks must decide alike.
@@ -199,7 +199,7 @@ class Trainer {
   }
 
   void save(bool keep_old = false) {
-    if (folder_) folder_->begin_saving(progress_, in_8_bits_, keep_old);
+    if (folder_) folder_->begin_saving(progress_, int8_choice_, keep_old);
     note_progress("saving a checkpoint");
     for (const StatePart part : trained_parts) {
       model_.exchange().gather(part, [&](std::vector<float> values) { folder_->saver().add(std::move(values)); });
@@ -242,7 +242,7 @@ class Trainer {
   Progress progress_;
   std::optional<TokenUsage> usage_;
   bool start_is_reference_ = false;
-  std::vector<uint8_t> in_8_bits_;
+  std::vector<uint8_t> int8_choice_;
   std::optional<double> int8_share_;
   bool unsaved_ = false;
   bool due_by_clock_ = false;

@@ -4,9 +4,9 @@
 #include <cmath>
 #include <numeric>
 
-#include "pptrain/core/activity.hpp"
-#include "pptrain/core/error.hpp"
-#include "pptrain/core/log.hpp"
+#include "pptrain/base/activity.hpp"
+#include "pptrain/base/error.hpp"
+#include "pptrain/base/log.hpp"
 #include "pptrain/text/unicode.hpp"
 
 namespace pptrain {

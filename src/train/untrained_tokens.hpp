@@ -1,6 +1,6 @@
 #pragma once
 
-#include "loaded_model.hpp"
+#include "pptrain/runtime/loaded_model.hpp"
 #include "token_usage.hpp"
 
 namespace pptrain {

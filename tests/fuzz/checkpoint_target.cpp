@@ -1,6 +1,6 @@
 #include <unistd.h>
 
-#include "pptrain/core/error.hpp"
+#include "pptrain/base/error.hpp"
 #include "pptrain/formats/checkpoint.hpp"
 #include "targets.hpp"
 

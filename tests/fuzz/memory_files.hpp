@@ -6,7 +6,7 @@
 
 #include <map>
 
-#include "pptrain/formats/model_files.hpp"
+#include "pptrain/hub/model_files.hpp"
 
 namespace pptrain::testing {
 

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "pptrain/core/error.hpp"
+#include "pptrain/base/error.hpp"
 
 namespace pptrain::testing {
 

@@ -11,7 +11,7 @@
 #include "fault.hpp"
 #include "machine.hpp"
 #include "memory.hpp"
-#include "pptrain/core/tensor.hpp"
+#include "pptrain/backend/tensor.hpp"
 #include "streams.hpp"
 
 using namespace gpusim;
@@ -112,7 +112,7 @@ std::vector<float> widen(const void* matrix, const Layout& layout) {
   return values;
 }
 
-void multiply(const Problem& p, float alpha, const void* a, const void* b, float beta, const void* c, void* d) {
+void matmul(const Problem& p, float alpha, const void* a, const void* b, float beta, const void* c, void* d) {
   std::vector<float> result = beta == 0 ? std::vector<float>(p.c.rows * p.c.columns) : widen(c, p.c);
   // oneDNN is row-major, so it gets the transposed problem.
   dnnl_sgemm(p.product.transpose_b ? 'T' : 'N', p.product.transpose_a ? 'T' : 'N', p.c.columns, p.c.rows, p.depth(),
@@ -234,7 +234,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
       multiply_whole(problem, scale, static_cast<const int8_t*>(a), static_cast<const int8_t*>(b), kept,
                      static_cast<int32_t*>(d));
     } else {
-      multiply(problem, std::bit_cast<float>(scale), a, b, std::bit_cast<float>(kept), c, d);
+      matmul(problem, std::bit_cast<float>(scale), a, b, std::bit_cast<float>(kept), c, d);
     }
   });
   return CUBLAS_STATUS_SUCCESS;

@@ -115,15 +115,15 @@ void load_matrices_transposed(uint32_t (&matrices)[4], const void* row) {
 }
 
 template <bool is_f16>
-void multiply_add(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   require_ampere("mma.m16n8k16");
   Product own{sums, a, {b0, b1}};
   gpusim::join_warp(multiply_all<is_f16, 16>, &own);
 }
-template void multiply_add<false>(float (&)[4], const uint32_t (&)[4], uint32_t, uint32_t);
-template void multiply_add<true>(float (&)[4], const uint32_t (&)[4], uint32_t, uint32_t);
+template void mma<false>(float (&)[4], const uint32_t (&)[4], uint32_t, uint32_t);
+template void mma<true>(float (&)[4], const uint32_t (&)[4], uint32_t, uint32_t);
 
-void multiply_add_half_depth(float (&sums)[4], uint32_t a0, uint32_t a1, uint32_t b) {
+void mma_k8(float (&sums)[4], uint32_t a0, uint32_t a1, uint32_t b) {
   const uint32_t a[] = {a0, a1};
   Product own{sums, a, {b, 0}};
   gpusim::join_warp(multiply_all<true, 8>, &own);

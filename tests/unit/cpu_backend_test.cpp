@@ -1,5 +1,5 @@
-#include "pptrain/diagnose/conformance.hpp"
 #include "pptrain/kernels/cpu.hpp"
+#include "pptrain/runtime/conformance.hpp"
 #include "support.hpp"
 
 using namespace pptrain;
@@ -21,27 +21,27 @@ TEST_CASE("the CPU's 8-bit product is exact, for usual codes and for the largest
     const int64_t columns = int64_t{block_size} * between(chance, 1, 2);
     const int64_t depth = int64_t{block_size} * between(chance, 1, 40);
     // Codes of one sign and a narrow range give sums on both sides of what 16 bits hold.
-    const auto codes = [&](int64_t count, int largest, int offset) {
-      const int most = between(chance, largest / 3, largest);
+    const auto codes = [&](int64_t count, int absmax, int offset) {
+      const int most = between(chance, absmax / 3, absmax);
       const int least = std::array{-most, most - 2, most}.at(trial % 3);
       const int sign = chance() % 2 == 0 ? 1 : -1;
       std::vector<std::byte> bytes(count * depth);
       for (std::byte& code : bytes) code = static_cast<std::byte>(sign * between(chance, least, most) + offset);
       return bytes;
     };
-    std::vector<std::byte> operand = codes(rows, 127, 128);
+    std::vector<std::byte> quantized = codes(rows, 127, 128);
     std::vector<std::byte> weights = codes(columns, 63, 0);
     std::vector<int32_t> wanted(rows * columns);
     for (int64_t i = 0; i < rows * columns; ++i) {
       for (int64_t k = 0; k < depth; ++k) {
-        wanted[i] += (std::to_integer<int>(operand[i / columns * depth + k]) - 128) *
+        wanted[i] += (std::to_integer<int>(quantized[i / columns * depth + k]) - 128) *
                      static_cast<int8_t>(weights[i % columns * depth + k]);
       }
     }
     std::vector<int32_t> sums(wanted.size(), -1);
-    backend->multiply(Tensor{operand.data(), DType::i8, rows, depth, depth},
-                      transpose({weights.data(), DType::i8, columns, depth, depth}), 1,
-                      {reinterpret_cast<std::byte*>(sums.data()), DType::i32, rows, columns, columns}, Write::replace);
+    backend->matmul(Tensor{quantized.data(), DType::i8, rows, depth, depth},
+                    transpose({weights.data(), DType::i8, columns, depth, depth}), 1,
+                    {reinterpret_cast<std::byte*>(sums.data()), DType::i32, rows, columns, columns}, Write::replace);
     CHECK((sums == wanted));
   }
 }

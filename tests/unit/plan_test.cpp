@@ -24,7 +24,7 @@ PlanRequest random_request(std::mt19937& chance) {
                       config_from_overrides({}).hardware,
                       {chance() % 4 == 0 ? DeviceKind::cpu : DeviceKind::cuda, {}, {}}};
   request.settings.chunks = 1;
-  if (request.model.quantization != Quantization::none && chance() % 2 == 0) request.eight_bit = true;
+  if (request.model.quantization != Quantization::none && chance() % 2 == 0) request.int8_matmul = true;
   for (int rank = between(chance, 1, 4); rank > 0; --rank) {
     const int64_t room = between(chance, 20, chance() % 2 == 0 ? 150 : 600) * mebibyte;
     request.machines.ranks.push_back({traits_of(request.machines.device).reserved_bytes + room,
@@ -35,14 +35,14 @@ PlanRequest random_request(std::mt19937& chance) {
 
 /// Builds the real stage at every step of the ladder, and takes the first that fits.
 double first_fitting_seconds(const PlanRequest& request, const StageModel& model, int stage, int layers) {
-  for (int economy = 0; economy < std::ssize(model.economies()); ++economy) {
-    for (auto [rung, last] = model.rungs(layers, economy); rung <= last; ++rung) {
-      const StageChoice choice{layers, rung, economy};
+  for (int memory_options = 0; memory_options < std::ssize(model.memory_options()); ++memory_options) {
+    for (auto [rung, last] = model.rungs(layers, memory_options); rung <= last; ++rung) {
+      const StageChoice choice{layers, rung, memory_options};
       Layout layout = model.frame();
       for (int other = 0; other < layout.stages; ++other)
         layout.ranges.push_back({other, 0, other == stage ? layers : 0});
-      layout.retention = model.ranges(stage, choice)[0].retention();
-      layout.economies.assign(layout.stages, model.economies()[economy]);
+      layout.recompute = model.ranges(stage, choice)[0].recompute();
+      layout.memory_options.assign(layout.stages, model.memory_options()[memory_options]);
       const Arenas real = count_stage_memory(request.model, layout, stage);
       REQUIRE(real.device.used() == model.arena_bytes(stage, choice));
       REQUIRE(real.host.used() == model.host_bytes(stage, choice) - model.host_bytes(stage, {layers, 0, 0}));
@@ -84,7 +84,7 @@ TEST_CASE("an interleaved plan counts the bytes of its real stages, and is chose
     request.settings.stages = request.machines.ranks.size();
     const Plan plain = find_plan(request);
     request.settings.chunks = between(chance, 2, 3);
-    REQUIRE(std::ssize(find_plan(request).layout.retention) ==
+    REQUIRE(std::ssize(find_plan(request).layout.recompute) ==
             request.model.spec.layers);  // it checks the bytes itself
     request.settings.chunks.reset();
     const Plan chosen = find_plan(request);
@@ -124,7 +124,7 @@ TEST_CASE("more memory never makes a plan slower or stops it from fitting") {
     for (RankDevice& rank : request.machines.ranks) rank.capacity_bytes += 100 * gibibyte;
     const Plan roomy = find_plan(request);
     REQUIRE(roomy.fits);
-    CHECK(std::ranges::count(roomy.layout.retention, Retention::keep) == request.model.spec.layers);
+    CHECK(std::ranges::count(roomy.layout.recompute, RecomputePolicy::keep) == request.model.spec.layers);
     if (tight.fits) CHECK(searched_seconds(request, roomy) <= tight_seconds);
   }
 }

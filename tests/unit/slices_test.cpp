@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "pptrain/core/numbers.hpp"
+#include "pptrain/base/numbers.hpp"
 #include "support.hpp"
 
 using namespace pptrain;

@@ -1,17 +1,17 @@
 #pragma once
 
+#include "pptrain/backend/layout.hpp"
 #include "pptrain/comm/world.hpp"
-#include "pptrain/core/layout.hpp"
 
 namespace pptrain {
 
 /// A device buffer that transfers and operations take turns on. Neither waits for the other unless they meet here.
-class Mailbox {
+class TransferBuffer {
  public:
-  explicit Mailbox(const Tensor& buffer) : buffer_(buffer) {}
-  Mailbox(const Mailbox&) = delete;
-  Mailbox& operator=(const Mailbox&) = delete;
-  virtual ~Mailbox() = default;
+  explicit TransferBuffer(const Tensor& buffer) : buffer_(buffer) {}
+  TransferBuffer(const TransferBuffer&) = delete;
+  TransferBuffer& operator=(const TransferBuffer&) = delete;
+  virtual ~TransferBuffer() = default;
 
   /// Both start after the operations before the last release. Two ranks must list their transfers in the same order.
   virtual void send(int64_t rows, int to_rank) = 0;
@@ -37,7 +37,7 @@ class Transport {
   virtual ~Transport() = default;
 
   virtual std::string description() const = 0;
-  virtual std::unique_ptr<Mailbox> open(const Tensor& buffer) = 0;
+  virtual std::unique_ptr<TransferBuffer> open(const Tensor& buffer) = 0;
   /// All ranks call it once, if there are replicas.
   virtual void join_replicas(const Layout& layout) = 0;
   /// Sums a [1, count] f32 tensor over the replicas, in order with the backend's operations.

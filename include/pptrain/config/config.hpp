@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "pptrain/backend/layout.hpp"
 #include "pptrain/config/data_source.hpp"
-#include "pptrain/core/layout.hpp"
 
 namespace pptrain {
 
@@ -17,7 +17,7 @@ struct ModelSettings {
   std::string path;
   Quantization quantization{};
   std::optional<DType> precision;
-  std::optional<bool> eight_bit;
+  std::optional<bool> int8_matmul;
 };
 
 struct LoraSettings {
@@ -74,10 +74,10 @@ struct HardwareSettings {
   std::optional<int64_t> stages;
   std::optional<int64_t> chunks;
   std::optional<int64_t> micro_batch_tokens;
-  std::optional<Retention> retention;
+  std::optional<RecomputePolicy> recompute;
   std::optional<bool> offload_inputs;
   std::optional<bool> offload_optimizer;
-  std::optional<int64_t> expansion_bytes;
+  std::optional<int64_t> dequantized_bytes;
   std::optional<int64_t> mlp_tokens;
   std::vector<int64_t> memory_limits;  ///< none, one for all ranks, or one for each
   double timeout_seconds{};

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "pptrain/core/files.hpp"
+#include "pptrain/base/files.hpp"
 
 namespace pptrain {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "pptrain/core/layout.hpp"
+#include "pptrain/backend/layout.hpp"
 #include "pptrain/data/examples.hpp"
 
 namespace pptrain {

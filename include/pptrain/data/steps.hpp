@@ -1,7 +1,7 @@
 #pragma once
 
+#include "pptrain/base/random.hpp"
 #include "pptrain/config/config.hpp"
-#include "pptrain/core/random.hpp"
 #include "pptrain/data/examples.hpp"
 
 namespace pptrain {

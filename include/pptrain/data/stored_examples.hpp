@@ -3,7 +3,7 @@
 #include <deque>
 #include <memory>
 
-#include "pptrain/core/files.hpp"
+#include "pptrain/base/files.hpp"
 #include "pptrain/data/examples.hpp"
 
 namespace pptrain {

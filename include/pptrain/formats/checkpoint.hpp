@@ -44,8 +44,8 @@ inline constexpr const char* revision_key = "Hub revision";
 struct RunRecord {
   Progress progress;
   Identity identity;
-  std::string metrics;               ///< the content of metrics.jsonl
-  std::vector<uint8_t> in_8_bits{};  ///< by layer, product and direction; empty if the run is exact
+  std::string metrics;                 ///< the content of metrics.jsonl
+  std::vector<uint8_t> int8_choice{};  ///< by layer, product and direction; empty if the run is exact
 };
 
 /// What is stored for each tensor of the adapter. The best adapter is there only if it is an earlier one.

@@ -5,8 +5,8 @@
 #include <optional>
 #include <vector>
 
-#include "pptrain/core/files.hpp"
-#include "pptrain/core/tensor.hpp"
+#include "pptrain/backend/tensor.hpp"
+#include "pptrain/base/files.hpp"
 
 namespace pptrain {
 

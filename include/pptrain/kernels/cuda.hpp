@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "pptrain/core/backend.hpp"
+#include "pptrain/backend/backend.hpp"
 
 namespace pptrain {
 

@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "pptrain/core/backend.hpp"
+#include "pptrain/backend/backend.hpp"
 
 namespace pptrain::cuda {
 

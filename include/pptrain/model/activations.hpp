@@ -21,7 +21,7 @@ struct Activations {
   LinearInput attention_input;
   Tensor raw_qkv;           ///< [tokens, qkv width], before the heads' norm
   Tensor qkv;               ///< [tokens, qkv width], rotated
-  Tensor log_sums;          ///< [query heads, tokens]
+  Tensor log_sum_exp;       ///< [query heads, tokens]
   LinearInput attended;     ///< [tokens, query width]
   Tensor attention_branch;  ///< [tokens, hidden], before its norm
   Tensor middle;            ///< [tokens, hidden], the residual after attention

@@ -6,7 +6,7 @@
 
 namespace pptrain {
 
-using Shuttles = std::array<std::unique_ptr<Shuttle>, 2>;
+using CopyStreams = std::array<std::unique_ptr<CopyStream>, 2>;
 
 using StateMember = Tensor TrainedState::*;
 
@@ -34,7 +34,8 @@ class AdapterStore {
   const Tensor& gradient() const { return state_.gradient; }
   void clear(Backend& backend) const;
   /// State that is on the host passes the device in pieces, on the two shuttles in turn.
-  void update(Backend& backend, const AdamWStep& for_a, const AdamWStep& for_others, const Shuttles& shuttles) const;
+  void update(Backend& backend, const AdamWStep& for_a, const AdamWStep& for_others,
+              const CopyStreams& copy_streams) const;
   /// Both use the shape that PEFT stores. `member` is the master weights or one of AdamW's moments.
   void write(Backend& backend, StateMember member, const MatrixShape& tensor, std::span<const float> values) const;
   std::vector<float> read(Backend& backend, StateMember member, const MatrixShape& tensor) const;
@@ -55,7 +56,8 @@ class AdapterStore {
   };
   Parameter parameter_at(const Place& place) const { return {place.in(state_.working), place.in(state_.gradient)}; }
   static Place take(int64_t& taken, int64_t rows, int64_t columns);
-  void update_part(Backend& backend, const TrainedState& part, const AdamWStep& step, const Shuttles& shuttles) const;
+  void update_part(Backend& backend, const TrainedState& part, const AdamWStep& step,
+                   const CopyStreams& copy_streams) const;
   std::vector<float> fetch(Backend& backend, const Tensor& stored) const;
 
   const ModelSpec* spec_;

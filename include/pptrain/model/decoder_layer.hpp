@@ -1,6 +1,6 @@
 #pragma once
 
-#include "pptrain/core/layout.hpp"
+#include "pptrain/backend/layout.hpp"
 #include "pptrain/model/activations.hpp"
 
 namespace pptrain {
@@ -14,14 +14,14 @@ class DecoderLayer {
   void load(const Loader& loader) const;
   std::array<const Linear*, 4> linears() const { return {&qkv_, &output_, &gate_up_, &down_}; }
 
-  void forward(const Pass& pass, const Tensor& input, const Activations& saved, Retention retention,
+  void forward(const Pass& pass, const Tensor& input, const Activations& saved, RecomputePolicy recompute,
                const Tensor& output) const;
   /// How `backward` wants its output's gradient to be written.
-  Operand gradient_operand(const Pass& pass, const Tensor& gradient) const;
+  QuantizedInput gradient_operand(const Pass& pass, const Tensor& gradient) const;
   /// Turns `gradient` from the output's into the input's, which it writes as the layer below wants it. It first makes
   /// again what `saved` did not retain. The first adapted layer leaves out what only the input's gradient would need.
-  void backward(const Pass& pass, const Tensor& input, const Activations& saved, Retention retention,
-                const Operand& gradient) const;
+  void backward(const Pass& pass, const Tensor& input, const Activations& saved, RecomputePolicy recompute,
+                const QuantizedInput& gradient) const;
 
  private:
   struct MlpSlice;
@@ -29,14 +29,15 @@ class DecoderLayer {
 
   void attention_forward(const Pass& pass, const Tensor& input, const Activations& saved) const;
   void attention_backward(const Pass& pass, const Activations& saved, const Tensor& gradient) const;
-  void qkv_backward(const Pass& pass, const Tensor& input, const Activations& saved, const Operand& gradient) const;
-  void mlp_to_gate(const MlpSlice& slice, bool for_backward, const Operand& gated) const;
-  void mlp_again(const MlpSlice& slice, Retention retention) const;
+  void qkv_backward(const Pass& pass, const Tensor& input, const Activations& saved,
+                    const QuantizedInput& gradient) const;
+  void mlp_to_gate(const MlpSlice& slice, bool for_backward, const QuantizedInput& gated) const;
+  void mlp_again(const MlpSlice& slice, RecomputePolicy recompute) const;
   void mlp_backward(const MlpSlice& slice, const Tensor& gradient) const;
 
   void attend(const Pass& pass, const Activations& saved) const;
   Attention attention(const Pass& pass, const Activations& saved) const;
-  Rotation rotation(const Pass& pass) const;
+  Rope rope(const Pass& pass) const;
   /// A row for each head.
   Tensor by_head(const Tensor& qkv) const { return qkv.reshaped(qkv.count() / spec_->heads.size, spec_->heads.size); }
 

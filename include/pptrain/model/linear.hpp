@@ -29,16 +29,16 @@ class Linear {
   void reset_magnitudes(Backend& backend) const;
 
   /// What the operation before must write, for `values` to be the input or the result's gradient.
-  Operand operand(const Pass& pass, Direction direction, const Tensor& values) const;
+  QuantizedInput quantized(const Pass& pass, Direction direction, const Tensor& values) const;
 
   /// Fills in what a backward pass needs, where the result is not needed.
   void prepare_backward(const Pass& pass, const LinearInput& input) const;
-  Pending forward(const Pass& pass, const LinearInput& input, const Tensor& result) const;
+  Epilogue forward(const Pass& pass, const LinearInput& input, const Tensor& result) const;
 
   void add_adapter_gradients(const Pass& pass, const LinearInput& input, const Tensor& result_gradient) const;
   /// Adds the adapters' gradients too. `input_gradient` may be the input's own memory.
-  Pending backward(const Pass& pass, const LinearInput& input, const Tensor& result_gradient,
-                   const Tensor& input_gradient) const;
+  Epilogue backward(const Pass& pass, const LinearInput& input, const Tensor& result_gradient,
+                    const Tensor& input_gradient) const;
 
  private:
   struct Adapter {
@@ -50,7 +50,7 @@ class Linear {
 
     Tensor outputs_in(const Tensor& result) const { return result.column_range(first_output, b.value.rows); }
     Tensor ranks_in(const Tensor& stacked) const { return stacked.column_range(first_rank, b.value.columns); }
-    LowRankTerm term(const LinearInput& input) const { return {ranks_in(input.low_rank), b.value, first_output}; }
+    LoraDelta delta(const LinearInput& input) const { return {ranks_in(input.low_rank), b.value, first_output}; }
   };
 
   bool drops(const Pass& pass) const {
@@ -58,13 +58,13 @@ class Linear {
   }
   bool has_magnitudes() const { return !gains_.empty() && !adapters_.empty(); }
   void reduce(const Pass& pass, const LinearInput& input) const;
-  Pending adapted_product(const Pass& pass, const LinearInput& input, const Tensor& result) const;
+  Epilogue adapted_product(const Pass& pass, const LinearInput& input, const Tensor& result) const;
   /// Adds the magnitudes' gradients, and returns the gradient before the gains.
   Tensor through_gains(const Pass& pass, const LinearInput& input, const Tensor& result_gradient) const;
   void add_factor_gradients(const Pass& pass, const LinearInput& input, const Tensor& result_gradient) const;
   static Tensor dropped(const Pass& pass, const Adapter& adapter, const Tensor& input);
-  Pending multiply_frozen(const Pass& pass, Direction direction, const Tensor& values, const Tensor& result) const;
-  void measure_error(const Pass& pass, Direction direction, const Operand& input, const Tensor& result) const;
+  Epilogue frozen_matmul(const Pass& pass, Direction direction, const Tensor& values, const Tensor& result) const;
+  void measure_error(const Pass& pass, Direction direction, const QuantizedInput& input, const Tensor& result) const;
 
   std::vector<Projection> projections_;
   Product product_;

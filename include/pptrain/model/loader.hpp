@@ -1,7 +1,7 @@
 #pragma once
 
-#include "pptrain/core/backend.hpp"
-#include "pptrain/formats/model_weights.hpp"
+#include "pptrain/architecture/model_weights.hpp"
+#include "pptrain/backend/backend.hpp"
 
 namespace pptrain {
 

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "pptrain/core/arena.hpp"
-#include "pptrain/core/backend.hpp"
-#include "pptrain/formats/adapter.hpp"
+#include "pptrain/architecture/adapter.hpp"
+#include "pptrain/backend/arena.hpp"
+#include "pptrain/backend/backend.hpp"
 
 namespace pptrain {
 
@@ -30,14 +30,14 @@ struct Placement {
   Arena& arena;
   Arena& host_arena;
   DType precision;
-  bool eight_bit;
+  bool int8_matmul;
   int64_t tokens;  ///< a micro-batch's capacity
   int64_t mlp_tokens;
   int64_t cache_tokens;
 
   int64_t positions() const { return std::max(tokens, cache_tokens); }
   Placement on_host() const {
-    return {model, host_arena, host_arena, precision, eight_bit, tokens, mlp_tokens, cache_tokens};
+    return {model, host_arena, host_arena, precision, int8_matmul, tokens, mlp_tokens, cache_tokens};
   }
   int64_t tokens_in(Product product) const {
     return product == Product::gate_up || product == Product::down ? mlp_tokens : tokens;
@@ -48,11 +48,11 @@ struct Placement {
 
 /// Buffers that every layer of a stage uses in turn.
 struct Scratch {
-  Scratch(const Placement& place, int64_t expansion_bytes);
+  Scratch(const Placement& place, int64_t dequantized_bytes);
 
-  ProductScratch product;
-  Operand operand;  ///< room for codes, as is the next
-  Operand residual_gradient;
+  MatmulScratch product;
+  QuantizedInput quantized;  ///< room for codes, as is the next
+  QuantizedInput residual_gradient;
   Tensor branch;  ///< forward, what is added to the residual; backward, the attention output's gradient
   Tensor qkv_gradient;
   Tensor attention;
@@ -76,8 +76,8 @@ struct Pass {
   Tensor rope_rows;
   Tensor token_keys;
   PassKind kind;
-  int64_t cached_rows = 0;               ///< when sampling: so many rows continue the sequence in the layers' caches
-  std::span<const uint8_t> in_8_bits{};  ///< by product, as in eight_bit.hpp; empty if none runs so
+  int64_t cached_rows = 0;                 ///< when sampling: so many rows continue the sequence in the layers' caches
+  std::span<const uint8_t> int8_choice{};  ///< by product, as in int8_matmul.hpp; empty if none runs so
   /// By product. If set, each runs both ways, its error in the first `measured_rows` is noted, and the exact one
   /// counts.
   std::span<double> errors{};

@@ -33,10 +33,10 @@ class Stage {
   void load(WeightSource& source);
   const AdapterStore& adapters() const { return memory_.adapters; }
 
-  /// The relative error in 8 bits of each of this rank's products, listed as in eight_bit.hpp.
+  /// The relative error in 8 bits of each of this rank's products, listed as in int8_matmul.hpp.
   std::vector<double> measure_8_bit_errors(std::span<const MicroBatch> micro_batches, float target_weight);
   /// Until then, all products of the training run in 8 bits if the layout has room for that.
-  void choose_8_bit_products(std::vector<uint8_t> choice) { in_8_bits_ = std::move(choice); }
+  void choose_8_bit_products(std::vector<uint8_t> choice) { int8_choice_ = std::move(choice); }
 
   /// Adds the gradient of the targets' losses times `target_weight`, and sums that over the replicas.
   StageTotals train(std::span<const MicroBatch> micro_batches, float target_weight);
@@ -66,11 +66,11 @@ class Stage {
   class Ring {
    public:
     Ring(Transport& transport, std::span<const Tensor> buffers);
-    Mailbox& operator[](int micro_batch) const { return *mailboxes_[micro_batch % mailboxes_.size()]; }
+    TransferBuffer& operator[](int micro_batch) const { return *buffers_[micro_batch % buffers_.size()]; }
     void acquire_all() const;
 
    private:
-    std::vector<std::unique_ptr<Mailbox>> mailboxes_;
+    std::vector<std::unique_ptr<TransferBuffer>> buffers_;
   };
   struct Range {
     const RangeMemory& memory;
@@ -121,10 +121,10 @@ class Stage {
   std::vector<DeviceMemory> blocks_;
   Arenas arenas_;
   StageMemory memory_;
-  Shuttles shuttles_;
+  CopyStreams copy_streams_;
   std::map<int, Range> ranges_;
   std::optional<Embedding> embedding_;
-  std::vector<uint8_t> in_8_bits_;
+  std::vector<uint8_t> int8_choice_;
   std::vector<float> logits_;
   std::vector<double> errors_;  ///< while they are measured
   std::optional<std::vector<TimedAction>> timeline_;

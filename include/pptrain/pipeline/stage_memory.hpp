@@ -1,6 +1,6 @@
 #pragma once
 
-#include "pptrain/core/layout.hpp"
+#include "pptrain/backend/layout.hpp"
 #include "pptrain/model/decoder_layer.hpp"
 #include "pptrain/model/head.hpp"
 
@@ -31,7 +31,8 @@ struct RangeMemory {
   std::vector<Tensor> gradients;
 };
 
-Placement placement_for(const ModelSetup& model, const Layout& layout, const StageEconomy& economy, Arenas& arenas);
+Placement placement_for(const ModelSetup& model, const Layout& layout, const MemoryOptions& memory_options,
+                        Arenas& arenas);
 Tensor take_hidden_state(const Placement& place);
 /// [1, 2] f64: the loss, and the gradient's squares.
 Tensor take_totals(const Placement& place);
@@ -52,7 +53,7 @@ struct StageMemory {
 
  private:
   void take_range(const Placement& place, const Layout& layout, int index);
-  Activations take_activations(const Placement& place, Retention retention);
+  Activations take_activations(const Placement& place, RecomputePolicy recompute);
 
   std::optional<CheapActivations> shared_cheap_;
   std::optional<Activations> recomputed_;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "pptrain/formats/json.hpp"
+#include "pptrain/base/json.hpp"
 
 namespace pptrain {
 

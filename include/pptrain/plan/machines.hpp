@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "pptrain/core/backend.hpp"
+#include "pptrain/backend/backend.hpp"
 
 namespace pptrain {
 

@@ -21,7 +21,7 @@ struct PlanRequest {
   HardwareSettings settings;
   Machines machines;
   std::optional<DType> precision{};  ///< as in [model], as is the next
-  std::optional<bool> eight_bit{};
+  std::optional<bool> int8_matmul{};
   int64_t cache_tokens = 0;  ///< for sampling
 };
 

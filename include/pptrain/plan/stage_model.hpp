@@ -11,19 +11,19 @@ struct StageChoice {
   /// Each rung makes one more layer more frugal: all become cheap, then all recomputed, then all but each range's first
   /// offloaded.
   int rung = 0;
-  int economy = 0;  ///< an index into StageModel::economies()
+  int memory_options = 0;  ///< an index into StageModel::economies()
 
-  int count(Retention retention) const;
+  int count(RecomputePolicy recompute) const;
 };
 
 /// One of a stage's ranges.
 struct RangeChoice {
   int index = 0;  ///< in Layout::ranges
   int layers = 0;
-  std::array<int, 4> counts{};  ///< by Retention
+  std::array<int, 4> counts{};  ///< by RecomputePolicy
 
-  int count(Retention retention) const { return counts[static_cast<size_t>(retention)]; }
-  std::vector<Retention> retention() const;
+  int count(RecomputePolicy recompute) const { return counts[static_cast<size_t>(recompute)]; }
+  std::vector<RecomputePolicy> recompute() const;
 };
 
 /// The memory and time of any stage, at one micro-batch size and one number of stages, fast enough to search on.
@@ -35,9 +35,9 @@ class StageModel {
 
   const Layout& frame() const { return frame_; }
   /// From the fastest to the most frugal, as far as the settings allow.
-  const std::vector<StageEconomy>& economies() const { return economies_; }
+  const std::vector<MemoryOptions>& memory_options() const { return economies_; }
   /// The first and the last that the settings and the economy allow.
-  std::pair<int, int> rungs(int layers, int economy) const;
+  std::pair<int, int> rungs(int layers, int memory_options) const;
 
   /// Early ranges hold the most micro-batches, so they get the most frugal layers.
   std::vector<RangeChoice> ranges(int stage, const StageChoice& choice) const;
@@ -48,7 +48,7 @@ class StageModel {
 
   /// For one micro-batch, forward and backward.
   double seconds(int stage, const StageChoice& choice, const Speed& speed) const;
-  RangeCost cost(const RangeChoice& range, int economy, const Speed& speed) const;
+  RangeCost cost(const RangeChoice& range, int memory_options, const Speed& speed) const;
   /// Of plain 1F1B, if every stage were the slowest.
   double step_seconds(double slowest_stage_seconds) const;
   /// Of the schedule's own action lists. `ranges` are in the model's order.
@@ -66,14 +66,14 @@ class StageModel {
     int64_t cheap;
     int64_t costly;  ///< the other activations
   };
-  Parts count_parts(const StageEconomy& economy) const;
+  Parts count_parts(const MemoryOptions& memory_options) const;
   int64_t embedding_bytes(int stage) const;
   double copy_seconds() const;
   double summing_seconds() const;
 
   const PlanRequest& request_;
   Layout frame_;
-  std::vector<StageEconomy> economies_;
+  std::vector<MemoryOptions> economies_;
   std::vector<Parts> parts_;
   int64_t micro_batches_;  ///< of one replica in a step
   double tokens_;          ///< in each of them

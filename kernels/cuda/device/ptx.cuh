@@ -62,7 +62,7 @@ __device__ __forceinline__ void load_matrices_transposed(uint32_t (&matrices)[4]
 
 /// sums (16 x 8, f32) += a (16 x 16) x b (16 x 8), in fp16 or bf16
 template <bool is_f16>
-__device__ __forceinline__ void multiply_add(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+__device__ __forceinline__ void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   if constexpr (is_f16) {
     PPTRAIN_MMA("f16");
   } else {
@@ -71,7 +71,7 @@ __device__ __forceinline__ void multiply_add(float (&sums)[4], const uint32_t (&
 }
 
 /// sums (16 x 8, f32) += a (16 x 8, fp16) x b (8 x 8, fp16)
-__device__ __forceinline__ void multiply_add_half_depth(float (&sums)[4], uint32_t a0, uint32_t a1, uint32_t b) {
+__device__ __forceinline__ void mma_k8(float (&sums)[4], uint32_t a0, uint32_t a1, uint32_t b) {
   asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
                : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
                : "r"(a0), "r"(a1), "r"(b));

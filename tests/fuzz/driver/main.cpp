@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "../targets.hpp"
-#include "pptrain/core/error.hpp"
-#include "pptrain/core/files.hpp"
-#include "pptrain/core/system.hpp"
+#include "pptrain/base/error.hpp"
+#include "pptrain/base/files.hpp"
+#include "pptrain/base/system.hpp"
 
 using namespace pptrain;
 

@@ -4,8 +4,8 @@
 
 #include "counters.hpp"
 #include "device.hpp"
-#include "pptrain/diagnose/conformance.hpp"
 #include "pptrain/pipeline/stage.hpp"
+#include "pptrain/runtime/conformance.hpp"
 
 using namespace pptrain;
 using gpusim::testing::Device;
@@ -34,7 +34,7 @@ TEST_CASE("the CUDA backend conforms") {
 TEST_CASE("adapters' gradients over more tokens than the workspace holds equal those of the library's products") {
   constexpr int64_t tokens = 132'224;
   constexpr int64_t rank = 8;
-  constexpr int64_t width = most_terms * rank;
+  constexpr int64_t width = most_deltas * rank;
   const Device device(1);
   Backend& backend = *device.backend;
   std::vector<DeviceMemory> memory;
@@ -53,12 +53,12 @@ TEST_CASE("adapters' gradients over more tokens than the workspace holds equal t
   const auto gradients = [&](bool by_library) {
     const Tensor of_lows = matrix(DType::bf16, tokens, 3);
     const Tensor of_factors = matrix(DType::f32, rank, 4);
-    std::vector<TermGradients> terms;
+    std::vector<LoraGradients> deltas;
     for (int64_t first = 0; first < width; first += rank) {
       const auto own = [&](const Tensor& all) { return all.column_range(first, rank); };
-      terms.push_back({{own(lows), own(factors), first}, own(of_lows), own(of_factors)});
+      deltas.push_back({{own(lows), own(factors), first}, own(of_lows), own(of_factors)});
     }
-    by_library ? backend.Backend::backward_terms(incoming, terms, 2) : backend.backward_terms(incoming, terms, 2);
+    by_library ? backend.Backend::lora_backward(incoming, deltas, 2) : backend.lora_backward(incoming, deltas, 2);
     return std::pair(download_floats(backend, of_lows), download_floats(backend, of_factors));
   };
   CHECK((gradients(false) == gradients(true)));
@@ -83,7 +83,7 @@ TEST_CASE("a step waits for the device once and allocates nothing, however many 
                       1000,
                       {0},
                       {{0, 0, 2}},
-                      {Retention::cheap, Retention::offload},
+                      {RecomputePolicy::cheap, RecomputePolicy::offload},
                       {{true, mebibyte, 128}},
                       100,
                       128,

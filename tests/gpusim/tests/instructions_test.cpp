@@ -33,26 +33,26 @@ float b_at(Place p) { return static_cast<float>((p.row * p.row * 5 + p.column * 
 
 uint32_t two_bf16(float low, float high) { return __float_as_uint(low) >> 16U | __float_as_uint(high); }
 
-void multiply_kernel(float* result) {
+void mma_kernel(float* result) {
   const int lane = static_cast<int>(threadIdx.x);
   const auto a = [&](int i) { return two_bf16(a_at(place_in_a(lane, i)), a_at(place_in_a(lane, i + 1))); };
   const auto b = [&](int i) { return two_bf16(b_at(place_in_b(lane, i)), b_at(place_in_b(lane, i + 1))); };
   float sums[4] = {1000, 1000, 1000, 1000};
-  ptx::multiply_add<false>(sums, {a(0), a(2), a(4), a(6)}, b(0), b(2));
+  ptx::mma<false>(sums, {a(0), a(2), a(4), a(6)}, b(0), b(2));
   for (int i = 0; i < 4; ++i) result[place_in_c(lane, i).row * 8 + place_in_c(lane, i).column] = sums[i];
 }
 
 /// "Matrix Fragments for mma.m16n8k8" has tables of its own.
-void multiply_half_depth_kernel(float* result) {
+void mma_k8_kernel(float* result) {
   const int group = group_id(lane());
   const int pair = thread_in_group(lane()) * 2;
   const auto a = [&](int row) { return pack(a_at({row, pair}), a_at({row, pair + 1}), true); };
   float sums[4] = {};
-  ptx::multiply_add_half_depth(sums, a(group), a(group + 8), pack(b_at({pair, group}), b_at({pair + 1, group}), true));
+  ptx::mma_k8(sums, a(group), a(group + 8), pack(b_at({pair, group}), b_at({pair + 1, group}), true));
   for (int i = 0; i < 4; ++i) result[place_in_c(lane(), i).row * 8 + place_in_c(lane(), i).column] = sums[i];
 }
 
-void check_product(void (*kernel)(float*), int depth, float start) {
+void check_matmul_shapes(void (*kernel)(float*), int depth, float start) {
   CAPTURE(depth);
   const std::vector<float> result = Device(128).run(kernel, 32);
   for (int i = 0; i < 128; ++i) {
@@ -81,8 +81,8 @@ std::vector<float> of_lane(const std::vector<float>& all, std::ptrdiff_t lane) {
 }  // namespace
 
 TEST_CASE("mma multiplies fragments that are laid out as the manual says") {
-  check_product(multiply_kernel, 16, 1000);
-  check_product(multiply_half_depth_kernel, 8, 0);
+  check_matmul_shapes(mma_kernel, 16, 1000);
+  check_matmul_shapes(mma_k8_kernel, 8, 0);
 }
 
 TEST_CASE("ldmatrix gives four lanes a row, and with .trans a column") {

@@ -1,0 +1,139 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "pptrain/backend/adamw.hpp"
+#include "pptrain/backend/operations.hpp"
+
+namespace pptrain {
+
+enum class DeviceKind : uint8_t { cpu, cuda };
+
+/// What the planner must know about a kind of device without having one.
+struct DeviceTraits {
+  int64_t row_multiple;        ///< operations take token counts that are multiples of this
+  int64_t reserved_bytes;      ///< memory that a rank uses outside its arena
+  int64_t micro_batch_tokens;  ///< past this size, a micro-batch gains little speed
+  int64_t dequantized_bytes;   ///< scratch for a slice of expanded weights
+  float weight_levels;         ///< in 8-bit products. AVX2 adds pairs of products in 16 bits, which leaves one side 7.
+};
+DeviceTraits traits_of(DeviceKind kind);
+
+using DeviceMemory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
+
+using Timestamp = std::function<double()>;
+
+/// Copies between one device buffer and pinned host memory, beside the operations.
+class CopyStream {
+ public:
+  CopyStream() = default;
+  CopyStream(const CopyStream&) = delete;
+  CopyStream& operator=(const CopyStream&) = delete;
+  virtual ~CopyStream() = default;
+
+  /// Starts after the operations and the copies so far. Both tensors are dense.
+  virtual void copy(const Tensor& from, const Tensor& to) = 0;
+  /// Operations from here on wait for this shuttle's copies.
+  virtual void acquire() = 0;
+};
+
+/// One device. Operations run in the order of the calls, perhaps after they return, and give the same bits for
+/// the same input. Activations have the job's precision, and widths that are multiples of 8.
+class Backend {
+ public:
+  Backend() = default;
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  virtual ~Backend() = default;
+
+  virtual DeviceKind kind() const = 0;
+  virtual std::string description() const = 0;
+  /// Memory that this rank could still allocate.
+  virtual int64_t free_bytes() const = 0;
+  /// As the system sees it: all that is in use on the GPU, or the process's peak on the CPU.
+  virtual int64_t used_bytes() const = 0;
+  virtual DeviceMemory allocate(int64_t bytes) = 0;
+  virtual DeviceMemory allocate_pinned(int64_t bytes) = 0;
+  virtual std::unique_ptr<CopyStream> make_copy_stream() = 0;
+
+  /// `source` may be reused as soon as this returns. Copies and `zero` take dense tensors.
+  virtual void upload(const void* source, const Tensor& destination) = 0;
+  /// Waits for all earlier operations.
+  virtual void download(const Tensor& source, void* destination) = 0;
+  virtual void finish() = 0;
+  /// The device's time in seconds when it gets to this point. Ask for it after the next `finish`.
+  virtual Timestamp stamp() = 0;
+  /// Names the operations up to the next call for a profiler. An empty name ends the range.
+  virtual void name_range(const std::string& name) = 0;
+  virtual void zero(const Tensor& tensor) = 0;
+
+  /// `weights` has the type of the matrix's scales.
+  virtual void quantize(const Tensor& weights, const FrozenMatrix& matrix) = 0;
+  virtual void dequantize(const FrozenMatrix& matrix, const Tensor& weights) = 0;
+  /// Fills the matrix's `absmax` for that direction.
+  virtual void measure_int8_absmax(const FrozenMatrix& matrix, Direction direction) = 0;
+  /// Writes [the result's columns, the sum's terms].
+  virtual void requantize_to_int8(const FrozenMatrix& matrix, Direction direction, const Tensor& codes) = 0;
+  /// `result` may be f32 on any device. An operand's codes times a matrix's, transposed, give i32.
+  virtual void matmul(const MatmulOperand& left, const MatmulOperand& right, float scale, const Tensor& result,
+                      Write write) = 0;
+  /// Forward: input x matrix^T. Backward: input x matrix.
+  Epilogue frozen_matmul(const QuantizedInput& input, const FrozenMatrix& matrix, Direction direction,
+                         const MatmulScratch& scratch, const Tensor& result);
+  /// For at least one term, each of which was added to the result times `scale`. By default, two products for each.
+  virtual void lora_backward(const Tensor& result_gradient, std::span<const LoraGradients> deltas, float scale);
+
+  /// Makes the codes, if there are any, from the values. Operations that write an QuantizedInput do that themselves.
+  virtual void quantize_input(const QuantizedInput& quantized) = 0;
+  /// Leaves the result in `values`. Operations that read a Epilogue may leave anything there, unless they say so.
+  virtual void apply_epilogue(const Epilogue& epilogue) = 0;
+
+  virtual void add(const Tensor& residual, const Epilogue& branch, const Tensor& sum) = 0;
+  virtual void normalize(const Tensor& input, const Norm& norm, const QuantizedInput& output) = 0;
+  /// The two gradients may be the same memory, and must be if any rows pass the norm unchanged.
+  virtual void normalize_backward(const Tensor& input, const Norm& norm, const Tensor& output_gradient,
+                                  const QuantizedInput& input_gradient, Write write) = 0;
+
+  /// Leaves the result in `values`, with the queries and keys rotated; backward, their gradients.
+  virtual void apply_rope(const Epilogue& qkv, const Rope& rope, Direction direction) = 0;
+  virtual void attend(const Attention& attention) = 0;
+  virtual void attend_backward(const Attention& attention, const AttentionGradients& gradients) = 0;
+
+  /// Over the keys and values in `cache`, whose rows are positions. The queries belong to that one sequence.
+  virtual void attend_cached(const Attention& attention, const Tensor& cache) = 0;
+
+  /// activation(left half) * right half. With `keep`, it also resolves `gate_up`.
+  virtual void gate(const Epilogue& gate_up, Activation activation, bool keep, const QuantizedInput& output) = 0;
+  /// Replaces `gate_up` by its gradient.
+  virtual void gate_backward(const Epilogue& output_gradient, Activation activation, const QuantizedInput& gate_up) = 0;
+
+  virtual void drop(const Tensor& input, const Dropout& dropout, const Tensor& output) = 0;
+
+  /// From the norms of the rows of weights + change.
+  virtual void find_gains(const Tensor& weights, const Tensor& change, const Gains& gains) = 0;
+  /// Multiplies each column by its factor.
+  virtual void amplify(const Tensor& input, const Tensor& factors, const Tensor& output) = 0;
+  /// Adds the dot product of each two columns, times its factor.
+  virtual void add_column_dots(const Tensor& left, const Tensor& right, const Tensor& factors,
+                               const Tensor& accumulators) = 0;
+
+  /// picked[i] = all[indices[i]], or zeros where the index is negative.
+  virtual void gather_rows(const Tensor& all, const Tensor& indices, const Tensor& picked) = 0;
+  /// all[indices[i]] = picked[i], except where the index is negative.
+  virtual void scatter_rows(const Tensor& picked, const Tensor& indices, const Tensor& all) = 0;
+  virtual void cross_entropy(const CrossEntropy& loss) = 0;
+
+  /// Adds up a [1, count] f32 tensor into one f64.
+  virtual void accumulate(const Tensor& values, Summand summand, const Tensor& total) = 0;
+  /// Also refreshes the working weights and clears the gradient.
+  virtual void update(const TrainedState& state, const AdamWStep& step) = 0;
+};
+
+std::vector<float> download_floats(Backend& backend, const Tensor& source);
+/// Converts on the host, then uploads.
+void upload_as(Backend& backend, const void* source, DType source_type, const Tensor& destination);
+
+}  // namespace pptrain

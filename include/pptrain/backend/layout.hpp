@@ -1,0 +1,73 @@
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "pptrain/backend/backend.hpp"
+
+namespace pptrain {
+
+/// What a layer holds between its forward and its backward pass, from the fastest to the most frugal.
+enum class RecomputePolicy : uint8_t {
+  keep,       ///< every activation
+  cheap,      ///< the products' results; the norms and the gate run again
+  recompute,  ///< only its input
+  offload,    ///< only its input, in host memory. Never a range's first layer, whose input lies in a mailbox.
+};
+
+/// Consecutive decoder layers that one stage runs without a transfer.
+struct LayerRange {
+  int stage = 0;
+  int first = 0;
+  int count = 0;
+};
+
+/// The ways to save memory that hold for a whole stage.
+struct MemoryOptions {
+  bool optimizer_on_host = false;
+  int64_t dequantized_bytes = 0;  ///< scratch for a slice of expanded weights
+  int64_t mlp_tokens = 0;         ///< at a time. Below the token capacity only if every layer is recomputed.
+};
+
+/// Where everything runs. It changes speed and memory, and results only by rounding, which in 8 bits is coarse.
+struct Layout {
+  DeviceKind device = DeviceKind::cpu;
+  int stages = 1;
+  int replicas = 1;
+  int chunks = 1;                             ///< ranges of each stage
+  DType precision = DType::f32;               ///< of activations and unquantized weights
+  bool int8_matmul = false;                   ///< whether there is room for frozen products in 8 bits
+  int64_t attention_length = INT32_MAX;       ///< at which an example's attention takes as long as the rest of it
+  std::vector<int> ranks;                     ///< replica by replica, and in each stage by stage
+  std::vector<LayerRange> ranges;             ///< in the model's order; a stage runs all that name it
+  std::vector<RecomputePolicy> recompute;     ///< one for each layer
+  std::vector<MemoryOptions> memory_options;  ///< one for each stage
+  int64_t micro_batch_tokens = 0;             ///< what a micro-batch is filled to
+  int64_t token_capacity = 0;                 ///< what it can hold, which is at least the longest example
+  int64_t token_multiple = 1;                 ///< what it is rounded up to, so that all shapes are known at start-up
+  int64_t cache_tokens = 0;                   ///< whose keys and values each layer has room for, when sampling
+
+  /// An interleaved schedule has gaps unless its groups of micro-batches are full.
+  int micro_batch_multiple() const { return chunks > 1 ? stages : 1; }
+  int stage_of(int rank) const { return place_of(rank) % stages; }
+  int replica_of(int rank) const { return place_of(rank) / stages; }
+  int rank_of(int replica, int stage) const { return ranks[replica * stages + stage]; }
+  int layers_of(int stage) const {
+    int count = 0;
+    for (const LayerRange& range : ranges) count += range.stage == stage ? range.count : 0;
+    return count;
+  }
+  int stage_of_layer(int layer) const {
+    auto range = ranges.begin();
+    while (layer >= range->first + range->count) ++range;
+    return range->stage;
+  }
+
+ private:
+  int place_of(int rank) const { return static_cast<int>(std::find(ranks.begin(), ranks.end(), rank) - ranks.begin()); }
+};
+
+/// The ranks with each host's together, so that neighbouring stages share a host however the launcher dealt them out.
+std::vector<int> ranks_by_host(const std::vector<std::string>& hosts);
+
+}  // namespace pptrain

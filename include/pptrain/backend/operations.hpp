@@ -1,0 +1,124 @@
+#pragma once
+
+// The arguments of Backend's operations. A row is a token unless a comment says otherwise.
+
+#include "pptrain/backend/frozen_matmul.hpp"
+
+namespace pptrain {
+
+enum class Write : uint8_t { replace, add };
+
+/// One side of a matrix product.
+struct MatmulOperand {
+  MatmulOperand(const Tensor& stored, bool is_transposed = false) : matrix(stored), transposed(is_transposed) {}
+  int64_t rows() const { return transposed ? matrix.columns : matrix.rows; }
+  int64_t columns() const { return transposed ? matrix.rows : matrix.columns; }
+
+  Tensor matrix;
+  bool transposed;
+};
+inline MatmulOperand transpose(const Tensor& matrix) { return {matrix, true}; }
+
+void check_matmul_shapes(const MatmulOperand& left, const MatmulOperand& right, const Tensor& result);
+
+/// Where the gradients of a term's two factors go.
+struct LoraGradients {
+  LoraDelta delta;  ///< without a mask
+  Tensor low;       ///< is replaced
+  Tensor factor;    ///< f32, and is added to
+};
+
+/// RMSNorm, or with `centered` a LayerNorm without bias.
+struct Norm {
+  Tensor weight;  ///< f32. Row i of the input takes row i % period, and passes unchanged if there is no such row.
+  float epsilon = 0;
+  bool centered = false;
+  int period = 1;
+};
+
+/// A row of `qkv` holds the query heads, then the key heads, then the value heads.
+struct HeadShape {
+  int query_heads = 0;
+  int key_heads = 0;
+  int size = 0;
+
+  int64_t query_width() const { return int64_t{query_heads} * size; }
+  int64_t key_width() const { return int64_t{key_heads} * size; }
+  int64_t qkv_width() const { return query_width() + 2 * key_width(); }
+  int group() const { return query_heads / key_heads; }
+};
+
+struct Rope {
+  HeadShape heads;
+  Tensor table_rows;         ///< [1, tokens] i32
+  Tensor table;              ///< f32: the cosines, then the sines. It turns as many of a head's columns as it is wide.
+  bool interleaved = false;  ///< neighbouring columns form the pairs, instead of the two halves
+};
+
+inline constexpr int no_window = INT32_MAX;
+
+/// Causal attention over packed sequences.
+struct Attention {
+  HeadShape heads;
+  float scale = 0;
+  Tensor positions;  ///< [1, tokens] i32; each 0 starts a sequence, and no token sees past it
+  Tensor qkv;
+  Tensor output;           ///< [tokens, query width]
+  Tensor log_sum_exp;      ///< [query heads, tokens] f32: each softmax's log of its denominator
+  int window = no_window;  ///< the most keys that a query sees, its own included
+  float cap = 0;           ///< if set, a score becomes cap x tanh(score / cap)
+};
+
+struct AttentionGradients {
+  Tensor output;
+  Tensor qkv;
+  Tensor scratch;  ///< shaped like log_sum_exp
+};
+
+/// x * sigmoid(linear * x + cubic * x^3)
+struct Activation {
+  float linear;
+  float cubic;
+};
+inline constexpr Activation silu{1, 0};
+inline constexpr Activation gelu_tanh{1.5957691216F, 1.5957691216F * 0.044715F};
+
+struct Dropout {
+  DropoutMask mask;
+  Tensor token_keys;  ///< [1, tokens] i32
+};
+
+struct CrossEntropy {
+  Tensor logits;  ///< replaced by their gradient, which is 0 past the vocabulary and in ignored rows
+  Tensor labels;  ///< [1, rows] i32
+  Tensor losses;  ///< [1, rows] f32
+  int vocabulary = 0;
+  float gradient_scale = 0;
+  float cap = 0;     ///< as in attention
+  Tensor weights{};  ///< [1, rows] f32, if each row's gradient has a factor of its own
+};
+
+/// DoRA's numbers for some rows of weights, each as [1, rows] f32.
+struct Gains {
+  Tensor magnitudes;
+  Tensor inverse_norms;
+  Tensor factors;  ///< the product of the two
+};
+
+enum class Summand : uint8_t { values, squares };
+
+/// Every trained number of a rank, each tensor as [1, count].
+struct TrainedState {
+  Tensor master;    ///< f32
+  Tensor gradient;  ///< f32
+  Tensor mean;      ///< f32
+  Tensor variance;  ///< f32
+  Tensor working;   ///< what the products read; it may be the same memory as `master`
+
+  TrainedState part(int64_t first, int64_t count) const {
+    return {master.column_range(first, count), gradient.column_range(first, count), mean.column_range(first, count),
+            variance.column_range(first, count), working.column_range(first, count)};
+  }
+};
+
+}  // namespace pptrain

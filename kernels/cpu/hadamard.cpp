@@ -1,0 +1,127 @@
+// The two sides of 8-bit products. oneDNN takes one side unsigned, so an operand's codes are stored with 128 added.
+
+#include <bit>
+
+#include "blocks.hpp"
+#include "cpu_backend.hpp"
+#include "rows.hpp"
+
+namespace pptrain::cpu {
+namespace {
+
+/// The Hadamard transform across `count` vectors that lie `stride` apart, each first passed through `prepare`.
+template <int count, class Prepare>
+[[gnu::always_inline]] inline void butterflies(const Lanes* from, Lanes* to, int64_t stride, const Prepare& prepare) {
+  Lanes own[count];  // NOLINT(modernize-avoid-c-arrays): a template would drop the type's attributes
+#pragma GCC unroll 8
+  for (int i = 0; i < count; ++i) own[i] = prepare(from[i * stride]);
+#pragma GCC unroll 3
+  for (int distance = 1; distance < count; distance *= 2) {
+#pragma GCC unroll 4
+    for (int pair = 0; pair < count / 2; ++pair) {
+      const int low = 2 * pair - (pair & (distance - 1));
+      const Lanes sum = own[low] + own[low + distance];
+      own[low + distance] = own[low] - own[low + distance];
+      own[low] = sum;
+    }
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < count; ++i) to[i * stride] = own[i];
+}
+
+/// The Hadamard transform of each block of `size`, without its factor of 1 / sqrt(size).
+void hadamard_blocks(const float* values, float* hadamard, int64_t count, int size) {
+  constexpr int vectors = block_size / lanes;
+  static_assert(largest_hadamard == 4 * block_size);
+  const auto within_vector = [](Lanes v) {
+    v = __builtin_shufflevector(v, v, 1, 0, 3, 2, 5, 4, 7, 6) + v * Lanes{1, -1, 1, -1, 1, -1, 1, -1};
+    v = __builtin_shufflevector(v, v, 2, 3, 0, 1, 6, 7, 4, 5) + v * Lanes{1, 1, -1, -1, 1, 1, -1, -1};
+    return __builtin_shufflevector(v, v, 4, 5, 6, 7, 0, 1, 2, 3) + v * Lanes{1, 1, 1, 1, -1, -1, -1, -1};
+  };
+  const auto as_it_is = [](Lanes v) { return v; };
+  for (int64_t first = 0; first < count; first += size) {
+    const auto* from = reinterpret_cast<const Lanes*>(values + first);
+    auto* to = reinterpret_cast<Lanes*>(hadamard + first);
+    for (int64_t i = 0; i < size / lanes; i += vectors) butterflies<vectors>(from + i, to + i, 1, within_vector);
+    for (int i = 0; i < vectors && size > block_size; ++i) {
+      size == largest_hadamard ? butterflies<4>(to + i, to + i, vectors, as_it_is)
+                               : butterflies<2>(to + i, to + i, vectors, as_it_is);
+    }
+  }
+}
+
+/// A NaN must reach the loss, not vanish into a code.
+float absmax_of(float* values, int64_t count) {
+  const Row row(values, count);
+  return row.abs().maxCoeff() + 0 * row.sum();
+}
+
+void round_to_codes(const float* __restrict values, int64_t count, float absmax, float levels, float offset,
+                    uint8_t* __restrict codes) {
+  // Adding 1.5 x 2^23 leaves the nearest whole number in the low bits.
+  const float shift = 0x1.8p23F + offset;
+  const float factor = absmax > 1e-30F ? levels / absmax : 0;
+  for (int64_t i = 0; i < count; ++i) codes[i] = std::bit_cast<uint32_t>(values[i] * factor + shift);
+}
+
+/// Calls `use(column of the result, first term, values, count)`. One thread gets all parts of a column.
+template <class Use>
+void for_each_hadamard_block(const FrozenMatrix& matrix, Direction direction, const Use& use) {
+  if (direction == Direction::forward) {
+    return for_each_row(matrix.outputs(), [&](int64_t row) {
+      float* weights = floats(matrix.inputs());
+      dequantize_row(matrix, row, weights);
+      hadamard_blocks(weights, weights, matrix.inputs(), hadamard_size(matrix.inputs()));
+      use(row, 0, weights, matrix.inputs());
+    });
+  }
+  const int size = hadamard_size(matrix.outputs());
+  for_each_row(matrix.inputs() / block_size, [&](int64_t block) {
+    const int64_t stride = size + lanes;  // keeps the columns in different sets of the cache
+    float* columns = floats(block_size * stride);
+    for (int64_t first = 0; first < matrix.outputs(); first += size) {
+      for (int64_t row = 0; row < size; row += lanes)
+        dequantize_columns(matrix, first + row, block, columns + row, stride);
+      for (int64_t column = 0; column < block_size; ++column) {
+        float* weights = columns + column * stride;
+        hadamard_blocks(weights, weights, size, size);
+        use(block * block_size + column, first, weights, size);
+      }
+    }
+  });
+}
+
+}  // namespace
+
+void quantize_input_row(const QuantizedInput& quantized, int64_t row) {
+  if (quantized.codes.empty()) return;
+  const int64_t count = quantized.values.columns;
+  float* hadamard = floats(count);
+  hadamard_blocks(quantized.values.row<float>(row), hadamard, count, hadamard_size(count));
+  const float absmax = quantized.absmax.row<float>()[row] = absmax_of(hadamard, count);
+  round_to_codes(hadamard, count, absmax, input_levels, input_offset, quantized.codes.row<uint8_t>(row));
+}
+
+void CpuBackend::quantize_input(const QuantizedInput& quantized) {
+  if (!quantized.codes.empty())
+    for_each_row(quantized.values.rows, [&](int64_t row) { quantize_input_row(quantized, row); });
+}
+
+void CpuBackend::measure_int8_absmax(const FrozenMatrix& matrix, Direction direction) {
+  zero(matrix.absmax_for(direction));
+  auto* absmax = matrix.absmax_for(direction).row<float>();
+  for_each_hadamard_block(matrix, direction, [&](int64_t column, int64_t /*first*/, float* weights, int64_t count) {
+    const float found = absmax_of(weights, count);
+    if (std::isnan(found) || found > absmax[column]) absmax[column] = found;
+  });
+}
+
+void CpuBackend::requantize_to_int8(const FrozenMatrix& matrix, Direction direction, const Tensor& codes) {
+  const float* absmax = matrix.absmax_for(direction).row<float>();
+  const float levels = traits_of(kind()).weight_levels;
+  for_each_hadamard_block(matrix, direction, [&](int64_t column, int64_t first, const float* weights, int64_t count) {
+    round_to_codes(weights, count, absmax[column], levels, 0, codes.row<uint8_t>(column) + first);
+  });
+}
+
+}  // namespace pptrain::cpu

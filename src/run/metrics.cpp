@@ -1,0 +1,75 @@
+#include "pptrain/run/metrics.hpp"
+
+#include <fmt/ranges.h>
+
+#include <sstream>
+
+#include "pptrain/base/json.hpp"
+
+namespace pptrain {
+namespace {
+
+const fs::path& holding(const std::string& rows, const fs::path& path) {
+  if (!fs::exists(path) || read_file(path) != rows) replace_file(path, rows);
+  return path;
+}
+
+}  // namespace
+
+Metrics::Metrics(const fs::path& path, std::string rows, int64_t steps)
+    : rows_(std::move(rows)), file_(holding(rows_, path), File::Mode::append), steps_(steps) {}
+
+void Metrics::append(const std::string& row) {
+  file_.write(row + "\n");
+  rows_ += row + "\n";
+  watching_->add(row);
+}
+
+void Metrics::record(const StepResult& result) {
+  append(fmt::format(
+      R"({{"step": {}, "loss": {}, "grad_norm": {}, "learning_rate": {}, "tokens": {}, "seconds": {:.6f}{}}})",
+      result.step, result.loss, result.gradient_norm, result.learning_rate, result.tokens, result.seconds,
+      result.int8_share ? fmt::format(R"(, "int8_share": {:.4f})", *result.int8_share) : ""));
+  tokens_ += result.tokens;
+  seconds_ += result.seconds;
+  bar_->update(result.step, fmt::format("step {}/{}  loss {:.4f}  {:.0f} tokens/s", result.step, steps_, result.loss,
+                                        static_cast<double>(result.tokens) / result.seconds));
+}
+
+void Metrics::record_evaluation(int64_t step, double loss, const std::vector<std::pair<std::string, double>>& sets) {
+  std::vector<std::string> fields;
+  std::string shown;
+  for (const auto& [name, own] : std::span(sets).first(sets.size() > 1 ? sets.size() : 0)) {
+    fields.push_back(fmt::format("{}: {}", Json(name).dump(), own));
+    shown += fmt::format("; {} {:.4f}", name, own);
+  }
+  const std::string apart = fields.empty() ? "" : fmt::format(R"(, "eval_losses": {{{}}})", fmt::join(fields, ", "));
+  append(fmt::format(R"({{"step": {}, "eval_loss": {}{}}})", step, loss, apart));
+  log("Evaluation loss at step {}: {:.4f}{}", step, loss, shown);
+}
+
+std::string Metrics::regression_from(std::string_view start) const {
+  std::vector<double> losses;
+  std::istringstream rows(rows_);
+  for (std::string row; std::getline(rows, row);) {
+    if (row.find("\"eval_loss\"") != std::string::npos) losses.push_back(Json::parse(row).at("eval_loss"));
+  }
+  if (losses.empty() || losses.back() <= losses.front()) return {};
+  const double best = std::ranges::min(std::span(losses).subspan(1));
+  return fmt::format("the adapter is worse than {}: the evaluation loss rose from {:.4f} to {:.4f}. {}", start,
+                     losses.front(), losses.back(),
+                     best < losses.front()
+                         ? fmt::format("Use best_adapter/, which has {:.4f}", best)
+                         : "best_adapter/ is no better than the start either. Lower optimizer.learning_rate, "
+                           "and check that the evaluation data is like the training data");
+}
+
+void Metrics::finish() {
+  bar_.reset();
+  file_.sync();
+  if (tokens_ == 0) return;
+  log("Trained on {} tokens in {}, at {:.0f} tokens/s", tokens_, format_duration(seconds_),
+      static_cast<double>(tokens_) / seconds_);
+}
+
+}  // namespace pptrain

@@ -1,0 +1,72 @@
+#include "pptrain/runtime/adapter_exchange.hpp"
+
+#include "pptrain/base/activity.hpp"
+#include "pptrain/base/digest.hpp"
+#include "pptrain/plan/plan.hpp"
+
+namespace pptrain {
+namespace {
+
+StateMember member_of(StatePart part) {
+  if (part == StatePart::mean) return &TrainedState::mean;
+  return part == StatePart::variance ? &TrainedState::variance : &TrainedState::master;
+}
+
+}  // namespace
+
+void AdapterExchange::scatter(StatePart part,
+                              const std::function<std::vector<float>(const AdapterTensor&)>& values_of) const {
+  for (const AdapterTensor& tensor : tensors) {
+    std::vector<float> values = world.is_root() ? values_of(tensor) : std::vector<float>();
+    for (int replica = 0; replica < layout.replicas; ++replica) {
+      const int owner = layout.rank_of(replica, layout.stage_of_layer(tensor.layer));
+      world.hand_over(values, tensor.shape.rows * tensor.shape.columns, 0, owner);
+      if (world.rank() == owner) stage.adapters().write(backend, member_of(part), tensor.shape, values);
+    }
+    note_progress();
+  }
+}
+
+void AdapterExchange::gather(StatePart part, const std::function<void(std::vector<float>)>& take) const {
+  for (const AdapterTensor& tensor : tensors) {
+    const int owner = layout.rank_of(0, layout.stage_of_layer(tensor.layer));
+    std::vector<float> values;
+    if (world.rank() == owner) values = stage.adapters().read(backend, member_of(part), tensor.shape);
+    world.hand_over(values, tensor.shape.rows * tensor.shape.columns, owner, 0);
+    if (world.is_root()) take(std::move(values));
+  }
+}
+
+StartingAdapter::StartingAdapter(const World& world, const Config& config, const ModelSpec& model)
+    : config_(config), model_(model), spec_(configured_adapter(config.lora, model)) {
+  if (world.is_root() && config.lora.init_from) {
+    spec_ = inherited_adapter(stored_.emplace(*config.lora.init_from, model).spec(), spec_, config);
+  }
+  world.broadcast(spec_);
+}
+
+Identity StartingAdapter::identity() const {
+  if (!stored_) return {};
+  Digest digest;
+  for (const AdapterTensor& tensor : adapter_tensors(model_, spec_)) {
+    const std::vector<float> values = stored_->read(tensor);
+    digest.add(std::as_bytes(std::span(values)));
+    note_progress();
+  }
+  return {{"lora.init_from", digest.hex()}};
+}
+
+void StartingAdapter::write_to(const AdapterExchange& exchange) const {
+  if (config_.lora.init_from) {
+    exchange.scatter(StatePart::weights, [&](const AdapterTensor& tensor) { return stored_->read(tensor); });
+    return exchange.stage.adopt_adapter(false);
+  }
+  for (const AdapterTensor& tensor : exchange.tensors) {
+    if (exchange.layout.stage_of_layer(tensor.layer) != exchange.layout.stage_of(exchange.world.rank())) continue;
+    exchange.stage.adapters().write(exchange.backend, &TrainedState::master, tensor.shape,
+                                    initial_values(tensor, config_.train.seed));
+  }
+  exchange.stage.adopt_adapter(true);
+}
+
+}  // namespace pptrain

@@ -1,0 +1,132 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "trial.hpp"
+
+namespace pptrain {
+namespace {
+
+/// One query at a time, straight from the definition.
+struct AttentionReference {
+  AttentionReference(const HeadShape& heads, double scale, int window, double score_cap,
+                     const std::vector<int32_t>& positions, const Matrix& qkv, const Matrix& incoming)
+      : output(qkv.rows, heads.query_width()),
+        log_sum_exp(heads.query_heads, qkv.rows),
+        gradient(qkv.rows, qkv.columns),
+        cap(score_cap) {
+    for (int64_t token = 0; token < qkv.rows; ++token) {
+      for (int64_t head = 0; head < heads.query_heads; ++head) {
+        add_query(heads, scale, token - std::min(positions[token], window - 1), token, head, qkv, incoming);
+      }
+    }
+  }
+
+  void add_query(const HeadShape& heads, double scale, int64_t first, int64_t token, int64_t head, const Matrix& qkv,
+                 const Matrix& incoming) {
+    const int64_t q = head * heads.size;
+    const int64_t k = heads.query_width() + head / heads.group() * heads.size;
+    const int64_t v = k + heads.key_width();
+    const auto dot = [&](const Matrix& own, int64_t other, int64_t other_column) {
+      const double* row = &own.values[token * own.columns + q];
+      return std::inner_product(row, row + heads.size, &qkv.values[other * qkv.columns + other_column], 0.0);
+    };
+    const auto squashed = [&](int64_t key) { return cap > 0 ? std::tanh(scale * dot(qkv, key, k) / cap) : 0; };
+    std::vector<double> weights;
+    for (int64_t key = first; key <= token; ++key)
+      weights.push_back(std::exp(cap > 0 ? cap * squashed(key) : scale * dot(qkv, key, k)));
+    const double sum = std::reduce(weights.begin(), weights.end());
+    log_sum_exp(head, token) = std::log(sum);
+    double mean = 0;
+    for (int64_t key = first; key <= token; ++key) mean += weights[key - first] / sum * dot(incoming, key, v);
+    for (int64_t key = first; key <= token; ++key) {
+      const double weight = weights[key - first] / sum;
+      const double score_gradient = scale * weight * (dot(incoming, key, v) - mean) * (1 - std::pow(squashed(key), 2));
+      for (int64_t i = 0; i < heads.size; ++i) {
+        output(token, q + i) += weight * qkv(key, v + i);
+        gradient(token, q + i) += score_gradient * qkv(key, k + i);
+        gradient(key, k + i) += score_gradient * qkv(token, q + i);
+        gradient(key, v + i) += weight * incoming(token, q + i);
+      }
+    }
+  }
+
+  Matrix output;
+  Matrix log_sum_exp;
+  Matrix gradient;
+  double cap;
+};
+
+void check_case(Trial& trial, HeadShape heads, std::vector<int32_t> lengths, int window = no_window, float cap = 0) {
+  const int64_t given = std::reduce(lengths.begin(), lengths.end());
+  const int64_t tokens = trial.tokens(given);
+  trial.begin(fmt::format("attention {} tokens in {} sequences, {} + {} heads of {}", given, lengths.size(),
+                          heads.query_heads, heads.key_heads, heads.size));
+  lengths.push_back(static_cast<int32_t>(tokens - given));
+  std::vector<int32_t> positions;
+  for (const int32_t length : lengths) {
+    for (int32_t position = 0; position < length; ++position) positions.push_back(position);
+  }
+  const Matrix qkv = trial.random(tokens, heads.qkv_width(), 2);
+  const Matrix incoming = trial.random(tokens, heads.query_width());
+  const float scale = 1.0F / std::sqrt(static_cast<float>(heads.size));
+  const AttentionReference reference(heads, scale, window, cap, positions, qkv, incoming);
+
+  const Attention attention{heads,
+                            scale,
+                            trial.put(positions),
+                            trial.put(qkv),
+                            trial.blank(tokens, heads.query_width()),
+                            trial.blank(heads.query_heads, tokens, DType::f32),
+                            window,
+                            cap};
+  trial.backend.attend(attention);
+  // The weights are rounded before each product, and a gradient passes two of them and the rounded output.
+  trial.compare("output", attention.output, reference.output, 4);
+  trial.compare("log sums", attention.log_sum_exp, reference.log_sum_exp, 4);
+  const Tensor gradient = trial.blank(tokens, heads.qkv_width());
+  trial.backend.attend_backward(attention,
+                                {trial.put(incoming), gradient, trial.blank(heads.query_heads, tokens, DType::f32)});
+  trial.compare("gradient", gradient, reference.gradient, 12);
+
+  // The last queries of the first sequence once more, as sampling runs them.
+  const int64_t count = std::min(lengths[0], 3);
+  const int64_t first = lengths[0] - count;
+  const Attention last{heads,
+                       scale,
+                       attention.positions.column_range(first, count),
+                       attention.qkv.row_range(first, count),
+                       trial.blank(count, heads.query_width()),
+                       {},
+                       window,
+                       cap};
+  trial.backend.attend_cached(last, attention.qkv.column_range(heads.query_width(), 2 * heads.key_width()));
+  trial.compare(
+      "cached", last.output,
+      {count, heads.query_width(), [&](int64_t row, int64_t column) { return reference.output(first + row, column); }},
+      4);
+}
+
+}  // namespace
+
+void check_attention(Trial& trial, Depth depth) {
+  check_case(trial, {2, 1, 64}, {70, 1, 30});
+  check_case(trial, {1, 1, 128}, {17, 66, 40});
+  check_case(trial, {1, 1, 256}, {9, 40}, 19, 2);
+  if (depth == Depth::quick) return;
+  check_case(trial, {2, 1, 256}, {150, 70, 30});
+  check_case(trial, {2, 2, 96}, {3, 300}, 130);
+  check_case(trial, {2, 1, 128}, {200, 20}, 1, 1.5F);
+  check_case(trial, {2, 1, 160}, {100}, 32, 50);
+  check_case(trial, {3, 1, 48}, {260}, 65, 3);
+  check_case(trial, {3, 3, 64}, {1});
+  check_case(trial, {3, 1, 64}, {127, 129, 1, 31, 33, 63});
+  check_case(trial, {4, 2, 128}, {128, 64, 32, 16, 16, 200});
+  check_case(trial, {2, 1, 128}, {5, 600});
+  std::vector<int32_t> short_ones(60);
+  for (int32_t& length : short_ones) length = 1 + trial.random_below(12);
+  check_case(trial, {2, 2, 64}, short_ones);
+}
+
+}  // namespace pptrain

@@ -1,0 +1,248 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "pptrain/backend/nf4.hpp"
+#include "trial.hpp"
+
+namespace pptrain {
+namespace {
+
+Matrix transposed(const Matrix& matrix) {
+  return {matrix.columns, matrix.rows, [&](int64_t row, int64_t column) { return matrix(column, row); }};
+}
+
+Matrix matmul_of(const Matrix& left, const Matrix& right, double scale, const Matrix& addend) {
+  Matrix result = addend;
+  for (int64_t row = 0; row < left.rows; ++row) {
+    for (int64_t k = 0; k < left.columns; ++k) {
+      for (int64_t column = 0; column < right.columns; ++column)
+        result(row, column) += scale * left(row, k) * right(k, column);
+    }
+  }
+  return result;
+}
+
+struct MatmulCase {
+  int64_t rows;
+  int64_t depth;
+  int64_t columns;
+  bool left_transposed;
+  bool right_transposed;
+  Write write;
+};
+
+void check_matmul(Trial& trial, const MatmulCase& shape) {
+  trial.begin(fmt::format("multiply {} x {} x {}", shape.rows, shape.depth, shape.columns));
+  // A transposed left factor is a weight's gradient, which is summed in f32.
+  const DType type = shape.left_transposed ? DType::f32 : trial.precision;
+  const Matrix left = trial.random(shape.rows, shape.depth);
+  const Matrix right = trial.random(shape.depth, shape.columns);
+  const Matrix before = trial.random(shape.rows, shape.columns, shape.write == Write::add ? 1 : 0, type);
+  const Tensor result =
+      shape.write == Write::add ? trial.put(before, type) : trial.blank(shape.rows, shape.columns, type);
+  trial.backend.matmul({trial.put(shape.left_transposed ? transposed(left) : left), shape.left_transposed},
+                       {trial.put(shape.right_transposed ? transposed(right) : right), shape.right_transposed}, 1.5F,
+                       result, shape.write);
+  // Tensor cores truncate as they add, which an f32 result shows.
+  trial.compare("result", result, matmul_of(left, right, 1.5, before), shape.left_transposed ? 16 : 2);
+}
+
+/// The terms lie eight columns apart, and share their two matrices of tokens, as a product's adapters do.
+void check_lora_backward(Trial& trial, int64_t rows, int64_t rank, const std::vector<int64_t>& widths) {
+  trial.begin(fmt::format("gradients of {} terms of rank {} over {} tokens", widths.size(), rank, rows));
+  const auto columns_of = [](const Matrix& matrix, int64_t first, int64_t count) {
+    return Matrix{matrix.rows, count, [&](int64_t row, int64_t column) { return matrix(row, first + column); }};
+  };
+  const Matrix incoming = trial.random(rows, std::reduce(widths.begin(), widths.end()) + 8 * std::ssize(widths));
+  const Matrix lows = trial.random(rows, rank * std::ssize(widths));
+  const Tensor stored_lows = trial.put(lows);
+  const Tensor low_gradients = trial.blank(rows, lows.columns);
+  std::vector<LoraGradients> deltas;
+  std::vector<std::pair<Matrix, Matrix>> wanted;
+  for (int64_t i = 0, first = 8; i < std::ssize(widths); first += widths[i++] + 8) {
+    const Matrix factor = trial.random(widths[i], rank);
+    const Matrix before = trial.random(widths[i], rank, 1, DType::f32);
+    const Matrix own = columns_of(incoming, first, widths[i]);
+    deltas.push_back({{stored_lows.column_range(i * rank, rank), trial.put(factor), first},
+                      low_gradients.column_range(i * rank, rank),
+                      trial.put(before, DType::f32)});
+    wanted.emplace_back(matmul_of(own, factor, 1.5, {rows, rank}),
+                        matmul_of(transposed(own), columns_of(lows, i * rank, rank), 1.5, before));
+  }
+  trial.backend.lora_backward(trial.put(incoming), deltas, 1.5F);
+  trial.compare("low", low_gradients,
+                {rows, lows.columns,
+                 [&](int64_t row, int64_t column) { return wanted[column / rank].first(row, column % rank); }},
+                2);
+  for (size_t i = 0; i < deltas.size(); ++i) trial.compare("factor", deltas[i].factor, wanted[i].second, 16);
+}
+
+struct Nf4Reference {
+  explicit Nf4Reference(const Matrix& weights)
+      : scales(weights.rows, weights.columns / block_size),
+        bytes(weights.rows, weights.columns / 2),
+        values(weights.rows, weights.columns) {
+    const nf4::Levels levels;
+    for (int64_t i = 0; i < std::ssize(weights.values); ++i) {
+      double& scale = scales.values[i / block_size];
+      scale = std::max(scale, std::abs(weights.values[i]));
+    }
+    for (int64_t i = 0; i < std::ssize(weights.values); ++i) {
+      const auto scale = static_cast<float>(scales.values[i / block_size]);
+      const float scaled = scale == 0 ? 0 : static_cast<float>(weights.values[i]) * (1 / scale);
+      const float* level =
+          std::ranges::min_element(levels.values, {}, [&](double at) { return std::abs(at - scaled); });
+      bytes.values[i / 2] += static_cast<double>(level - levels.values) * (i % 2 == 0 ? 16 : 1);
+      values.values[i] = *level * scale;
+    }
+  }
+
+  Matrix scales;
+  Matrix bytes;
+  Matrix values;
+};
+
+void check_int8(Trial& trial, int64_t outputs, int64_t inputs, DType stored) {
+  trial.begin(fmt::format("int8 {} x {} from {}", outputs, inputs, name_of(stored)));
+  // Weights that lie within a third of a step of a level, so that the nearest is beyond doubt in any type.
+  Matrix weights(outputs, inputs);
+  Matrix levels(outputs, inputs);
+  for (int64_t i = block_size; i < outputs * inputs; ++i) {
+    const int code = i % block_size == i / block_size % block_size ? -127 : trial.random_below(127) - 63;
+    const double scale = 0x1p-10 * (1 << i / block_size % 3);
+    levels.values[i] = code * scale;
+    weights.values[i] = (code + (code == -127 ? 0 : (trial.random_below(3) - 1) / 4.0)) * scale;
+  }
+  const FrozenMatrix matrix{Quantization::int8, trial.blank(outputs, inputs, DType::u8),
+                            trial.blank(outputs, inputs / block_size, stored)};
+  trial.backend.quantize(trial.put(weights, stored), matrix);
+  const Tensor dequantized = trial.blank(outputs, inputs);
+  trial.backend.dequantize(matrix, dequantized);
+  trial.compare("weights", dequantized, levels, 0.25);
+}
+
+void check_frozen(Trial& trial, int64_t outputs, int64_t inputs, DType stored, Depth depth) {
+  trial.begin(fmt::format("NF4 {} x {} from {}", outputs, inputs, name_of(stored)));
+  Matrix weights = trial.random(outputs, inputs, 0.1, stored);
+  std::fill_n(weights.values.begin(), block_size, 0);
+  const Nf4Reference reference(weights);
+  const FrozenMatrix matrix{Quantization::nf4, trial.blank(outputs, inputs / 2, DType::u8),
+                            trial.blank(outputs, inputs / block_size, stored)};
+  trial.backend.quantize(trial.put(weights, stored), matrix);
+  trial.compare_exactly("codes", matrix.values, reference.bytes);
+  trial.compare_exactly("scales", matrix.scales, reference.scales);
+  const Tensor dequantized = trial.blank(outputs, inputs);
+  trial.backend.dequantize(matrix, dequantized);
+  trial.compare("weights", dequantized, reference.values);
+  if (depth == Depth::quick || outputs % block_size != 0) return;
+
+  const MatmulScratch scratch{trial.blank(1, 128 * std::max(outputs, inputs)), {}};  // so that it takes several slices
+  const Matrix rounded = trial.get(dequantized);
+  for (const Direction direction : {Direction::forward, Direction::backward}) {
+    const Matrix right = direction == Direction::forward ? transposed(rounded) : rounded;
+    const Matrix input = trial.random(trial.tokens(37), right.rows);
+    const Epilogue result = trial.backend.frozen_matmul({trial.put(input)}, matrix, direction, scratch,
+                                                        trial.blank(input.rows, right.columns));
+    trial.compare(direction == Direction::forward ? "forward" : "backward", result.values,
+                  matmul_of(input, right, 1, {input.rows, right.columns}), 2);
+  }
+}
+
+void check_int8_matmul(Trial& trial, Quantization format, int64_t outputs, int64_t inputs, DType stored) {
+  trial.begin(fmt::format("8-bit product with {} x {} from {}", outputs, inputs, name_of(stored)));
+  const FrozenMatrix matrix{format,
+                            trial.blank(outputs, inputs / weights_per_byte(format), DType::u8),
+                            trial.blank(outputs, inputs / block_size, stored),
+                            {trial.blank(1, outputs, DType::f32), trial.blank(1, inputs, DType::f32)}};
+  trial.backend.quantize(trial.put(trial.random(outputs, inputs, 0.1, stored), stored), matrix);
+  const Tensor dequantized = trial.blank(outputs, inputs);
+  trial.backend.dequantize(matrix, dequantized);
+  const Matrix weights = trial.get(dequantized);
+  const int64_t rows = trial.tile_rows(13);
+  const int64_t widest = std::max(outputs, inputs);
+  const MatmulScratch scratch{trial.blank(1, block_size * widest), trial.blank(1, rows * widest, DType::i32)};
+  for (const Direction direction : {Direction::forward, Direction::backward}) {
+    const Matrix right = direction == Direction::forward ? transposed(weights) : weights;
+    Matrix input = trial.random(rows, right.rows);
+    // An outlier in each row, for the rotation to spread.
+    for (int64_t row = 0; row < rows; ++row) input(row, trial.random_below(right.rows)) = 16;
+    const QuantizedInput quantized{trial.put(input), trial.blank(rows, right.rows, DType::i8),
+                                   trial.blank(1, rows, DType::f32)};
+    trial.backend.measure_int8_absmax(matrix, direction);
+    trial.backend.quantize_input(quantized);
+    const Epilogue result =
+        trial.backend.frozen_matmul(quantized, matrix, direction, scratch, trial.blank(rows, right.columns));
+    trial.backend.apply_epilogue(result);
+    // Rounding leaves a deviation of about 1 / levels, and the worst of some thousand values is under five of those.
+    trial.compare_within(direction == Direction::forward ? "forward" : "backward", result.values,
+                         matmul_of(input, right, 1, {rows, right.columns}),
+                         7 / traits_of(trial.backend.kind()).weight_levels);
+  }
+}
+
+}  // namespace
+
+std::pair<Epilogue, Matrix> random_epilogue(Trial& trial, int64_t rows, int64_t columns, double size) {
+  const Matrix accumulators{rows, columns, [&](int64_t, int64_t) { return trial.random_below(2'000'001) - 1'000'000; }};
+  const Matrix row_absmax = trial.random(1, rows, 1, DType::f32);
+  const Matrix column_absmax = trial.random(1, columns, size, DType::f32);
+  const Matrix bias = trial.random(1, columns, 1, DType::f32);
+  std::vector<int32_t> keys(rows);
+  for (int32_t& key : keys) key = trial.random_below(int64_t{1} << 32);
+  Epilogue epilogue{trial.blank(rows, columns),
+                    trial.put(accumulators, DType::i32),
+                    trial.put(row_absmax, DType::f32),
+                    trial.put(column_absmax, DType::f32),
+                    0x1p-19F,
+                    trial.put(bias, DType::f32),
+                    {},
+                    0.25F,
+                    trial.put(keys)};
+  Matrix result{rows, columns, [&](int64_t row, int64_t column) {
+                  return accumulators(row, column) * epilogue.unit * row_absmax(0, row) * column_absmax(0, column) +
+                         bias(0, column);
+                }};
+  const auto add_delta = [&](int64_t rank, int64_t first, int64_t count, const DropoutMask& mask) {
+    const Matrix low = trial.random(rows, rank);
+    const Matrix factor = trial.random(count, rank);
+    epilogue.deltas.push_back({trial.put(low), trial.put(factor), first, mask});
+    const Matrix delta = matmul_of(low, transposed(factor), epilogue.delta_scale, {rows, count});
+    for (int64_t i = 0; i < rows * count; ++i) {
+      const uint64_t drawn = mask.draw(keys[i / count], i % count / DropoutMask::group);
+      result(i / count, first + i % count) +=
+          delta.values[i] * mask.factor(drawn, static_cast<int>(i % DropoutMask::group));
+    }
+  };
+  const int64_t third = round_up(columns / 3, 8);
+  add_delta(24, 0, columns, {random_key(0, "mask"), 0.3F});
+  if (third < columns) add_delta(8, third, std::min(third, columns - third), {});
+  add_delta(16, columns - 8, 8, {});
+  return {epilogue, result};
+}
+
+void check_matmuls(Trial& trial, Depth depth) {
+  check_matmul(trial, {trial.tokens(9), 64, 24, false, true, Write::add});
+  check_matmul(trial, {24, trial.tokens(9), 8, true, false, Write::add});
+  for (const DType stored : {DType::bf16, DType::f16, DType::f32}) {
+    check_frozen(trial, 3, 192, stored, depth);
+    check_int8(trial, depth == Depth::quick ? 3 : 67, 320, stored);
+  }
+  check_int8_matmul(trial, Quantization::nf4, 64, 256, DType::bf16);
+  check_lora_backward(trial, trial.tokens(9), 16, {24, 8});
+  if (depth == Depth::quick) return;
+  check_lora_backward(trial, trial.tokens(520), 16, {1160, 72, 512});
+  check_lora_backward(trial, trial.tokens(131), 8, {136});
+  check_lora_backward(trial, trial.tokens(9), 24, {72, 8});
+  check_int8_matmul(trial, Quantization::nf4, 768, 320, DType::f32);
+  check_int8_matmul(trial, Quantization::int8, 384, 4352, DType::f16);
+  check_matmul(trial, {trial.tokens(131), 8, 328, false, true, Write::replace});
+  check_matmul(trial, {trial.tokens(1), 520, 8, false, false, Write::replace});
+  check_matmul(trial, {trial.tokens(257), 136, 200, false, false, Write::add});
+  check_matmul(trial, {16, trial.tokens(300), 456, true, false, Write::add});
+  check_frozen(trial, 448, 320, DType::bf16, depth);
+  check_frozen(trial, 64, 704, DType::f16, depth);
+}
+
+}  // namespace pptrain

@@ -1,0 +1,39 @@
+#include "pptrain/runtime/loaded_model.hpp"
+
+#include "pptrain/base/activity.hpp"
+#include "pptrain/run/identity.hpp"
+
+namespace pptrain {
+
+LoadedModel::LoadedModel(World& world, const Config& config)
+    : world_(world),
+      config_(config),
+      device_(open_device(world, config)),
+      files_(open_model(config.model.path)),
+      setup_{read_model_spec(config_json_of(*files_)), {}, config.model.quantization},
+      start_(world, config, setup_.spec) {
+  setup_.adapter = start_.spec();
+  require_same_model(world, *files_);
+}
+
+PlanRequest LoadedModel::request(const Workload& workload) const {
+  return {setup_, workload, config_.hardware, device_.machines, config_.model.precision, config_.model.int8_matmul};
+}
+
+Identity LoadedModel::load(PlanRequest request, const std::function<void(WeightSource&)>& inspect) {
+  make_plan(request);  // a job that cannot fit is refused before any weights are downloaded
+  note_progress("opening the model's weights");
+  ModelWeights weights(*files_);
+  weights.check_all_used(setup_.spec);
+  if (world_.is_root()) setup_.spec.stored_type = weights.stored_type(setup_.spec);
+  world_.broadcast(setup_.spec.stored_type);
+  request.model = setup_;
+  plan_ = settle_plan(world_, request, device_);
+  if (inspect) inspect(weights);
+  DigestedWeights digested(weights);
+  stage_.emplace(setup_, layout(), world_.rank(), backend(), *device_.transport).load(digested);
+  note_progress("waiting for the other ranks to load");
+  return digested.gather(world_);
+}
+
+}  // namespace pptrain
