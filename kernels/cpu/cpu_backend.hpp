@@ -35,6 +35,7 @@ class CpuBackend final : public Backend {
   }
   void name_range(const std::string& /*name*/) override {}
   void zero(const Tensor& tensor) override;
+  void copy(const Tensor& from, const Tensor& to) override { upload(from.data, to); }
 
   void quantize(const Tensor& weights, const FrozenMatrix& matrix) override;
   void dequantize(const FrozenMatrix& matrix, const Tensor& weights) override;

@@ -43,7 +43,13 @@ uint32_t word_at(const uint8_t* packed, int64_t index) {
 }
 
 uint8_t* codes_of(const FrozenMatrix& matrix, int64_t row, int64_t block) {
-  return matrix.values.row<uint8_t>(row) + block * block_size / weights_per_byte(matrix.quantization);
+  return matrix.values.row<uint8_t>(row) + block * block_size / weights_per_element(matrix.quantization);
+}
+
+void store_nf4(const Block& scaled, uint8_t* packed) {
+  std::array<uint32_t, block_size> codes;
+  for (int64_t i = 0; i < block_size; ++i) codes[i] = nf4::nearest_code(scaled[i]);
+  for (int64_t i = 0; i < block_size / 2; ++i) packed[i] = codes[2 * i] << 4U | codes[2 * i + 1];
 }
 
 float quantize_block(const float* weights, Quantization format, uint8_t* packed) {
@@ -51,23 +57,31 @@ float quantize_block(const float* weights, Quantization format, uint8_t* packed)
   // A NaN must reach the loss, not vanish into a code.
   const float absmax = std::isnan(block.sum()) ? NAN : block.abs().maxCoeff();
   const Block scaled = block * nf4::inverse_scale(absmax);
-  if (format == Quantization::int8) {
-    for (int64_t i = 0; i < block_size; ++i) packed[i] = int8::nearest_code(scaled[i]);
-    return absmax;
+  switch (format) {
+    case Quantization::nf4:
+      store_nf4(scaled, packed);
+      break;
+    case Quantization::int8:
+      for (int64_t i = 0; i < block_size; ++i) packed[i] = int8::nearest_code(scaled[i]);
+      break;
+    case Quantization::none:
+      expect_quantized();
   }
-  std::array<uint32_t, block_size> codes;
-  for (int64_t i = 0; i < block_size; ++i) codes[i] = nf4::nearest_code(scaled[i]);
-  for (int64_t i = 0; i < block_size / 2; ++i) packed[i] = codes[2 * i] << 4U | codes[2 * i + 1];
   return absmax;
 }
 
 void dequantize_block(const uint8_t* __restrict packed, Quantization format, float scale, float* __restrict weights) {
-  if (format == Quantization::int8) {
-    for (int64_t i = 0; i < block_size; ++i) weights[i] = int8::level_of(packed[i]) * scale;
-    return;
+  switch (format) {
+    case Quantization::nf4:
+      for (int word = 0; word < block_size / lanes; ++word)
+        reinterpret_cast<Lanes*>(weights)[word] = nf4_levels((Words{} + word_at(packed, word)) >> nf4_shifts) * scale;
+      break;
+    case Quantization::int8:
+      for (int64_t i = 0; i < block_size; ++i) weights[i] = int8::level_of(packed[i]) * scale;
+      break;
+    case Quantization::none:
+      expect_quantized();
   }
-  for (int word = 0; word < block_size / lanes; ++word)
-    reinterpret_cast<Lanes*>(weights)[word] = nf4_levels((Words{} + word_at(packed, word)) >> nf4_shifts) * scale;
 }
 
 }  // namespace
@@ -109,16 +123,22 @@ void dequantize_columns(const FrozenMatrix& matrix, int64_t first_row, int64_t b
   }
   Lanes scales;
   convert(stored.data(), matrix.scales.type, &scales, DType::f32, lanes);
-  if (matrix.quantization == Quantization::int8) {
-    for (int i = 0; i < lanes * block_size; ++i)
-      columns[i / lanes * stride + i % lanes] = int8::level_of(rows[i % lanes][i / lanes]) * scales[i % lanes];
-    return;
-  }
-  for (int word = 0; word < block_size / lanes; ++word) {
-    Words codes;
-    for (int i = 0; i < lanes; ++i) codes[i] = word_at(rows[i], word);
-    for (int i = 0; i < lanes; ++i)
-      *reinterpret_cast<Lanes*>(columns + (word * lanes + i) * stride) = nf4_levels(codes >> nf4_shifts[i]) * scales;
+  switch (matrix.quantization) {
+    case Quantization::nf4:
+      for (int word = 0; word < block_size / lanes; ++word) {
+        Words codes;
+        for (int i = 0; i < lanes; ++i) codes[i] = word_at(rows[i], word);
+        for (int i = 0; i < lanes; ++i)
+          *reinterpret_cast<Lanes*>(columns + (word * lanes + i) * stride) =
+              nf4_levels(codes >> nf4_shifts[i]) * scales;
+      }
+      break;
+    case Quantization::int8:
+      for (int i = 0; i < lanes * block_size; ++i)
+        columns[i / lanes * stride + i % lanes] = int8::level_of(rows[i % lanes][i / lanes]) * scales[i % lanes];
+      break;
+    case Quantization::none:
+      expect_quantized();
   }
 }
 

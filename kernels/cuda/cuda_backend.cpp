@@ -110,6 +110,11 @@ void CudaBackend::name_range(const std::string& name) {
   if (in_range_) nvtxRangePushA(name.c_str());
 }
 
+void CudaBackend::copy(const Tensor& from, const Tensor& to) {
+  expect(from.dense() && to.dense(), "dense tensors");
+  check(cudaMemcpyAsync(to.data, from.data, to.bytes(), cudaMemcpyDeviceToDevice, stream()), "copying");
+}
+
 void CudaBackend::zero(const Tensor& tensor) {
   expect(tensor.dense(), "a dense tensor");
   if (tensor.bytes() > 0) check(cudaMemsetAsync(tensor.data, 0, tensor.bytes(), stream()), "clearing memory");

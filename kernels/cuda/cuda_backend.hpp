@@ -26,6 +26,7 @@ class CudaBackend final : public Backend {
   Timestamp stamp() override;
   void name_range(const std::string& name) override;
   void zero(const Tensor& tensor) override;
+  void copy(const Tensor& from, const Tensor& to) override;
 
   void quantize(const Tensor& weights, const FrozenMatrix& matrix) override;
   void dequantize(const FrozenMatrix& matrix, const Tensor& weights) override;

@@ -75,7 +75,14 @@ PPTRAIN_DEVICE void dequantize_my_cells(const Cells& cells, const Rows<const uin
 template <class Visitor>
 void visit_types(const FrozenMatrix& matrix, const Visitor& visit) {
   const auto with_format = [&](auto stored) {
-    matrix.quantization == Quantization::nf4 ? visit(Nf4Format(), stored) : visit(Int8Format(), stored);
+    switch (matrix.quantization) {
+      case Quantization::nf4:
+        return visit(Nf4Format(), stored);
+      case Quantization::int8:
+        return visit(Int8Format(), stored);
+      case Quantization::none:
+        expect_quantized();
+    }
   };
   matrix.scales.type == DType::f32 ? with_format(0.0F) : with_format(Half());
 }

@@ -54,56 +54,40 @@ fs::path weights_in(const fs::path& folder) {
 
 }  // namespace
 
-std::vector<std::string_view> target_names(const ModelSpec& model, const AdapterSpec& adapter) {
-  const std::vector<Projection> projections = model.projections();
-  std::vector<std::string_view> names;
-  for (size_t i = 0; i < projections.size(); ++i) {
-    if (adapter.targets[i]) names.push_back(projections[i].name);
-  }
-  return names;
-}
-
-std::string adapter_tensor_name(const ModelSpec& model, const Projection& projection, int layer, LoraFactor factor) {
-  const std::string path =
-      projection.path(layer).insert(std::strlen("model."), model.multimodal ? "language_model." : "");
+std::string adapter_tensor_name(const TensorSpec& weight, LoraPart part) {
   constexpr std::array endings{"A.weight", "B.weight", "magnitude_vector"};
-  return fmt::format("base_model.model.{}.lora_{}", path, endings.at(static_cast<size_t>(factor)));
+  return fmt::format("{}.lora_{}", weight.projection->adapter_name, endings.at(static_cast<size_t>(part)));
 }
 
-std::vector<AdapterTensor> adapter_tensors_of(const ModelSpec& model, const AdapterSpec& adapter, int layer,
-                                              size_t projection) {
+std::vector<AdapterTensor> adapter_tensors_of(const TensorSpec& weight, const AdapterSpec& adapter) {
   std::vector<AdapterTensor> tensors;
-  if (!adapter.covers(layer) || !adapter.targets[projection]) return tensors;
-  const Projection own = model.projections()[projection];
-  const auto add = [&](LoraFactor factor, int64_t rows, int64_t columns) {
-    tensors.push_back({{adapter_tensor_name(model, own, layer, factor), rows, columns}, layer, projection, factor});
+  if (!adapter.adapts(weight)) return tensors;
+  const auto add = [&](LoraPart part, int64_t rows, int64_t columns) {
+    tensors.push_back({{adapter_tensor_name(weight, part), rows, columns}, weight.layer, part});
   };
-  add(LoraFactor::a, adapter.rank, own.inputs);
-  add(LoraFactor::b, own.outputs, adapter.rank);
-  if (adapter.dora) add(LoraFactor::magnitudes, 1, own.outputs);
+  add(LoraPart::a, adapter.rank, weight.columns);
+  add(LoraPart::b, weight.rows, adapter.rank);
+  if (adapter.dora) add(LoraPart::magnitudes, 1, weight.rows);
   return tensors;
 }
 
 std::vector<AdapterTensor> adapter_tensors(const ModelSpec& model, const AdapterSpec& adapter) {
   std::vector<AdapterTensor> tensors;
-  for (int layer = 0; layer < model.layers; ++layer) {
-    for (size_t i = 0; i < model.projections().size(); ++i)
-      std::ranges::move(adapter_tensors_of(model, adapter, layer, i), std::back_inserter(tensors));
-  }
+  for (const TensorSpec& weight : model.tensors.all())
+    std::ranges::move(adapter_tensors_of(weight, adapter), std::back_inserter(tensors));
   return tensors;
 }
 
 std::string adapter_config_text(const ModelFiles& base, const ModelSpec& model, const AdapterSpec& adapter) {
   // Plain names would match the layers of the vision tower too.
   std::vector<int> layers;
-  for (int layer = 0; layer < model.layers; ++layer) {
+  for (int layer = 0; layer < model.layer_count(); ++layer) {
     if (adapter.covers(layer)) layers.push_back(layer);
   }
-  const bool listed = std::ssize(layers) < model.layers && !model.multimodal;
-  const Json targets = model.multimodal
-                           ? Json(fmt::format(R"(.*language_model\.layers\.({})\..*\.({}))", fmt::join(layers, "|"),
-                                              fmt::join(target_names(model, adapter), "|")))
-                           : Json(target_names(model, adapter));
+  const bool listed = std::ssize(layers) < model.layer_count() && !model.multimodal;
+  const Json targets = model.multimodal ? Json(fmt::format(R"(.*language_model\.layers\.({})\..*\.({}))",
+                                                           fmt::join(layers, "|"), fmt::join(adapter.targets, "|")))
+                                        : Json(adapter.targets);
   const bool whole_alpha = adapter.alpha == std::floor(adapter.alpha);  // some readers want an integer
   const Json config{{"peft_type", "LORA"},
                     {"task_type", "CAUSAL_LM"},
@@ -132,27 +116,31 @@ AdapterReader::AdapterReader(const fs::path& folder, const ModelSpec& model)
   // The tensors say what is adapted; target_modules may be a pattern.
   const std::vector<std::string> names = weights_.names();
   std::set<std::string> unused(names.begin(), names.end());
-  const std::vector<Projection> projections = model.projections();
-  for (int layer = 0; layer < model.layers; ++layer) {
-    for (size_t i = 0; i < projections.size(); ++i) {
-      if (!unused.contains(adapter_tensor_name(model, projections[i], layer, LoraFactor::a))) continue;
-      if (spec_.targets.none()) spec_.first_layer = layer;
-      spec_.targets.set(i);
-      spec_.last_layer = layer;
-    }
+  const auto is_adapted = [&](const TensorSpec& weight) {
+    return weight.projection && unused.contains(adapter_tensor_name(weight, LoraPart::a));
+  };
+  std::set<std::string> targets;
+  for (const TensorSpec& weight : model.tensors.all()) {
+    if (!is_adapted(weight)) continue;
+    if (targets.empty()) spec_.first_layer = weight.layer;
+    targets.insert(weight.projection->target);
+    spec_.last_layer = weight.layer;
   }
-  for (const AdapterTensor& tensor : adapter_tensors(model, spec_)) {
-    if (tensor.factor == LoraFactor::a && !unused.contains(tensor.shape.name)) {
+  spec_.targets = model.tensors.targets();
+  std::erase_if(spec_.targets, [&](const std::string& target) { return !targets.contains(target); });
+  for (const TensorSpec& weight : model.tensors.all()) {
+    if (spec_.adapts(weight) && !is_adapted(weight)) {
       refuse(
           "the adapter in {} covers layers {} to {}, but leaves out {} of layer {}. pptrain needs the same linear "
-          "layers "
-          "adapted in one unbroken range of layers. Merge this adapter with PEFT, and use that model",
-          folder.string(), spec_.first_layer, spec_.last_layer, projections[tensor.projection].name, tensor.layer);
+          "layers adapted in one unbroken range of layers. Merge this adapter with PEFT, and use that model",
+          folder.string(), spec_.first_layer, spec_.last_layer, weight.projection->target, weight.layer);
     }
-    stored(tensor);
-    unused.erase(tensor.shape.name);
+    for (const AdapterTensor& tensor : adapter_tensors_of(weight, spec_)) {
+      stored(tensor);
+      unused.erase(tensor.shape.name);
+    }
   }
-  if (!unused.empty() || spec_.targets.none()) {
+  if (!unused.empty() || targets.empty()) {
     refuse(
         "{} holds {}. Start from an adapter of this model that has the same linear layers in one range of decoder "
         "layers",

@@ -24,12 +24,8 @@ std::string digest_of(const StoredMatrix& stored) {
 
 /// The scales of a quantized weight count as the training loaded them, which is not as they are stored.
 StoredMatrix as_loaded(const std::string& name, ModelWeights& weights, const ModelSpec& spec) {
-  for (int layer = 0; spec.prequantized && layer < spec.layers; ++layer) {
-    for (const Projection& projection : spec.projections()) {
-      if (name == tensor_names::scales_of(projection.path(layer) + ".weight"))
-        return weights.matrix(name, projection.outputs, projection.inputs / block_size);
-    }
-  }
+  const TensorSpec* weight = spec.tensors.find(name.substr(0, name.rfind('.')));
+  if (const auto packed = weight ? weights.packed(*weight) : std::nullopt) return packed->scales;
   const std::string& stored = weights.stored_name(name);
   return weights.open(weights.shard_by_stored_name().at(stored)).bytes(stored);
 }

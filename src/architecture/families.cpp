@@ -1,198 +1,206 @@
-// From config.json to a ModelSpec. A family is its defaults in transformers, and how it differs from Llama.
+// A family is its defaults in transformers, and how its layers and ends differ from Llama's.
 
-#include <fmt/ranges.h>
-
-#include <algorithm>
-
-#include "config_fields.hpp"
+#include "family.hpp"
 
 namespace pptrain {
 namespace {
 
-void read_attention_bias(const Json& config, ModelSpec& spec) {
-  spec.biases[0] = spec.biases[1] = field_or(config, "attention_bias", false);
+float float_field(const Json& config, const char* name, double fallback) {
+  return static_cast<float>(positive_field(config, name, fallback));
 }
 
-/// `by_default(layer)` says which layers have the window, unless the config lists them.
-void read_window(const Json& config, ModelSpec& spec, const std::function<bool(int)>& by_default) {
+void read_attention_bias(const Json& config, DenseLayer& layer) {
+  layer.attention.qkv.has_bias = layer.attention.output.has_bias = field_or(config, "attention_bias", false);
+}
+
+/// Returns whether this layer is a sliding one, which `by_default` says unless the config lists the layers' types.
+bool read_window(const Json& config, DenseLayer& layer, bool by_default) {
   const Json& types = field(config, "layer_types");
-  if (!types.is_null() && std::ssize(types) != spec.layers) refuse("layer_types must have an entry for each layer");
-  spec.window = size_field(config, "sliding_window", no_window, no_window);
-  for (int layer = 0; layer < spec.layers; ++layer) {
-    if (!types.is_null() && types[layer] != "sliding_attention" && types[layer] != "full_attention") {
-      refuse("layer_types has {}, which pptrain does not support. Choose another model", types[layer].dump());
-    }
-    spec.windowed.push_back(types.is_null() ? by_default(layer) : types[layer] == "sliding_attention");
-  }
+  if (!types.is_null() && std::ssize(types) != layer.count) refuse("layer_types must have an entry for each layer");
+  const Json type = types.is_null() ? Json(by_default ? "sliding_attention" : "full_attention") : types[layer.index];
+  if (type != "sliding_attention" && type != "full_attention")
+    refuse("layer_types has {}, which pptrain does not support. Choose another model", type.dump());
+  if (type == "sliding_attention") layer.attention.window = size_field(config, "sliding_window", no_window, no_window);
+  return type == "sliding_attention";
 }
 
-void describe_llama(const Json& config, ModelSpec& spec) {
-  read_attention_bias(config, spec);
-  spec.biases[2] = spec.biases[3] = field_or(config, "mlp_bias", false);
+void add_head_norms(DenseLayer& layer) {
+  const float epsilon = layer.attention.norms.input.epsilon;
+  layer.attention.head_norms = {{"self_attn.q_norm", epsilon}, {"self_attn.k_norm", epsilon}};
 }
 
-void describe_mistral(const Json& config, ModelSpec& spec) {
+/// For these families llama.cpp pairs neighbouring columns in RoPE, and orders the rows of q and k to suit.
+void interleave_in_gguf(DenseLayer& layer) {
+  std::vector<Projection>& qkv = layer.attention.qkv.projections;
+  qkv[0].gguf_head_size = qkv[1].gguf_head_size = layer.attention.heads.size;
+}
+
+void require_whole_rope(const DenseLayer& layer) {
+  if (2 * std::ssize(layer.attention.rope->frequencies) < layer.attention.heads.size)
+    refuse("partial_rotary_factor is set, which only Phi-3 supports. Choose another model");
+}
+
+void require_llama_arithmetic(const Json& config, const DenseLayer& layer) {
+  require_default(config, "hidden_act", "silu");
+  require_whole_rope(layer);
+}
+
+void llama_layer(const Json& config, DenseLayer& layer) {
+  require_llama_arithmetic(config, layer);
+  read_attention_bias(config, layer);
+  layer.mlp.gate_up.has_bias = layer.mlp.down.has_bias = field_or(config, "mlp_bias", false);
+  interleave_in_gguf(layer);
+}
+
+void read_window_of_all_layers(const Json& config, DenseLayer& layer) {
   require_default(config, "layer_types", nullptr);
-  read_window(config, spec, [](int) { return true; });
+  read_window(config, layer, true);
 }
 
-void read_qwen_window(const Json& config, ModelSpec& spec) {
-  if (!field_or(config, "use_sliding_window", false)) return;
-  read_window(config, spec, [&](int layer) { return layer >= field_or(config, "max_window_layers", 28); });
+void mistral_layer(const Json& config, DenseLayer& layer) {
+  require_llama_arithmetic(config, layer);
+  read_window_of_all_layers(config, layer);
+  interleave_in_gguf(layer);
 }
 
-void describe_qwen2(const Json& config, ModelSpec& spec) {
-  spec.biases[0] = true;
-  read_qwen_window(config, spec);
+void qwen_layer(const Json& config, DenseLayer& layer) {
+  require_llama_arithmetic(config, layer);
+  if (field_or(config, "use_sliding_window", false))
+    read_window(config, layer, layer.index >= field_or(config, "max_window_layers", 28));
 }
 
-void describe_qwen3(const Json& config, ModelSpec& spec) {
-  spec.head_norm = HeadNorm::shared;
-  read_attention_bias(config, spec);
-  read_qwen_window(config, spec);
+void qwen2_layer(const Json& config, DenseLayer& layer) {
+  qwen_layer(config, layer);
+  layer.attention.qkv.has_bias = true;
 }
 
-/// Every `period`th layer has no window.
-void describe_gemma(const Json& config, ModelSpec& spec, int period) {
+void qwen3_layer(const Json& config, DenseLayer& layer) {
+  qwen_layer(config, layer);
+  read_attention_bias(config, layer);
+  add_head_norms(layer);
+}
+
+/// Returns whether this layer is a sliding one, which all but every `period`th are.
+bool gemma_layer(const Json& config, DenseLayer& layer, int period) {
   require_default(config, "hidden_activation", "gelu_pytorch_tanh");
   require_default(config, "use_bidirectional_attention", false);
-  spec.activation = gelu_tanh;
-  spec.post_norms = true;
-  spec.norm_offset = 1;
-  spec.embedding_scale = std::sqrt(static_cast<float>(spec.hidden));
-  spec.attention_scale = 1 / std::sqrt(positive_field(config, "query_pre_attn_scalar", 256));
-  spec.logit_cap = static_cast<float>(positive_field(config, "final_logit_softcapping", 0));
-  read_attention_bias(config, spec);
-  read_window(config, spec, [&](int layer) { return (layer + 1) % period != 0; });
+  require_whole_rope(layer);
+  const float epsilon = layer.attention.norms.input.epsilon;
+  layer.attention.norms.output = {"post_attention_layernorm", epsilon};
+  layer.mlp.norms = {{"pre_feedforward_layernorm", epsilon}, NormSpec{"post_feedforward_layernorm", epsilon}};
+  layer.for_each_norm([](NormSpec& norm) { norm.weight_offset = 1; });
+  layer.mlp.activation = gelu_tanh;
+  layer.attention.score_scale = 1 / std::sqrt(positive_field(config, "query_pre_attn_scalar", 256));
+  read_attention_bias(config, layer);
+  return read_window(config, layer, (layer.index + 1) % period != 0);
 }
 
-void describe_gemma2(const Json& config, ModelSpec& spec) {
-  describe_gemma(config, spec, 2);
-  spec.attention_cap = static_cast<float>(positive_field(config, "attn_logit_softcapping", 0));
+void gemma_ends(const Json& config, ModelEnds& ends) {
+  ends.final_norm.weight_offset = 1;
+  ends.embedding_scale = std::sqrt(static_cast<float>(ends.hidden));
+  ends.logit_cap = float_field(config, "final_logit_softcapping", 0);
 }
 
-void describe_gemma3(const Json& config, ModelSpec& spec) {
-  describe_gemma(config, spec, size_field(config, "sliding_window_pattern", 1024, 6));
+void gemma2_layer(const Json& config, DenseLayer& layer) {
+  gemma_layer(config, layer, 2);
+  layer.attention.score_cap = float_field(config, "attn_logit_softcapping", 0);
+}
+
+void gemma3_layer(const Json& config, DenseLayer& layer) {
   require_default(config, "attn_logit_softcapping", nullptr);
-  spec.head_norm = HeadNorm::shared;
+  add_head_norms(layer);
+  const bool sliding = gemma_layer(config, layer, size_field(config, "sliding_window_pattern", 1024, 6));
+  AttentionSpec& attention = layer.attention;
   const Json& by_type = field(config, "rope_parameters");
-  if (field(config, "rope_scaling").empty())
-    spec.rope = read_rope(field(by_type, "full_attention"), config, spec.heads.size);
-  const Json local{{"rope_theta", positive_field(config, "rope_local_base_freq", 10000)}};
-  spec.window_rope = read_rope(field(by_type, "sliding_attention"), local, spec.heads.size);
+  if (sliding) {
+    const Json local{{"rope_theta", positive_field(config, "rope_local_base_freq", 10000)}};
+    attention.rope = read_rope(field(by_type, "sliding_attention"), local, attention.heads.size);
+  } else if (field(config, "rope_scaling").empty()) {
+    attention.rope = read_rope(field(by_type, "full_attention"), config, attention.heads.size);
+  }
 }
 
-void describe_phi3(const Json& config, ModelSpec& spec) {
+void phi3_layer(const Json& config, DenseLayer& layer) {
+  require_default(config, "hidden_act", "silu");
   for (const char* name : {"resid_pdrop", "embd_pdrop"}) require_default(config, name, 0);
-  spec.fused_projections = true;
-  describe_mistral(config, spec);
+  read_window_of_all_layers(config, layer);
+  layer.attention.qkv.projections = {{"self_attn.qkv_proj", "attn_qkv", layer.attention.qkv.outputs()}};
+  layer.mlp.gate_up.projections = {{"mlp.gate_up_proj", "ffn_up", layer.mlp.gate_up.outputs()}};
 }
 
-void describe_cohere(const Json& config, ModelSpec& spec) {
-  spec.parallel_block = spec.centered_norms = spec.rope.interleaved = true;
-  spec.norm_epsilon = static_cast<float>(positive_field(config, "layer_norm_eps", 1e-5));
-  spec.logit_scale = static_cast<float>(positive_field(config, "logit_scale", 0.0625));
-  spec.head_norm = field_or(config, "use_qk_norm", false) ? HeadNorm::separate : HeadNorm::none;
-  read_attention_bias(config, spec);
+void as_layer_norm(const Json& config, NormSpec& norm) {
+  norm.centered = true;
+  norm.epsilon = float_field(config, "layer_norm_eps", 1e-5);
 }
 
-struct Family {
-  std::string_view model_type;
-  void (*describe)(const Json&, ModelSpec&);
-  std::string_view defaults;  ///< for fields that the config leaves out, where they differ from Llama's
-};
-
-constexpr std::array<Family, 8> families{{
-    {"llama", describe_llama, "{}"},
-    {"mistral", describe_mistral, R"({"num_key_value_heads": 8, "sliding_window": 4096})"},
-    {"qwen2", describe_qwen2,
-     R"({"num_key_value_heads": 32, "sliding_window": 4096, "max_position_embeddings": 32768})"},
-    {"qwen3", describe_qwen3,
-     R"({"num_key_value_heads": 32, "head_dim": 128, "sliding_window": 4096, "max_position_embeddings": 32768})"},
-    {"gemma2", describe_gemma2,
-     R"({"num_key_value_heads": 4, "head_dim": 256, "sliding_window": 4096, "tie_word_embeddings": true,
-         "attn_logit_softcapping": 50, "final_logit_softcapping": 30})"},
-    {"gemma3_text", describe_gemma3,
-     R"({"vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,
-         "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "sliding_window": 4096,
-         "tie_word_embeddings": true, "rope_theta": 1000000})"},
-    {"phi3", describe_phi3,
-     R"({"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096, "max_position_embeddings": 4096})"},
-    {"cohere", describe_cohere, R"({"tie_word_embeddings": true, "rope_theta": 500000})"},
-}};
-
-const Family& family_of(const Json& model_type) {
-  std::vector<std::string_view> names;
-  for (const Family& family : families) {
-    if (model_type == std::string(family.model_type)) return family;
-    names.push_back(family.model_type);
+void cohere_layer(const Json& config, DenseLayer& layer) {
+  require_llama_arithmetic(config, layer);
+  read_attention_bias(config, layer);
+  layer.parallel = true;
+  layer.mlp.norms = layer.attention.norms;
+  layer.attention.rope->interleaved = true;
+  if (field_or(config, "use_qk_norm", false)) {
+    add_head_norms(layer);
+    layer.attention.head_norms->queries.rows = layer.attention.heads.query_heads;
+    layer.attention.head_norms->keys.rows = layer.attention.heads.key_heads;
   }
-  refuse("model_type is {}, and pptrain supports {} and gemma3. Choose a model of one of those", model_type.dump(),
-         fmt::join(names, ", "));
+  layer.for_each_norm([&](NormSpec& norm) { as_layer_norm(config, norm); });
 }
 
-bool is_prequantized(const Json& quantization) {
-  if (quantization.is_null()) return false;
-  const auto method = field_or<std::string>(quantization, "quant_method", "bitsandbytes");
-  const bool nf4 = field_or(quantization, "load_in_4bit", false) && field(quantization, "bnb_4bit_quant_type") == "nf4";
-  if (method == "bitsandbytes" && nf4) return true;
-  refuse(
-      "this checkpoint is already quantized, with {}. Use the original in bf16, fp16 or fp32, which pptrain quantizes, "
-      "or one in bitsandbytes' NF4, often named -bnb-4bit",
-      method == "bitsandbytes" ? "bitsandbytes' int8 or FP4" : method);
+void cohere_ends(const Json& config, ModelEnds& ends) {
+  as_layer_norm(config, ends.final_norm);
+  ends.logit_scale = float_field(config, "logit_scale", 0.0625);
 }
 
-DType read_stored_type(const Json& config) {
-  const auto name = field_or(config, "dtype", field_or<std::string>(config, "torch_dtype", "bfloat16"));
-  if (name == "float32") return DType::f32;
-  return name == "float16" ? DType::f16 : DType::bf16;
-}
-
-ModelSpec read_sizes(const Json& config) {
-  ModelSpec spec;
-  spec.layers = size_field(config, "num_hidden_layers", 1024);
-  spec.hidden = size_field(config, "hidden_size", 1 << 16);
-  spec.intermediate = size_field(config, "intermediate_size", 1 << 18);
-  spec.vocabulary = size_field(config, "vocab_size", 1 << 22);
-  HeadShape& heads = spec.heads;
-  heads.query_heads = size_field(config, "num_attention_heads", 512);
-  heads.key_heads = size_field(config, "num_key_value_heads", 512, heads.query_heads);
-  heads.size = size_field(config, "head_dim", 512, spec.hidden / heads.query_heads);
-  if (heads.query_heads % heads.key_heads != 0) refuse("num_key_value_heads must divide num_attention_heads");
-  return spec;
-}
-
-ModelSpec to_spec(const Json& whole) {
-  const bool multimodal = field(whole, "model_type") == "gemma3";
-  const Family& family = family_of(multimodal ? Json("gemma3_text") : field(whole, "model_type"));
-  Json config = Json::parse(family.defaults);
-  config.update(multimodal ? whole.at("text_config") : whole);
-  // The wrapper has a head of its own, which it does not cap.
-  if (multimodal) config.erase("final_logit_softcapping");
-
-  ModelSpec spec = read_sizes(config);
-  spec.norm_epsilon = static_cast<float>(positive_field(config, "rms_norm_eps", 1e-6));
-  spec.rope = read_rope(rope_settings(config), config, spec.heads.size);
-  spec.tied_embeddings = field_or(whole, "tie_word_embeddings", field_or(config, "tie_word_embeddings", false));
-  spec.family = family.model_type;
-  spec.multimodal = multimodal;
-  spec.prequantized = is_prequantized(field(whole, "quantization_config"));
-  spec.stored_type = read_stored_type(whole);
-  for (const Json& format : field(whole, merged_onto_field))
-    spec.merged_onto.push_back(quantization_named(format.get<std::string>()));
-  family.describe(config, spec);
-
-  require_default(config, "attention_dropout", 0);
-  require_default(config, "rope_interleaved", false);
-  if (!spec.post_norms) require_default(config, "hidden_act", "silu");
-  if (!spec.fused_projections && 2 * std::ssize(spec.rope.frequencies) < spec.heads.size) {
-    refuse("partial_rotary_factor is set, which only Phi-3 supports. Choose another model");
-  }
-  return spec;
-}
+constexpr auto table = std::to_array<Family>({
+    {.model_type = "llama", .describe_layer = llama_layer, .gguf_architecture = "llama"},
+    {.model_type = "mistral",
+     .defaults = R"({"num_key_value_heads": 8, "sliding_window": 4096})",
+     .describe_layer = mistral_layer,
+     .gguf_architecture = "llama",
+     .tokenizer_choice = TokenizerChoice::of_family},
+    {.model_type = "qwen2",
+     .defaults = R"({"num_key_value_heads": 32, "sliding_window": 4096, "max_position_embeddings": 32768})",
+     .describe_layer = qwen2_layer,
+     .gguf_architecture = "qwen2",
+     .tokenizer_class = "Qwen2Tokenizer",
+     .tokenizer_choice = TokenizerChoice::of_family},
+    {.model_type = "qwen3",
+     .defaults =
+         R"({"num_key_value_heads": 32, "head_dim": 128, "sliding_window": 4096, "max_position_embeddings": 32768})",
+     .describe_layer = qwen3_layer,
+     .gguf_architecture = "qwen3",
+     .tokenizer_class = "Qwen2Tokenizer"},
+    {.model_type = "gemma2",
+     .defaults = R"({"num_key_value_heads": 4, "head_dim": 256, "sliding_window": 4096, "tie_word_embeddings": true,
+                     "attn_logit_softcapping": 50, "final_logit_softcapping": 30})",
+     .describe_layer = gemma2_layer,
+     .describe_ends = gemma_ends,
+     .gguf_architecture = "gemma2",
+     .tokenizer_class = "GemmaTokenizer"},
+    {.model_type = "gemma3_text",
+     .defaults = R"({"vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,
+                     "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "sliding_window": 4096,
+                     "tie_word_embeddings": true, "rope_theta": 1000000})",
+     .describe_layer = gemma3_layer,
+     .describe_ends = gemma_ends,
+     .gguf_architecture = "gemma3",
+     .tokenizer_class = "GemmaTokenizer"},
+    {.model_type = "phi3",
+     .defaults = R"({"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096, "max_position_embeddings": 4096})",
+     .describe_layer = phi3_layer,
+     .gguf_architecture = "phi3",
+     .tokenizer_choice = TokenizerChoice::of_family},
+    {.model_type = "cohere",
+     .defaults = R"({"tie_word_embeddings": true, "rope_theta": 500000})",
+     .describe_layer = cohere_layer,
+     .describe_ends = cohere_ends,
+     .gguf_architecture = "command-r",
+     .tokenizer_class = "CohereTokenizer"},
+});
 
 }  // namespace
 
-ModelSpec read_model_spec(const fs::path& config_json) { return read_json_file(config_json, to_spec); }
+std::span<const Family> families() { return table; }
 
 }  // namespace pptrain

@@ -4,49 +4,48 @@
 
 namespace pptrain {
 
-std::string Projection::path(int layer) const {
-  return fmt::format("model.layers.{}.{}.{}", layer, product <= Product::output ? "self_attn" : "mlp", name);
-}
-
-std::vector<Projection> ModelSpec::projections() const {
-  const int64_t queries = heads.query_width();
-  const int64_t keys = heads.key_width();
-  const Projection output{"o_proj", Product::output, 0, hidden, queries};
-  const Projection down{"down_proj", Product::down, 0, hidden, intermediate};
-  if (fused_projections) {
-    return {{"qkv_proj", Product::qkv, 0, heads.qkv_width(), hidden},
-            output,
-            {"gate_up_proj", Product::gate_up, 0, 2 * int64_t{intermediate}, hidden},
-            down};
+ModelSpec::ModelSpec(ModelEnds ends, const std::vector<LayerSpec>& layers, bool is_multimodal)
+    : ModelEnds(std::move(ends)), multimodal(is_multimodal) {
+  const char* adapter_prefix =
+      multimodal ? "base_model.model.model.language_model.layers" : "base_model.model.model.layers";
+  tensors.add({tensor_names::embedding, vocabulary, hidden});
+  for (const LayerSpec& spec : layers) {
+    tensors.add_layer(layer_count(), spec, hidden, adapter_prefix);
+    kind_of_layer.push_back(static_cast<int>(std::ranges::find(kinds, spec) - kinds.begin()));
+    if (kind_of_layer.back() == std::ssize(kinds)) kinds.push_back(spec);
   }
-  return {{"q_proj", Product::qkv, 0, queries, hidden},
-          {"k_proj", Product::qkv, queries, keys, hidden},
-          {"v_proj", Product::qkv, queries + keys, keys, hidden},
-          output,
-          {"gate_proj", Product::gate_up, 0, intermediate, hidden},
-          {"up_proj", Product::gate_up, intermediate, intermediate, hidden},
-          down};
+  tensors.add_norm(no_layer, final_norm, hidden);
+  tensors.add({tensor_names::head, vocabulary, hidden});
 }
 
-void require_quantizable(const ModelSpec& spec, Quantization format) {
-  if (std::ranges::count(spec.merged_onto, format) == 0) return;
-  refuse(
-      "model.path is a merge of an adapter onto {0} weights, and quantizing it to {0} again would round that adapter "
-      "away. Use the original model with lora.init_from = the adapter, or set model.quantization = \"{1}\"",
-      name_of(format), std::ranges::count(spec.merged_onto, Quantization::int8) == 0 ? "int8" : "none");
+std::vector<RopeSpec> ModelSpec::ropes() const {
+  std::vector<RopeSpec> distinct;
+  for (const LayerSpec& kind : kinds) {
+    const auto* attention = std::get_if<AttentionSpec>(&kind.mixer);
+    if (attention && attention->rope && std::ranges::count(distinct, *attention->rope) == 0)
+      distinct.push_back(*attention->rope);
+  }
+  return distinct;
 }
 
-std::string tensor_names::norm(const ModelSpec& spec, int layer, LayerNorm which) {
-  const char* before_mlp = spec.post_norms ? "pre_feedforward_layernorm" : "post_attention_layernorm";
-  const bool heads = spec.head_norm != HeadNorm::none;
-  const std::array<const char*, 6> names{"input_layernorm",
-                                         spec.post_norms ? "post_attention_layernorm" : nullptr,
-                                         spec.parallel_block ? "input_layernorm" : before_mlp,
-                                         spec.post_norms ? "post_feedforward_layernorm" : nullptr,
-                                         heads ? "self_attn.q_norm" : nullptr,
-                                         heads ? "self_attn.k_norm" : nullptr};
-  const char* name = names.at(static_cast<size_t>(which));
-  return name ? fmt::format("model.layers.{}.{}.weight", layer, name) : "";
+ModelSpec quantized(ModelSpec spec, Quantization format) {
+  if (std::ranges::count(spec.merged_onto, format) > 0) {
+    refuse(
+        "model.path is a merge of an adapter onto {0} weights, and quantizing it to {0} again would round that adapter "
+        "away. Use the original model with lora.init_from = the adapter, or set model.quantization = \"{1}\"",
+        name_of(format), std::ranges::count(spec.merged_onto, Quantization::int8) == 0 ? "int8" : "none");
+  }
+  if (spec.prequantized && format != Quantization::nf4) {
+    refuse(
+        R"(model.quantization must be "nf4", since the checkpoint is stored so. Set it, or use the original checkpoint)");
+  }
+  for (const MatmulSpec& matmul : spec.tensors.matmuls()) {
+    if (format == Quantization::none || matmul.inputs % block_size == 0) continue;
+    refuse("the model has a layer {} wide, and quantizing needs multiples of 64. Set model.quantization = \"none\"",
+           matmul.inputs);
+  }
+  spec.tensors.set_format(format);
+  return spec;
 }
 
 }  // namespace pptrain

@@ -1,7 +1,7 @@
 #include "pptrain/architecture/model_weights.hpp"
 
 #include "pptrain/base/json.hpp"
-#include "pptrain/formats/bitsandbytes.hpp"
+#include "bitsandbytes.hpp"
 
 namespace pptrain {
 namespace {
@@ -29,6 +29,21 @@ std::string text_name_of(const std::string& stored) {
 }
 
 }  // namespace
+
+StoredMatrix WeightSource::stored(const TensorSpec& tensor, const ModelSpec& spec) {
+  const bool is_tied =
+      spec.tied_embeddings && (tensor.name == tensor_names::embedding || tensor.name == tensor_names::head);
+  if (!is_tied || has(tensor.name)) return matrix(tensor.name, tensor.rows, tensor.columns);
+  return matrix(tensor.name == tensor_names::head ? tensor_names::embedding : tensor_names::head, tensor.rows,
+                tensor.columns);
+}
+
+std::optional<PackedWeight> WeightSource::packed(const TensorSpec& tensor) {
+  const std::string scales = tensor_names::scales_of(tensor.name);
+  if (!has(scales)) return std::nullopt;
+  return PackedWeight{matrix(tensor.name, tensor.rows, tensor.columns / weights_per_element(Quantization::nf4)),
+                      matrix(scales, tensor.rows, tensor.columns / block_size)};
+}
 
 ModelWeights::ModelWeights(ModelFiles& files) : files_(files) {
   const auto add = [&](const std::string& stored, const std::string& shard) {
@@ -77,27 +92,22 @@ StoredMatrix ModelWeights::matrix(const std::string& name, int64_t rows, int64_t
 
 DType ModelWeights::stored_type(const ModelSpec& spec) {
   if (spec.prequantized) return spec.stored_type;
-  const Projection first = spec.projections().front();
-  return matrix(first.path(0) + ".weight", first.outputs, first.inputs).type;
+  const TensorSpec& first =
+      *std::ranges::find_if(spec.tensors.all(), [](const TensorSpec& tensor) { return tensor.projection.has_value(); });
+  return matrix(first.name, first.rows, first.columns).type;
 }
 
 void ModelWeights::check_all_used(const ModelSpec& spec) const {
-  std::set<std::string> used{tensor_names::embedding, tensor_names::final_norm, tensor_names::head};
-  for (int layer = 0; layer < spec.layers; ++layer) {
-    for (int norm = 0; norm <= static_cast<int>(LayerNorm::keys); ++norm)
-      used.insert(tensor_names::norm(spec, layer, static_cast<LayerNorm>(norm)));
-    for (const Projection& projection : spec.projections()) {
-      const std::string weight = projection.path(layer) + ".weight";
-      used.insert(weight);
-      if (spec.has_bias(projection.product)) used.insert(projection.path(layer) + ".bias");
-      if (!spec.prequantized) continue;
-      for (const char* ending : quantized_endings) used.insert(weight + ending);
-      if (has(weight) && !has(tensor_names::scales_of(weight))) {
-        refuse(
-            "the model {} keeps {} in 16 bits and others in 4. Use a checkpoint in which all layers are quantized "
-            "(Unsloth's -bnb-4bit, not -unsloth-bnb-4bit), or the original",
-            files_.name(), weight);
-      }
+  std::set<std::string> used;
+  for (const TensorSpec& tensor : spec.tensors.all()) {
+    used.insert(tensor.name);
+    if (!spec.prequantized || !tensor.projection) continue;
+    for (const char* ending : quantized_endings) used.insert(tensor.name + ending);
+    if (has(tensor.name) && !has(tensor_names::scales_of(tensor.name))) {
+      refuse(
+          "the model {} keeps {} in 16 bits and others in 4. Use a checkpoint in which all layers are quantized "
+          "(Unsloth's -bnb-4bit, not -unsloth-bnb-4bit), or the original",
+          files_.name(), tensor.name);
     }
   }
   for (const auto& [name, stored] : stored_names_) {

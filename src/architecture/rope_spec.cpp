@@ -74,10 +74,10 @@ void apply_longrope(RopeSpec& rope, const Json& settings, const Json& config) {
 
 }  // namespace
 
-RopeSpec plain_rope(double theta, int turned_columns) {
+RopeSpec plain_rope(double theta, int rotated_columns) {
   RopeSpec rope;
-  for (int column = 0; column < turned_columns; column += 2)
-    rope.frequencies.push_back(std::pow(theta, -static_cast<double>(column) / turned_columns));
+  for (int column = 0; column < rotated_columns; column += 2)
+    rope.frequencies.push_back(std::pow(theta, -static_cast<double>(column) / rotated_columns));
   return rope;
 }
 
@@ -89,9 +89,10 @@ RopeSpec read_rope(const Json& settings, const Json& config, int head_size) {
   const double theta = positive_field(settings, "rope_theta", positive_field(config, "rope_theta", 10000));
   const double share =
       positive_field(settings, "partial_rotary_factor", positive_field(config, "partial_rotary_factor", 1));
-  const auto turned = static_cast<int>(head_size * std::min(share, 1.0));
-  if (turned == 0 || turned % 2 != 0) refuse("RoPE would turn {} columns of a head, but needs an even number", turned);
-  RopeSpec rope = plain_rope(theta, turned);
+  const auto rotated = static_cast<int>(head_size * std::min(share, 1.0));
+  if (rotated == 0 || rotated % 2 != 0)
+    refuse("RoPE would rotate {} columns of a head, but needs an even number", rotated);
+  RopeSpec rope = plain_rope(theta, rotated);
   const auto type = field_or(settings, "rope_type", field_or<std::string>(settings, "type", "default"));
   // Early versions of Phi-3 had two other names for LongRoPE.
   if (type == "longrope" || type == "su" || (type == "yarn" && settings.contains("long_factor"))) {

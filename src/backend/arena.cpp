@@ -18,4 +18,9 @@ Tensor Arena::take(Purpose purpose, DType type, int64_t rows, int64_t columns) {
   return tensor;
 }
 
+Arena Arena::take_region(Purpose purpose, int64_t bytes) {
+  const Tensor region = take(purpose, DType::u8, 1, bytes);
+  return block_.empty() ? Arena() : Arena(std::span(region.data, bytes));
+}
+
 }  // namespace pptrain

@@ -11,4 +11,13 @@ std::vector<int> ranks_by_host(const std::vector<std::string>& hosts) {
   return ranks;
 }
 
+std::vector<int> Layout::layers_of(int stage) const {
+  std::vector<int> layers;
+  for (const LayerRange& range : ranges) {
+    for (int layer = range.first; range.stage == stage && layer < range.first + range.count; ++layer)
+      layers.push_back(layer);
+  }
+  return layers;
+}
+
 }  // namespace pptrain

@@ -1,6 +1,6 @@
 #include "command.hpp"
 #include "on_all_ranks.hpp"
-#include "pptrain/train/inference.hpp"
+#include "pptrain/train/train.hpp"
 
 namespace pptrain {
 namespace {

@@ -5,7 +5,7 @@
 #include "command.hpp"
 #include "pptrain/base/error.hpp"
 #include "pptrain/base/log.hpp"
-#include "pptrain/diagnose/commands.hpp"
+#include "pptrain/runtime/versions.hpp"
 
 namespace pptrain {
 namespace {

@@ -32,17 +32,14 @@ Workload workload_for(const TrainSettings& settings) {
 void run_plan_command(const Arguments& arguments) {
   const Config config = arguments.config();
   const Machines machines = machines_for(arguments, config);
-  const ModelSpec spec = read_model_spec(config_json_of(*open_model(config.model.path)));
+  const ModelSpec spec =
+      quantized(read_model_spec(config_json_of(*open_model(config.model.path))), config.model.quantization);
   AdapterSpec adapter = configured_adapter(config.lora, spec);
   if (config.lora.init_from) {
     adapter = inherited_adapter(AdapterReader(*config.lora.init_from, spec).spec(), adapter, config);
   }
-  const PlanRequest request{{spec, adapter, config.model.quantization},
-                            workload_for(config.train),
-                            config.hardware,
-                            machines,
-                            config.model.precision,
-                            config.model.int8_matmul};
+  const PlanRequest request{{spec, adapter}, workload_for(config.train), config.hardware,
+                            machines,        config.model.precision,     config.model.int8_matmul};
 
   const Plan plan = find_plan(request);
   const auto remedies = plan.fits ? std::vector<std::string>{} : remedies_for(request);

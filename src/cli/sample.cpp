@@ -1,6 +1,6 @@
+#include "pptrain/generate/sample.hpp"
 #include "command.hpp"
 #include "on_all_ranks.hpp"
-#include "pptrain/train/inference.hpp"
 
 namespace pptrain {
 namespace {

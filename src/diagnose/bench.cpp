@@ -2,10 +2,9 @@
 #include <iostream>
 
 #include "bench_report.hpp"
-#include "metered_backend.hpp"
 #include "pptrain/base/log.hpp"
 #include "pptrain/diagnose/commands.hpp"
-#include "pptrain/pipeline/stage.hpp"
+#include "pptrain/runtime/adapter_exchange.hpp"
 #include "pptrain/runtime/device.hpp"
 #include "pptrain/runtime/random_weights.hpp"
 
@@ -16,9 +15,11 @@ constexpr int timed_steps = 3;
 
 ModelSpec model_to_time(const Config& config, DeviceKind device) {
   if (!config.model.path.empty()) return read_model_spec(config_json_of(*open_model(config.model.path)));
-  const RopeSpec rope = plain_rope(1e5, 64);
-  if (device == DeviceKind::cpu) return {30, 576, 1536, 49152, {9, 3, 64}, 1e-5F, rope};  // SmolLM2-135M
-  return {16, 2048, 8192, 128256, {32, 8, 64}, 1e-5F, rope};                              // Llama 3.2 1B
+  constexpr std::string_view smollm2_135m = R"({"model_type": "llama", "num_hidden_layers": 30, "hidden_size": 576,
+      "intermediate_size": 1536, "vocab_size": 49152, "num_attention_heads": 9, "num_key_value_heads": 3})";
+  constexpr std::string_view llama_3_2_1b = R"({"model_type": "llama", "num_hidden_layers": 16, "hidden_size": 2048,
+      "intermediate_size": 8192, "vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8})";
+  return parse_model_spec(device == DeviceKind::cpu ? smollm2_135m : llama_3_2_1b);
 }
 
 /// Examples of full length, in which every token is trained.
@@ -36,108 +37,106 @@ Examples random_batch(const TrainSettings& settings, int ranks, int vocabulary) 
   return batch;
 }
 
-/// A frozen weight costs 2 FLOPs forward and 2 backward, a trained one 6, and attention 6 products.
-double flops_per_token(const ModelSetup& model, double mean_keys) {
-  double layer = 12 * mean_keys * static_cast<double>(model.spec.heads.query_width());
-  layer += static_cast<double>(4 * model.frozen_per_layer());
-  for (const Product product : all_products) {
-    for (const Projection& adapted : model.adapted(product)) {
-      layer += static_cast<double>(6 * (adapted.inputs + adapted.outputs) * model.adapter.rank);
-    }
-  }
-  return model.spec.layers * layer + 4.0 * model.spec.vocabulary * model.spec.hidden;
-}
-
-/// Times whole steps of one batch. Recording costs time of its own, so it gets steps of its own.
+/// Times whole steps of one batch on one rank.
 class StepTimer {
  public:
-  StepTimer(const World& world, MeteredBackend& backend, Stage& stage, const Layout& layout, const Examples& batch)
-      : world_(world), backend_(backend), stage_(stage), layout_(layout), batch_(batch) {}
+  StepTimer(const World& world, Backend& backend, Stage& stage, const PlanRequest& request, const Layout& layout,
+            const Examples& batch)
+      : world_(world),
+        backend_(backend),
+        stage_(stage),
+        workload_(request.workload),
+        layout_(layout),
+        batch_(batch),
+        int8_choice_(layout.int8_matmul ? all_in_int8(request.model.spec.tensors) : Int8Choice()) {}
 
   double step() {
     world_.barrier();
     const Stopwatch clock;
-
-    stage_.train(pack(batch_, layout_, layout_.replica_of(world_.rank()), {}), 1);
-    const AdamWStep small{1, 1, 0.1F, 0.001F, 1e-5F, 1, 1e-8F};
-    stage_.update(small, small);
+    stage_.train(micro_batches(), {.adapter = &stage_.adapter(), .dropout = true, .int8_choice = int8_choice_}, 1);
+    const AdamWStep small{
+        .gradient_scale = 1, .mean_rate = 0.1F, .variance_rate = 0.001F, .step_size = 1e-5F, .epsilon = 1e-8F};
+    stage_.update({small, small});
     backend_.finish();
     world_.barrier();
     return clock.seconds();
   }
 
+  Costs step_cost(bool with_recomputation) const {
+    const MemoryOptions& options = layout_.memory_options[layout_.stage_of(world_.rank())];
+    Costs costs = stage_.adapter().parameters().update_cost();
+    for (const MicroBatch& micro_batch : micro_batches())
+      costs += stage_.cost(cost_basis(layout_, options, micro_batch.rows(), workload_), with_recomputation);
+    return costs;
+  }
+
+  /// In a step of its own, since timing each operation costs time.
   std::map<std::string, OperationTime> time_operations(const Roofline& roofline) {
-    std::vector<MeteredBackend::Call> calls;
-    backend_.record_into(&calls);
+    const Profile profile(backend_, Profile::Detail::operations);
     step();
-    backend_.record_into(nullptr);
     std::map<std::string, OperationTime> operations;
-    for (const MeteredBackend::Call& call : calls) {
-      OperationTime& time = operations[std::string(call.name)];
-      ++time.calls;
-      time.seconds += call.end() - call.begin();
-      time.floor_seconds += std::max(call.flops / roofline.flops_per_second, call.bytes / roofline.bytes_per_second);
+    for (const auto& [label, time] : profile.operations()) operations[label] = {time.calls, time.seconds};
+    for (const OperationCost& cost : step_cost(true)) {
+      operations[std::string(cost.label)].floor_seconds +=
+          std::max(cost.flops / roofline.flops_per_second, cost.bytes / roofline.bytes_per_second);
     }
+    std::erase_if(operations, [](const auto& entry) { return entry.second.floor_seconds == 0; });
     return operations;
   }
 
   /// The median time, and the passes of the last step.
   std::pair<double, std::vector<TimedPass>> time_steps() {
     std::array<double, timed_steps> seconds{};
-    std::vector<TimedPass> spans;
+    std::vector<TimedPass> passes;
     for (double& taken : seconds) {
       world_.barrier();
-      spans = stage_.time_passes([&] { taken = step(); });
+      const Profile profile(backend_, Profile::Detail::passes);
+      taken = step();
+      passes = profile.passes();
     }
     std::ranges::sort(seconds);
-    return {seconds[timed_steps / 2], spans};
+    return {seconds[timed_steps / 2], passes};
   }
 
  private:
+  std::vector<MicroBatch> micro_batches() const { return pack(batch_, layout_, layout_.replica_of(world_.rank()), {}); }
+
   const World& world_;
-  MeteredBackend& backend_;
+  Backend& backend_;
   Stage& stage_;
+  Workload workload_;
   const Layout& layout_;
   const Examples& batch_;
+  Int8Choice int8_choice_;
 };
 
 BenchReport measure(World& world, const Config& config, Device& device) {
-  ModelSpec spec = model_to_time(config, device.machines.device);
+  ModelSpec spec = quantized(model_to_time(config, device.machines.device), config.model.quantization);
   if (spec.prequantized) spec.stored_type = spec.scale_type();  // the random weights are quantized here
-  const ModelSetup model{spec, configured_adapter(config.lora, spec), config.model.quantization};
   const Examples batch = random_batch(config.train, world.size(), spec.vocabulary);
-  const Plan plan = settle_plan(world,
-                                {model,
-                                 {batch.longest(), batch.longest(), std::ssize(batch.tokens)},
-                                 config.hardware,
-                                 device.machines,
-                                 config.model.precision,
-                                 config.model.int8_matmul},
-                                device);
-
-  const int own_stage = plan.layout.stage_of(world.rank());
-  const double mean_keys = static_cast<double>(batch.longest() + 1) / 2;
-  RankTimes own{device.backend->description(),
-                measure_roofline(*device.backend, device.precision),
-                plan.stages[own_stage].peak_bytes,
-                0,
-                {},
-                {}};
-  MeteredBackend backend(*device.backend, mean_keys, model.stored_rank());
-  Stage stage(model, plan.layout, world.rank(), backend, *device.transport);
-  BenchReport report{std::ssize(batch.tokens), batch.longest(), 0, flops_per_token(model, mean_keys), {}};
+  const PlanRequest request{{spec, configured_adapter(config.lora, spec)},
+                            {batch.longest(), batch.longest(), std::ssize(batch.tokens)},
+                            config.hardware,
+                            device.machines,
+                            config.model.precision,
+                            config.model.int8_matmul};
+  const Plan plan = settle_plan(world, request, device);
+  Backend& backend = *device.backend;
+  RankTimes own{.device = backend.description(),
+                .roofline = measure_roofline(backend, device.precision),
+                .planned_bytes = plan.stages[plan.layout.stage_of(world.rank())].peak_bytes};
+  Stage stage(request.model, plan.layout, world.rank(), backend, *device.transport);
+  BenchReport report{std::ssize(batch.tokens), batch.longest()};
   world.guard([&] {
     RandomWeights weights(spec.stored_type);
     stage.load(weights);
-    for (const AdapterTensor& tensor : adapter_tensors(spec, model.adapter)) {
-      if (plan.layout.stage_of_layer(tensor.layer) == own_stage)
-        stage.adapters().write(backend, &TrainedState::master, tensor.shape, initial_values(tensor, 0));
-    }
-    stage.adopt_adapter(true);
-    StepTimer timer(world, backend, stage, plan.layout, batch);
+    AdapterExchange{world, stage, backend, plan.layout, adapter_tensors(spec, request.model.adapter)}.initialize(0);
+    StepTimer timer(world, backend, stage, request, plan.layout, batch);
     timer.step();  // touches all memory, and warms the clocks
     own.operations = timer.time_operations(own.roofline);
     std::tie(report.step_seconds, own.step) = timer.time_steps();
+    for (const OperationCost& cost : timer.step_cost(false)) report.step_flops += cost.flops;
+    world.sum({&report.step_flops, 1});
   });
   own.used_bytes = backend.used_bytes();
   for (const std::string& times : world.all_gather(Json(own).dump())) report.ranks.push_back(Json::parse(times));

@@ -24,7 +24,7 @@ struct Summary {
         sum = {sum.calls + time.calls, sum.seconds + time.seconds, sum.floor_seconds + time.floor_seconds};
       }
     }
-    share_of_peak = tokens_per_second * report.flops_per_token / peak;
+    share_of_peak = report.step_flops / report.step_seconds / peak;
     idle_share = 1 - busy / (end * static_cast<double>(report.ranks.size()));
   }
 
@@ -69,6 +69,8 @@ std::string BenchReport::json() const {
   for (Json& rank : devices) {
     rank.erase("step");
     rank.erase("operations");
+    rank["ceilings"] = rank.at("roofline");
+    rank.erase("roofline");
   }
   return Json{{"step_tokens", step_tokens},
               {"length", length},

@@ -12,7 +12,7 @@ namespace pptrain {
 struct OperationTime {
   int64_t calls = 0;
   double seconds = 0;
-  double floor_seconds = 0;  ///< FLOPs or bytes over the ceiling, whichever takes longer
+  double floor_seconds = 0;  ///< FLOPs or bytes over the roofline, whichever takes longer
 };
 
 /// What one rank measured.
@@ -21,8 +21,8 @@ struct RankTimes {
   Roofline roofline;
   int64_t planned_bytes = 0;
   int64_t used_bytes = 0;
-  std::map<std::string, OperationTime> operations;
-  std::vector<TimedPass> step;  ///< the passes of one step, in seconds from its start
+  std::map<std::string, OperationTime> operations{};
+  std::vector<TimedPass> step{};  ///< the passes of one step, in seconds from its start
 };
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Roofline, flops_per_second, bytes_per_second)
@@ -34,8 +34,8 @@ struct BenchReport {
   int64_t step_tokens = 0;
   int64_t length = 0;
   double step_seconds = 0;
-  double flops_per_token = 0;  ///< that the model needs, so without recomputation
-  std::vector<RankTimes> ranks;
+  double step_flops = 0;  ///< that the model needs, so without recomputation
+  std::vector<RankTimes> ranks{};
 
   std::string table() const;
   std::string json() const;

@@ -4,6 +4,7 @@
 #include "pptrain/base/json.hpp"
 #include "pptrain/base/system.hpp"
 #include "pptrain/diagnose/commands.hpp"
+#include "pptrain/runtime/versions.hpp"
 #include "pptrain/kernels/cuda.hpp"
 #include "pptrain/runtime/examine.hpp"
 #include "pptrain/runtime/host_checks.hpp"
@@ -43,7 +44,7 @@ void check_job(const World& world, const Config& config, Checks& checks) {
   checks.run("model", [&] {
     const auto files = open_model(config.model.path);
     const ModelSpec spec = read_model_spec(config_json_of(*files));
-    checks.note(fmt::format("{}: {} layers of width {}", files->name(), spec.layers, spec.hidden));
+    checks.note(fmt::format("{}: {} layers of width {}", files->name(), spec.layer_count(), spec.hidden));
   });
   checks.run("output", [&] {
     if (world.is_root()) checks.note(check_output_folder(config.output_dir, 0));

@@ -28,23 +28,7 @@ void append_gguf(std::string& header, const Parts&... parts) {
   (append(parts), ...);
 }
 
-std::string_view architecture_of(const ModelSpec& spec) {
-  static const std::map<std::string_view, std::string_view> renamed{
-      {"mistral", "llama"}, {"gemma3_text", "gemma3"}, {"cohere", "command-r"}};
-  return renamed.contains(spec.family) ? renamed.at(spec.family) : spec.family;
-}
-
-std::string gguf_name(const Projection& projection, const AdapterTensor& tensor) {
-  static const std::map<std::string_view, std::string_view> names{
-      {"q_proj", "attn_q"},       {"k_proj", "attn_k"},      {"v_proj", "attn_v"},
-      {"qkv_proj", "attn_qkv"},   {"o_proj", "attn_output"}, {"gate_proj", "ffn_gate"},
-      {"gate_up_proj", "ffn_up"}, {"up_proj", "ffn_up"},     {"down_proj", "ffn_down"}};
-  return fmt::format("blk.{}.{}.weight.lora_{}", tensor.layer, names.at(projection.name),
-                     tensor.factor == LoraFactor::a ? 'a' : 'b');
-}
-
-/// For Llama, llama.cpp turns neighbouring columns of a head where transformers turns its halves, and orders the rows
-/// of q and k to suit.
+/// llama.cpp's RoPE may pair neighbouring columns of a head, where transformers pairs its two halves.
 std::vector<float> interleave_halves(const std::vector<float>& b, int64_t head_size, int64_t rank) {
   std::vector<float> reordered(b.size());
   for (int64_t row = 0; row < std::ssize(b) / rank; ++row) {
@@ -74,23 +58,26 @@ void export_gguf(const ModelSettings& model, const AdapterChoice& choice, const 
   if (lora.dora) refuse("llama.cpp has no DoRA. Run `pptrain merge`, and convert the merged model");
   if (fs::exists(output)) refuse("--gguf: {} exists. Remove it, or name a new file", output.string());
   if (!choice.on_other_weights) require_base_model(*files, spec, choice.folder);
-  const std::vector<AdapterTensor> tensors = adapter_tensors(spec, lora);
-  const std::vector<Projection> projections = spec.projections();
+  std::vector<std::pair<AdapterTensor, ProjectionInfo>> tensors;
+  for (const TensorSpec& weight : spec.tensors.all()) {
+    for (const AdapterTensor& tensor : adapter_tensors_of(weight, lora))
+      tensors.emplace_back(tensor, *weight.projection);
+  }
   const auto padded_bytes = [](const AdapterTensor& tensor) {
     return round_up(tensor.shape.rows * tensor.shape.columns * size_of(DType::f32), gguf_alignment);
   };
 
   std::string header = "GGUF";
   append_gguf(header, uint32_t{3}, uint64_t{tensors.size()}, uint64_t{4});
-  append_gguf(header, "general.architecture", gguf_string_value, architecture_of(spec));
+  append_gguf(header, "general.architecture", gguf_string_value, spec.gguf_architecture);
   append_gguf(header, "general.type", gguf_string_value, "adapter");
   append_gguf(header, "adapter.type", gguf_string_value, "lora");
   append_gguf(header, "adapter.lora.alpha", gguf_float_value,
               lora.scale() * static_cast<float>(lora.rank));  // it has no rsLoRA
   int64_t offset = 0;
-  for (const AdapterTensor& tensor : tensors) {
-    append_gguf(header, gguf_name(projections[tensor.projection], tensor), uint32_t{2}, tensor.shape.columns,
-                tensor.shape.rows, gguf_f32_tensor, offset);
+  for (const auto& [tensor, projection] : tensors) {
+    append_gguf(header, projection.gguf_name + (tensor.part == LoraPart::a ? ".lora_a" : ".lora_b"), uint32_t{2},
+                tensor.shape.columns, tensor.shape.rows, gguf_f32_tensor, offset);
     offset += padded_bytes(tensor);
   }
   header.resize(round_up(std::ssize(header), gguf_alignment));
@@ -98,12 +85,10 @@ void export_gguf(const ModelSettings& model, const AdapterChoice& choice, const 
   const StagedOutput staged(fs::absolute(output), "--gguf");
   File file(staged.path(), File::Mode::replace);
   file.write(header);
-  for (const AdapterTensor& tensor : tensors) {
+  for (const auto& [tensor, projection] : tensors) {
     std::vector<float> values = adapter.read(tensor);
-    const std::string_view name = projections[tensor.projection].name;
-    if (architecture_of(spec) == "llama" && tensor.factor == LoraFactor::b && (name == "q_proj" || name == "k_proj")) {
-      values = interleave_halves(values, spec.heads.size, lora.rank);
-    }
+    if (tensor.part == LoraPart::b && projection.gguf_head_size > 0)
+      values = interleave_halves(values, projection.gguf_head_size, lora.rank);
     values.resize(padded_bytes(tensor) / size_of(DType::f32));
     file.write(std::as_bytes(std::span(values)));
   }

@@ -16,16 +16,14 @@ namespace {
 /// One tensor of the result.
 struct OutputTensor {
   TensorEntry entry;
-  std::optional<std::pair<int, size_t>> linear;  ///< its layer and projection, unless it is only copied
+  const TensorSpec* weight = nullptr;  ///< of a projection; all else is only copied
 };
 using Shards = std::map<std::string, std::vector<OutputTensor>>;
 
 Shards list_output(ModelWeights& weights, const ModelSpec& spec, std::optional<DType> wanted) {
-  std::map<std::string, std::pair<int, size_t>> linears;
-  const std::vector<Projection> projections = spec.projections();
-  for (int layer = 0; layer < spec.layers; ++layer) {
-    for (size_t i = 0; i < projections.size(); ++i)
-      linears[weights.stored_name(projections[i].path(layer) + ".weight")] = {layer, i};
+  std::map<std::string, const TensorSpec*> linears;
+  for (const TensorSpec& tensor : spec.tensors.all()) {
+    if (tensor.projection) linears[weights.stored_name(tensor.name)] = &tensor;
   }
   Shards shards;
   for (const auto& [name, shard] : weights.shard_by_stored_name()) {
@@ -34,11 +32,10 @@ Shards list_output(ModelWeights& weights, const ModelSpec& spec, std::optional<D
       refuse("the checkpoint has {}, a quantized part outside the text model. Merge onto the original checkpoint",
              name);
     }
-    OutputTensor tensor{weights.open(shard).entry(name), std::nullopt};
+    OutputTensor tensor{weights.open(shard).entry(name)};
     if (linears.contains(name)) {
-      tensor.linear = linears.at(name);
-      const Projection& projection = projections[tensor.linear->second];
-      tensor.entry.shape = {projection.outputs, projection.inputs};
+      tensor.weight = linears.at(name);
+      tensor.entry.shape = {tensor.weight->rows, tensor.weight->columns};
       if (spec.prequantized) tensor.entry.set_type(spec.stored_type);
     }
     if (tensor.entry.float_type()) tensor.entry.set_type(wanted.value_or(*tensor.entry.float_type()));
@@ -121,7 +118,7 @@ void merge_adapter(const ModelSettings& model, const MergeOptions& options) {
   if (fs::exists(output) && !fs::is_empty(output))
     refuse("--output: {} is not empty. Name a new folder", options.output.string());
   const auto files = open_model(model.path);
-  const ModelSpec spec = read_model_spec(config_json_of(*files));
+  ModelSpec spec = read_model_spec(config_json_of(*files));
   require_adapter(options.adapter.folder);
   const AdapterReader adapter(options.adapter.folder, spec);
   BaseModel base = base_model_of(options.adapter.folder);
@@ -135,6 +132,9 @@ void merge_adapter(const ModelSettings& model, const MergeOptions& options) {
   const FileTexts texts = text_files(*files, options.adapter.folder);
   ModelWeights weights(*files);
   weights.check_all_used(spec);
+  // The likelier cause of that refusal is that the model is this adapter's own merge.
+  if (std::ranges::count(spec.merged_onto, rounding) > 0) base.require_weights(weights, spec);
+  spec = quantized(std::move(spec), rounding);
   const Shards shards = list_output(weights, spec, options.type);
   int64_t bytes = 0;
   for (const auto& [shard, tensors] : shards) {
@@ -142,16 +142,13 @@ void merge_adapter(const ModelSettings& model, const MergeOptions& options) {
   }
   const BaseModelCheck check(base, weights, spec);
   std::vector<Quantization> merged_onto = spec.merged_onto;
-  if (std::ranges::count(merged_onto, rounding) > 0)
-    check.wait();  // the likelier cause: this is the adapter's own merge
-  require_quantizable(spec, rounding);
   if (rounding != Quantization::none) merged_onto.push_back(rounding);
 
   check_output_folder(output, 0, "--output");
   const StagedOutput staged(output, "--output");
   check_output_folder(output, bytes, "--output");  // now that a killed merge's files are gone
   make_folder(staged.path());
-  MatrixMerger merger(spec, weights, adapter, rounding);
+  MatrixMerger merger(weights, adapter);
   std::optional<ProgressBar> bar(std::in_place, "Merging", bytes);
   int64_t done = 0;
   for (const auto& [shard, tensors] : shards) {
@@ -161,7 +158,7 @@ void merge_adapter(const ModelSettings& model, const MergeOptions& options) {
     file.write(safetensors_header(entries));
     for (const OutputTensor& tensor : tensors) {
       check.poll();
-      tensor.linear ? merger.write(tensor.linear->first, tensor.linear->second, tensor.entry.float_type().value(), file)
+      tensor.weight ? merger.write(*tensor.weight, tensor.entry.float_type().value(), file)
                     : copy_tensor(weights.open(shard), tensor.entry, file);
       bar->update(done += tensor.entry.bytes, shard);
     }

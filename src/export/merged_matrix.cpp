@@ -15,11 +15,10 @@ Tensor tensor_over(std::vector<T>& values, DType type, int64_t columns) {
 /// One stored weight, as the adapter is added to it.
 class BaseRows {
  public:
-  BaseRows(WeightSource& weights, const std::string& name, const Projection& projection, Quantization rounding)
-      : inputs_(projection.inputs), rounding_(rounding) {
-    const bool packed = weights.has(tensor_names::scales_of(name));
-    stored_ = weights.matrix(name, projection.outputs, inputs_ / (packed ? 2 : 1));
-    if (packed) scales_ = weights.matrix(tensor_names::scales_of(name), projection.outputs, inputs_ / block_size);
+  BaseRows(WeightSource& weights, const TensorSpec& weight) : inputs_(weight.columns), rounding_(weight.format) {
+    const std::optional<PackedWeight> packed = weights.packed(weight);
+    stored_ = packed ? packed->codes : weights.matrix(weight.name, weight.rows, weight.columns);
+    if (packed) scales_ = packed->scales;
   }
 
   const StoredMatrix& stored() const { return stored_; }
@@ -44,9 +43,9 @@ class BaseRows {
 
  private:
   void round(Backend& backend, const Tensor& rows) const {
-    std::vector<std::byte> codes(rows.count() / weights_per_byte(rounding_));
+    std::vector<std::byte> codes(rows.count() / weights_per_element(rounding_));
     std::vector<float> scales(rows.count() / block_size);
-    const FrozenMatrix rounded{rounding_, tensor_over(codes, DType::u8, inputs_ / weights_per_byte(rounding_)),
+    const FrozenMatrix rounded{rounding_, tensor_over(codes, DType::u8, inputs_ / weights_per_element(rounding_)),
                                tensor_over(scales, DType::f32, inputs_ / block_size)};
     backend.quantize(rows, rounded);
     backend.dequantize(rounded, rows);
@@ -76,32 +75,25 @@ void apply_magnitudes(Backend& backend, const Tensor& rows, const Tensor& magnit
 
 }  // namespace
 
-MatrixMerger::MatrixMerger(const ModelSpec& spec, WeightSource& weights, const AdapterReader& adapter,
-                           Quantization rounding)
-    : spec_(spec), weights_(weights), adapter_(adapter), rounding_(rounding), backend_(make_cpu_backend(1)) {}
+MatrixMerger::MatrixMerger(WeightSource& weights, const AdapterReader& adapter)
+    : weights_(weights), adapter_(adapter), backend_(make_cpu_backend(1)) {}
 
-void MatrixMerger::write(int layer, size_t index, DType type, File& file) {
-  const Projection projection = spec_.projections()[index];
+void MatrixMerger::write(const TensorSpec& weight, DType type, File& file) {
   const AdapterSpec& lora = adapter_.spec();
-  std::map<LoraFactor, std::vector<float>> factors;
-  for (const AdapterTensor& tensor : adapter_tensors_of(spec_, lora, layer, index))
-    factors[tensor.factor] = adapter_.read(tensor);
+  std::map<LoraPart, std::vector<float>> parts;
+  for (const AdapterTensor& tensor : adapter_tensors_of(weight, lora)) parts[tensor.part] = adapter_.read(tensor);
 
-  const BaseRows base(weights_, projection.path(layer) + ".weight", projection, rounding_);
-  if (factors.empty() && base.is_as_stored()) return write_as(file, base.stored(), type);
-  const auto factor = [&](LoraFactor which, int64_t columns) {
-    return tensor_over(factors.at(which), DType::f32, columns);
-  };
-  write_in_slices(file, projection.outputs, projection.inputs, [&](Slice& slice) {
+  const BaseRows base(weights_, weight);
+  if (parts.empty() && base.is_as_stored()) return write_as(file, base.stored(), type);
+  const auto part = [&](LoraPart which, int64_t columns) { return tensor_over(parts.at(which), DType::f32, columns); };
+  write_in_slices(file, weight.rows, weight.columns, [&](Slice& slice) {
     const Tensor rows = base.read(*backend_, slice);
-    if (!factors.empty()) {
-      backend_->matmul(factor(LoraFactor::b, lora.rank).row_range(slice.first, slice.rows),
-                       factor(LoraFactor::a, projection.inputs), lora.scale(), rows, Write::add);
+    if (!parts.empty()) {
+      backend_->matmul(part(LoraPart::b, lora.rank).row_range(slice.first, slice.rows),
+                       part(LoraPart::a, weight.columns), lora.scale(), rows, Write::add);
     }
-    if (factors.contains(LoraFactor::magnitudes)) {
-      const Tensor magnitudes = factor(LoraFactor::magnitudes, projection.outputs);
-      apply_magnitudes(*backend_, rows, magnitudes.column_range(slice.first, slice.rows));
-    }
+    if (parts.contains(LoraPart::magnitudes))
+      apply_magnitudes(*backend_, rows, part(LoraPart::magnitudes, weight.rows).column_range(slice.first, slice.rows));
     slice.store_values_as(type);
   });
 }

@@ -9,17 +9,14 @@ namespace pptrain {
 /// Writes the linear weights of a model with its adapter added, a slice of rows at a time.
 class MatrixMerger {
  public:
-  /// The adapter is added to the weights as `rounding` leaves them.
-  MatrixMerger(const ModelSpec& spec, WeightSource& weights, const AdapterReader& adapter, Quantization rounding);
+  MatrixMerger(WeightSource& weights, const AdapterReader& adapter);
 
-  /// `index` is a position in ModelSpec::projections().
-  void write(int layer, size_t index, DType type, File& file);
+  /// The adapter is added to the values that `weight` has in its format.
+  void write(const TensorSpec& weight, DType type, File& file);
 
  private:
-  const ModelSpec& spec_;
   WeightSource& weights_;
   const AdapterReader& adapter_;
-  Quantization rounding_;
   std::unique_ptr<Backend> backend_;
 };
 

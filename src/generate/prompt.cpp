@@ -1,4 +1,4 @@
-#include "pptrain/generate/prompt.hpp"
+#include "prompt.hpp"
 
 #include "pptrain/base/json.hpp"
 #include "pptrain/text/chat.hpp"

@@ -14,7 +14,7 @@
 #include "pptrain/base/log.hpp"
 #include "pptrain/base/numbers.hpp"
 #include "pptrain/base/system.hpp"
-#include "pptrain/formats/retries.hpp"
+#include "retries.hpp"
 
 namespace pptrain {
 namespace {

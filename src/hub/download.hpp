@@ -1,7 +1,7 @@
 #pragma once
 
 #include "pptrain/base/files.hpp"
-#include "pptrain/hub/http.hpp"
+#include "http.hpp"
 
 namespace pptrain {
 

@@ -1,4 +1,4 @@
-#include "pptrain/hub/http.hpp"
+#include "http.hpp"
 
 #include <curl/curl.h>
 

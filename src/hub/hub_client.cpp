@@ -3,7 +3,7 @@
 #include <charconv>
 
 #include "pptrain/base/error.hpp"
-#include "pptrain/formats/retries.hpp"
+#include "retries.hpp"
 
 namespace pptrain {
 namespace {

@@ -2,14 +2,9 @@
 
 namespace pptrain {
 
-const std::string& stored_name(const std::string& name, const WeightSource& source, const ModelSpec& spec) {
-  if (!spec.tied_embeddings || source.has(name)) return name;
-  return name == tensor_names::head ? tensor_names::embedding : tensor_names::head;
-}
-
 Embedding::Embedding(WeightSource& source, const ModelSpec& spec)
     : scale_(spec.embedding_scale),
-      stored_(source.matrix(stored_name(tensor_names::embedding, source, spec), spec.vocabulary, spec.hidden)),
+      stored_(source.stored(spec.tensors.at(tensor_names::embedding), spec)),
       table_(stored_.read_rows(0, stored_.rows)) {}
 
 void Embedding::look_up(Backend& backend, std::span<const int32_t> tokens, const Tensor& output) {

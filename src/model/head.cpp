@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "pptrain/model/decoder_layer.hpp"
-#include "pptrain/model/embedding.hpp"
+#include "pptrain/backend/profile.hpp"
 
 namespace pptrain {
 
@@ -11,10 +10,10 @@ Head::Head(const Placement& place)
     : vocabulary_(place.model.spec.vocabulary),
       logit_scale_(place.model.spec.logit_scale),
       logit_cap_(place.model.spec.logit_cap),
-      norm_(take_norm(place)) {
+      norm_(place, no_layer, place.model.spec.final_norm) {
   Arena& arena = place.arena;
   const int64_t hidden = place.model.spec.hidden;
-  // An odd size, such as 32001, would rule out the fast products.
+  // An odd size, such as 32001, would rule out the fast matmuls.
   weights_ = arena.take(Purpose::weights, place.precision, round_up(vocabulary_, 64), hidden);
   rows_ = arena.take(Purpose::scratch, DType::i32, 1, place.tokens);
   labels_ = arena.take(Purpose::scratch, DType::i32, 1, place.tokens);
@@ -26,16 +25,16 @@ Head::Head(const Placement& place)
   logits_ = arena.take(Purpose::scratch, place.precision, picked_.rows, weights_.rows);
 }
 
-void Head::load(const Loader& loader, const ModelSpec& spec) const {
-  loader.load_norm(tensor_names::final_norm, spec, norm_.weight);
-  loader.load(stored_name(tensor_names::head, loader.source, spec), weights_.top(vocabulary_));
+void Head::load(const Loader& loader) const {
+  norm_.load(loader);
+  loader.load(loader.spec.tensors.at(tensor_names::head), weights_.top(vocabulary_));
   loader.backend.zero(weights_.row_range(vocabulary_, weights_.rows - vocabulary_));
 }
 
 Tensor Head::project(Backend& backend, const Tensor& hidden, const Tensor& rows) const {
   const int64_t count = rows.columns;
   backend.gather_rows(hidden, rows, picked_.top(count));
-  backend.normalize(picked_.top(count), norm_, {normalized_.top(count)});
+  backend.normalize(picked_.top(count), norm_.norm(), {normalized_.top(count)});
   backend.matmul(normalized_.top(count), transpose(weights_), logit_scale_, logits_.top(count), Write::replace);
   return logits_.top(count);
 }
@@ -56,6 +55,7 @@ std::vector<float> Head::logits(Backend& backend, const Tensor& hidden, int32_t 
 void Head::run(Backend& backend, const Tensor& hidden, std::span<const int32_t> target_rows,
                std::span<const int32_t> target_labels, const Tensor& total,
                const std::optional<LossGradient>& gradient) const {
+  const ProfileScope scope(backend, labels::head);
   const int64_t targets = std::ssize(target_rows);
   backend.upload(target_rows.data(), rows_.column_range(0, targets));
   backend.upload(target_labels.data(), labels_.column_range(0, targets));
@@ -68,15 +68,24 @@ void Head::run(Backend& backend, const Tensor& hidden, std::span<const int32_t> 
     const Tensor picked = picked_.top(count);
     const Tensor normalized = normalized_.top(count);
     const Tensor logits = project(backend, hidden, rows);
-    backend.cross_entropy({logits, labels_.column_range(first, count), losses_.column_range(first, count), vocabulary_,
-                           gradient ? gradient->scale : 0, logit_cap_,
-                           weighted ? target_weights_.column_range(first, count) : Tensor{}});
+    ProfileScope(backend, labels::loss)
+        ->cross_entropy({logits, labels_.column_range(first, count), losses_.column_range(first, count), vocabulary_,
+                         gradient ? gradient->scale : 0, logit_cap_,
+                         weighted ? target_weights_.column_range(first, count) : Tensor{}});
     if (!gradient) continue;
     backend.matmul(logits, weights_, logit_scale_, normalized, Write::replace);
-    backend.normalize_backward(picked, norm_, normalized, {normalized}, Write::replace);
+    backend.normalize_backward(picked, norm_.norm(), normalized, {normalized}, Write::replace);
     backend.scatter_rows(normalized, rows, gradient->hidden);
   }
   backend.accumulate(losses_.column_range(0, targets), Summand::values, total);
+}
+
+Costs Head::cost(const CostBasis& basis) const {
+  const double chunks = std::ceil(basis.targets / static_cast<double>(logits_.rows));
+  const double logit_bytes = basis.targets * static_cast<double>(logits_.columns) * basis.element_bytes;
+  return {{labels::head, 2 * (chunks * static_cast<double>(weights_.bytes()) + logit_bytes),
+           4 * basis.targets * static_cast<double>(weights_.count()), Arithmetic::matmul, 6 * chunks},
+          {.label = labels::loss, .bytes = 2 * logit_bytes, .launches = chunks}};
 }
 
 }  // namespace pptrain

@@ -23,33 +23,35 @@ void for_each_slice(const StoredMatrix& stored, int64_t most_bytes, const Use& u
   }
 }
 
-}  // namespace
-
-void Loader::load(const std::string& name, const Tensor& destination) const {
-  const StoredMatrix stored = source.matrix(name, destination.rows, destination.columns);
+void upload_in_slices(Backend& backend, const StoredMatrix& stored, const Tensor& destination) {
   for_each_slice(stored, slice_bytes, [&](const std::byte* values, int64_t first, int64_t count) {
     upload_as(backend, values, stored.type, destination.row_range(first, count));
   });
 }
 
-void Loader::load_norm(const std::string& name, const ModelSpec& spec, const Tensor& destination) const {
-  const int64_t rows = spec.head_norm == HeadNorm::separate ? destination.rows : 1;
-  const std::vector<float> stored = source.matrix(name, rows, destination.columns).read_floats();
-  std::vector<float> weights(destination.count());
-  for (size_t i = 0; i < weights.size(); ++i) weights[i] = stored[i % stored.size()] + spec.norm_offset;
-  backend.upload(weights.data(), destination);
+}  // namespace
+
+void Loader::load(const TensorSpec& tensor, const Tensor& destination) const {
+  upload_in_slices(backend, source.stored(tensor, spec), destination);
 }
 
-void Loader::load(const std::string& name, const FrozenMatrix& destination) const {
-  if (destination.quantization == Quantization::none) return load(name, destination.values);
-  if (source.has(tensor_names::scales_of(name))) {
-    load(name, destination.values);
-    return load(tensor_names::scales_of(name), destination.scales);
+void Loader::load_small(const TensorSpec& tensor, float scale, float offset, const Tensor& destination) const {
+  const std::vector<float> stored = source.stored(tensor, spec).read_floats();
+  std::vector<float> values(destination.count());
+  for (size_t i = 0; i < values.size(); ++i) values[i] = stored[i % stored.size()] * scale + offset;
+  backend.upload(values.data(), destination);
+}
+
+void Loader::load(const TensorSpec& tensor, const FrozenMatrix& destination) const {
+  if (tensor.format == Quantization::none) return load(tensor, destination.values);
+  if (const std::optional<PackedWeight> packed = source.packed(tensor)) {
+    upload_in_slices(backend, packed->codes, destination.values);
+    return upload_in_slices(backend, packed->scales, destination.scales);
   }
-  const StoredMatrix stored = source.matrix(name, destination.outputs(), destination.inputs());
+  const StoredMatrix stored = source.stored(tensor, spec);
   const DType type = destination.scales.type;
   if (stored.type != type && type != DType::f32) {
-    refuse("the model's {} is in {} and its first layer in {}. Save the model again in one type", name,
+    refuse("the model's {} is in {} and its first layer in {}. Save the model again in one type", tensor.name,
            name_of(stored.type), name_of(type));
   }
   const int64_t room = staging.bytes() / size_of(type) * size_of(stored.type);

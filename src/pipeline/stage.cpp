@@ -5,19 +5,17 @@
 #include "pptrain/base/activity.hpp"
 #include "pptrain/base/log.hpp"
 #include "pptrain/base/stop.hpp"
-#include "pptrain/model/int8_error.hpp"
-#include "pptrain/model/rope.hpp"
 
 namespace pptrain {
 
 namespace {
 
-Arenas allocate_arenas(const Arenas& counted, Backend& backend, std::vector<DeviceMemory>& blocks) {
+Arenas allocate_arenas(const Arenas& counted, Backend& backend, std::vector<DeviceMemory>& allocations) {
   Arenas arenas;
   arenas.device =
-      Arena(std::span(blocks.emplace_back(backend.allocate(counted.device.used())).get(), counted.device.used()));
+      Arena(std::span(allocations.emplace_back(backend.allocate(counted.device.used())).get(), counted.device.used()));
   if (const int64_t bytes = counted.host.used()) {
-    arenas.host = Arena(std::span(blocks.emplace_back(backend.allocate_pinned(bytes)).get(), bytes));
+    arenas.host = Arena(std::span(allocations.emplace_back(backend.allocate_pinned(bytes)).get(), bytes));
   }
   return arenas;
 }
@@ -32,17 +30,16 @@ void Stage::Ring::acquire_all() const {
   for (const auto& transfer_buffer : buffers_) transfer_buffer->acquire();
 }
 
-Stage::Stage(const ModelSetup& model, const Layout& layout, int rank, Backend& backend, Transport& transport)
-    : model_(model),
+Stage::Stage(ModelSetup model, const Layout& layout, int rank, Backend& backend, Transport& transport)
+    : model_(std::move(model)),
       layout_(layout),
       rank_(rank),
       backend_(backend),
       transport_(transport),
-      arenas_(allocate_arenas(count_stage_memory(model, layout, layout.stage_of(rank)), backend, blocks_)),
+      arenas_(allocate_arenas(count_stage_memory(model_, layout, layout.stage_of(rank)), backend, allocations_)),
       memory_(placement_for(model_, layout, layout.memory_options[layout.stage_of(rank)], arenas_), layout,
               layout.stage_of(rank)),
-      copy_streams_{backend.make_copy_stream(), backend.make_copy_stream()},
-      int8_choice_(layout.int8_matmul ? model.spec.layers * entries_per_layer : 0, 1) {
+      copy_streams_{backend.make_copy_stream(), backend.make_copy_stream()} {
   for (const RangeMemory& range : memory_.ranges) {
     ranges_.emplace(range.index,
                     Range{range, {transport, range.inputs}, {transport, range.outputs}, {transport, range.gradients}});
@@ -50,7 +47,7 @@ Stage::Stage(const ModelSetup& model, const Layout& layout, int rank, Backend& b
 }
 
 void Stage::load(WeightSource& source) {
-  const Loader loader{backend_, source, memory_.scratch.product.dequantized};
+  const Loader loader{backend_, source, model_.spec, memory_.scratch.linear.matmul.dequantized};
   for (const RangeMemory& range : memory_.ranges) {
     std::optional<ProgressBar> bar;
     if (rank_ == 0) bar.emplace("Loading", std::ssize(range.layers));
@@ -62,33 +59,12 @@ void Stage::load(WeightSource& source) {
   }
   note_progress("loading the embedding or the head");
   if (ranges_.contains(0)) embedding_.emplace(source, model_.spec);
-  if (memory_.head) memory_.head->load(loader, model_.spec);
-  backend_.upload(rope_table(model_.spec.rope, positions()).data(), memory_.scratch.rope_table);
-  if (const auto& rope = model_.spec.window_rope)
-    backend_.upload(rope_table(*rope, positions()).data(), memory_.scratch.window_rope_table);
-
-  memory_.adapters.clear(backend_);
-  backend_.zero(memory_.totals);
-  if (layout_.device == DeviceKind::cuda) run_every_shape();
+  if (memory_.head) memory_.head->load(loader);
+  memory_.scratch.rope_tables.fill(backend_);
+  adapter().clear(backend_);
+  backend_.zero(memory_.scratch.totals);
+  if (layout_.device == DeviceKind::cuda) warm_up();
   backend_.finish();
-}
-
-std::vector<double> Stage::measure_8_bit_errors(std::span<const MicroBatch> micro_batches, float target_weight) {
-  errors_.resize(int8_choice_.size());
-  train(micro_batches, target_weight);
-  discard_gradient();
-  return std::exchange(errors_, {});
-}
-
-StageTotals Stage::train(std::span<const MicroBatch> micro_batches, float target_weight) {
-  run(one_forward_one_backward(layout_.stages, static_cast<int>(micro_batches.size()), layout_.chunks), micro_batches,
-      {{true, true}, target_weight});
-  note_progress("summing the gradients");
-  const Tensor& gradient = memory_.adapters.gradient();
-  if (layout_.replicas > 1) transport_.sum_replicas(gradient);
-  if (layout_.replica_of(rank_) == 0)
-    backend_.accumulate(gradient, Summand::squares, memory_.totals.column_range(1, 1));
-  return collect_totals();
 }
 
 void Stage::for_each_linear(const std::function<void(const Linear&)>& visit) const {
@@ -99,64 +75,93 @@ void Stage::for_each_linear(const std::function<void(const Linear&)>& visit) con
   }
 }
 
-void Stage::update(const AdamWStep& for_a, const AdamWStep& for_others) {
-  memory_.adapters.update(backend_, for_a, for_others, copy_streams_);
-  adopt_adapter(false);
-}
-
-void Stage::adopt_adapter(bool is_new) {
+void Stage::refresh_adapter() {
   for_each_linear([&](const Linear& linear) {
-    linear.refresh_gains(backend_, memory_.scratch.product.dequantized);
-    if (!is_new) return;
-    linear.reset_magnitudes(backend_);
-    linear.refresh_gains(backend_, memory_.scratch.product.dequantized);
+    linear.refresh_gains(backend_, adapter(), memory_.scratch.linear.matmul.dequantized);
   });
 }
 
-void Stage::run_forward_only(std::span<const MicroBatch> micro_batches, const Task& task) {
-  run(forward_only(layout_.stages, static_cast<int>(micro_batches.size()), layout_.chunks), micro_batches, task);
+void Stage::start_adapter() {
+  refresh_adapter();
+  for_each_linear([&](const Linear& linear) { linear.reset_magnitudes(backend_, adapter()); });
+  refresh_adapter();
 }
 
-double Stage::evaluate(std::span<const MicroBatch> micro_batches, PassKind kind) {
-  run_forward_only(micro_batches, {kind});
+StageTotals Stage::train(std::span<const MicroBatch> micro_batches, const PassOptions& options, float target_weight) {
+  run(micro_batches, {options, Training{target_weight}});
+  note_progress("summing the gradients");
+  add_gradient_squares();
+  return collect_totals();
+}
+
+void Stage::add_gradient_squares() {
+  const Tensor& gradient = adapter().parameters().gradient();
+  if (gradient.empty()) return;
+  if (layout_.replicas > 1) transport_.sum_replicas(gradient);
+  if (layout_.replica_of(rank_) == 0)
+    backend_.accumulate(gradient, Summand::squares, memory_.scratch.totals.column_range(1, 1));
+}
+
+void Stage::update(const OptimizerSteps& steps) {
+  adapter().parameters().update(backend_, steps, copy_streams_);
+  refresh_adapter();
+}
+
+std::vector<double> Stage::calibrate_int8(std::span<const MicroBatch> micro_batches, float target_weight) {
+  const Int8Choice all = all_in_int8(model_.spec.tensors);
+  std::vector<double> errors(all.size());
+  run(micro_batches, {{.adapter = &adapter(), .dropout = true, .int8_choice = all}, Training{target_weight, errors}});
+  collect_totals();
+  discard_gradient();
+  return errors;
+}
+
+double Stage::evaluate(std::span<const MicroBatch> micro_batches, const PassOptions& options) {
+  run(micro_batches, {options, Scoring{}});
   return collect_totals().loss;
 }
 
-std::vector<double> Stage::score(std::span<const MicroBatch> micro_batches, int64_t examples, PassKind kind) {
+std::vector<double> Stage::score(std::span<const MicroBatch> micro_batches, int64_t examples,
+                                 const PassOptions& options) {
   std::vector<double> losses(examples);
-  run_forward_only(micro_batches, {kind, {}, losses});
+  run(micro_batches, {options, Scoring{losses}});
   collect_totals();
   return losses;
 }
 
-std::vector<float> Stage::predict(const Continuation& continuation) {
-  const std::array micro_batches{pack_continuation(continuation.tokens, continuation.first_position, layout_)};
-  run_forward_only(micro_batches, {{false, continuation.adapted}, {}, {}, &continuation});
+std::vector<float> Stage::decode(const Continuation& continuation, const PassOptions& options) {
+  std::vector<float> logits;
+  run(std::array{pack_continuation(continuation.tokens, continuation.first_position, layout_)},
+      {options, Decoding{continuation, logits}});
   backend_.finish();
-  return std::exchange(logits_, {});
+  return logits;
 }
 
-std::vector<TimedPass> Stage::time_passes(const std::function<void()>& step) {
-  const Timestamp start = backend_.stamp();
-  const std::vector<TimedAction>& timeline = timeline_.emplace();
-  step();
-  backend_.finish();
-  std::vector<TimedPass> passes;
-  passes.reserve(timeline.size());
-  for (const auto& [action, begin, end] : timeline)
-    passes.push_back({action.label(), begin() - start(), end() - start()});
-  timeline_.reset();
-  return passes;
+Costs Stage::cost(const CostBasis& basis, bool with_recomputation) const {
+  Costs costs = memory_.head ? memory_.head->cost(basis) : Costs{};
+  for (const RangeMemory& range : memory_.ranges) {
+    for (const DecoderLayer& layer : range.layers) {
+      const BlockCost own = layer.cost(basis);
+      costs += own.forward + own.backward;
+      if (!with_recomputation || layer.policy() == RecomputePolicy::keep) continue;
+      costs += layer.policy() == RecomputePolicy::cheap ? own.recompute_cheap : own.recompute_all;
+    }
+  }
+  return costs;
 }
 
 StageTotals Stage::collect_totals() {
   std::array<double, 2> totals{};
-  backend_.download(memory_.totals, totals.data());
-  backend_.zero(memory_.totals);
+  backend_.download(memory_.scratch.totals, totals.data());
+  backend_.zero(memory_.scratch.totals);
   return {totals[0], totals[1], stop_requested()};
 }
 
-void Stage::run(const Schedule& schedule, std::span<const MicroBatch> micro_batches, const Task& task) {
+void Stage::run(std::span<const MicroBatch> micro_batches, const Task& task) {
+  const auto count = static_cast<int>(micro_batches.size());
+  const Schedule schedule = std::holds_alternative<Training>(task.goal)
+                                ? one_forward_one_backward(layout_.stages, count, layout_.chunks)
+                                : forward_only(layout_.stages, count, layout_.chunks);
   check_schedule(schedule);
   for (const Action& action : schedule[layout_.stage_of(rank_)]) {
     note_progress(fmt::format("at \"{}\" in the schedule", action.label()));
@@ -177,7 +182,6 @@ void Stage::perform(const Action& action, const Work& work) {
   switch (action.kind) {
     case Action::Kind::receive_input:
       return range.inputs[work.number].receive(rows, peer());
-
     case Action::Kind::send_output:
       return range.outputs[work.number].send(rows, peer());
     case Action::Kind::receive_gradient:
@@ -193,17 +197,14 @@ void Stage::perform(const Action& action, const Work& work) {
 void Stage::compute(const Action& action, const Work& work) {
   const Range& range = work.range;
   const bool is_forward = action.kind == Action::Kind::forward;
-  std::vector transfer_buffers{&range.inputs[work.number]};
-  if (is_forward) transfer_buffers.push_back(&range.outputs[work.number]);
-  if (!is_forward || ends_model(range)) transfer_buffers.push_back(&range.gradients[work.number]);
+  std::vector buffers{&range.inputs[work.number]};
+  if (is_forward) buffers.push_back(&range.outputs[work.number]);
+  if (!is_forward || ends_model(range)) buffers.push_back(&range.gradients[work.number]);
 
-  for (TransferBuffer* transfer_buffer : transfer_buffers) transfer_buffer->acquire();
-  backend_.name_range(action.label());
-  if (timeline_) timeline_->push_back({action, backend_.stamp(), {}});
-  is_forward ? forward(work, range.memory.layers.size()) : backward(work, range.memory.layers.size());
-  if (timeline_) timeline_->back().end = backend_.stamp();
-  backend_.name_range("");
-  for (TransferBuffer* transfer_buffer : transfer_buffers) transfer_buffer->release();
+  for (TransferBuffer* buffer : buffers) buffer->acquire();
+  const PassScope scope(backend_, action.label());
+  is_forward ? forward(work) : backward(work);
+  for (TransferBuffer* buffer : buffers) buffer->release();
 }
 
 }  // namespace pptrain

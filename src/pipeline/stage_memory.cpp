@@ -1,82 +1,75 @@
 #include "pptrain/pipeline/stage_memory.hpp"
 
-#include "pptrain/base/expect.hpp"
 #include "pptrain/schedule/schedule.hpp"
 
 namespace pptrain {
 namespace {
 
-std::vector<Tensor> take_hidden_states(const Placement& place, int count) {
-  std::vector<Tensor> states(count);
-  for (Tensor& state : states) state = take_hidden_state(place);
-  return states;
+std::vector<Tensor> take_streams(const Placement& place, int count) {
+  std::vector<Tensor> streams(count);
+  for (Tensor& stream : streams) stream = place.take_stream();
+  return streams;
 }
 
 }  // namespace
 
-Placement placement_for(const ModelSetup& model, const Layout& layout, const MemoryOptions& memory_options,
-                        Arenas& arenas) {
-  return {model,
-          arenas.device,
-          arenas.host,
-          layout.precision,
-          layout.int8_matmul,
-          layout.token_capacity,
-          memory_options.mlp_tokens,
-          layout.cache_tokens};
+Placement placement_for(const ModelSetup& model, const Layout& layout, const MemoryOptions& options, Arenas& arenas) {
+  return {.model = model,
+          .arena = arenas.device,
+          .host_arena = arenas.host,
+          .precision = layout.precision,
+          .int8_matmul = layout.int8_matmul,
+          .tokens = layout.token_capacity,
+          .mlp_tokens = options.mlp_tokens,
+          .cache_tokens = layout.cache_tokens};
 }
-
-Tensor take_hidden_state(const Placement& place) {
-  return place.per_token(Purpose::activations, place.model.spec.hidden);
-}
-
-Tensor take_totals(const Placement& place) { return place.arena.take(Purpose::scratch, DType::f64, 1, 2); }
 
 Slot::Slot(const Placement& place)
     : positions(place.arena.take(Purpose::activations, DType::i32, 1, place.tokens)),
-      rope_rows(place.arena.take(Purpose::activations, DType::i32, 1, place.tokens)),
+      long_rope_rows(place.arena.take(Purpose::activations, DType::i32, 1, place.tokens)),
       token_keys(place.arena.take(Purpose::activations, DType::i32, 1, place.tokens)) {}
 
-StageMemory::StageMemory(const Placement& place, const Layout& layout, int stage)
-    : adapters(place, layout.layers_of(stage), layout.memory_options[stage].optimizer_on_host),
-      scratch(place, layout.memory_options[stage].dequantized_bytes),
-      totals(take_totals(place)) {
+StageScratch::StageScratch(const Placement& place, const LayerNeeds& largest, int64_t dequantized_bytes)
+    : linear(place, largest.linear, dequantized_bytes),
+      rope_tables(place),
+      for_blocks(place.arena.take_region(Purpose::scratch, largest.scratch_bytes)),
+      totals(place.arena.take(Purpose::scratch, DType::f64, 1, 2)) {}
+
+StageMemory::StageMemory(const Placement& place, const Layout& layout, int stage, const LayerNeeds& largest)
+    : adapter(place, place.model.adapter, layout.layers_of(stage), layout.memory_options[stage].optimizer_on_host),
+      scratch(place, largest, layout.memory_options[stage].dequantized_bytes) {
+  RecomputePolicy most_frugal = RecomputePolicy::keep;
+  for (const int layer : layout.layers_of(stage)) most_frugal = std::max(most_frugal, layout.recompute[layer]);
+  const auto region_from = [&](RecomputePolicy policy, int64_t bytes) {
+    return place.arena.take_region(Purpose::activations, most_frugal >= policy ? bytes : 0);
+  };
+  const SharedRegions shared{region_from(RecomputePolicy::cheap, largest.cheap_bytes),
+                             region_from(RecomputePolicy::recompute, largest.costly_bytes), scratch.for_blocks};
+  if (most_frugal == RecomputePolicy::offload) offload_buffers = take_streams(place, offload_buffer_count);
   for (int index = 0; index < std::ssize(layout.ranges); ++index) {
-    if (layout.ranges[index].stage == stage) take_range(place, layout, index);
+    if (layout.ranges[index].stage == stage) take_range(place, layout, index, shared);
   }
   if (layout.ranges.back().stage == stage) head.emplace(place);
 }
 
-void StageMemory::take_range(const Placement& place, const Layout& layout, int index) {
+void StageMemory::take_range(const Placement& place, const Layout& layout, int index, const SharedRegions& shared) {
   const LayerRange& range = layout.ranges[index];
   const RingSizes rings(layout.stages, index, static_cast<int>(layout.ranges.size()));
-  RangeMemory& memory = ranges.emplace_back(RangeMemory{index,
-                                                        {},
-                                                        {},
-                                                        take_hidden_states(place, rings.inputs),
-                                                        take_hidden_states(place, rings.outputs),
-                                                        take_hidden_states(place, rings.gradients)});
+  RangeMemory& memory = ranges.emplace_back();
+  memory.index = index;
+  memory.inputs = take_streams(place, rings.inputs);
+  memory.outputs = take_streams(place, rings.outputs);
+  memory.gradients = take_streams(place, rings.gradients);
   while (std::ssize(memory.slots) < rings.slots) memory.slots.emplace_back(place);
   for (int layer = range.first; layer < range.first + range.count; ++layer) {
-    const RecomputePolicy recompute = layout.recompute[layer];
-    const bool offloaded = recompute == RecomputePolicy::offload;
+    const bool offloaded = layout.recompute[layer] == RecomputePolicy::offload;
     expect(!offloaded || layer > range.first, "a range's first input to stay on the device");
-    memory.layers.emplace_back(place, adapters, layer);
-    if (offloaded && transit.empty()) transit = take_hidden_states(place, transit_count);
-    for (Slot& slot : memory.slots) {
-      slot.inputs.push_back(layer == range.first ? Tensor{} : take_hidden_state(offloaded ? place.on_host() : place));
-      slot.activations.push_back(take_activations(place, recompute));
-    }
+    LayerPlacement layer_place(place, layer, layout.recompute[layer], rings.slots, shared);
+    memory.layers.emplace_back(layer_place);
+    for (Slot& slot : memory.slots)
+      slot.inputs.push_back(layer == range.first ? Tensor{}
+                                                 : place.in(offloaded ? place.host_arena : place.arena).take_stream());
   }
-}
-
-Activations StageMemory::take_activations(const Placement& place, RecomputePolicy recompute) {
-  expect(recompute >= RecomputePolicy::recompute || place.mlp_tokens == place.tokens, "a sliced MLP to be recomputed");
-  if (recompute == RecomputePolicy::keep) return {place, Purpose::activations, {place, Purpose::activations}};
-  if (!shared_cheap_) shared_cheap_.emplace(place, Purpose::activations);
-  if (recompute == RecomputePolicy::cheap) return {place, Purpose::activations, *shared_cheap_};
-  if (!recomputed_) recomputed_.emplace(place, Purpose::activations, *shared_cheap_);
-  return *recomputed_;
 }
 
 Arenas count_stage_memory(const ModelSetup& model, const Layout& layout, int stage) {

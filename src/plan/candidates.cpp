@@ -1,62 +1,34 @@
 #include <algorithm>
 
 #include "pptrain/base/error.hpp"
-#include "pptrain/plan/stage_model.hpp"
+#include "pptrain/plan/cost_model.hpp"
 
 namespace pptrain {
 namespace {
 
 constexpr int64_t most_token_counts = 16;
 constexpr int64_t smallest_micro_batch = 128;
-constexpr int narrowest_for_8_bits = 512;  // in a narrower model, the products are not what takes the time
+constexpr int narrowest_for_int8 = 512;  // in a narrower model, the matmuls are not what takes the time
 constexpr int most_chunks = 5;
 
-void check_shapes(const ModelSetup& model, DeviceKind device) {
-  for (const Product product : all_products) {
-    const int64_t width = model.inputs(product);
-    if (width % 8 != 0) refuse("the model has a layer {} wide. Choose one whose widths are multiples of 8", width);
-    if (model.quantization != Quantization::none && width % block_size != 0) {
-      refuse("the model has a layer {} wide, and quantizing needs multiples of 64. Set model.quantization = \"none\"",
-             width);
-    }
-  }
-  const int size = model.spec.heads.size;
-  if (device == DeviceKind::cuda && (size > 256 || size % 16 != 0 || model.spec.rope.frequencies.size() % 8 != 0)) {
-    refuse(
-        "the model's head size is {}, and on a GPU it and its part under RoPE must be multiples of 16, up to 256. "
-        "Choose another model, or set "
-        "hardware.device = \"cpu\"",
-        size);
-  }
-  require_quantizable(model.spec, model.quantization);
-  if (model.spec.prequantized && model.quantization != Quantization::nf4) {
-    refuse(
-        R"(model.quantization must be "nf4", since the checkpoint is stored so. Set it, or use the original checkpoint)");
-  }
-}
+bool is_quantized(const PlanRequest& request) { return !request.model.spec.tensors.has_format(Quantization::none); }
 
-/// Whether products may run in 8 bits: the values to try.
-std::vector<bool> arithmetics(const PlanRequest& request) {
-  const bool quantized = request.model.quantization != Quantization::none;
-  if (request.int8_matmul == true && !quantized) {
+/// Whether matmuls run in int8: the values to try.
+std::vector<bool> int8_options(const PlanRequest& request) {
+  if (request.int8_matmul == true && !is_quantized(request)) {
     refuse(R"(model.matmul = "int8" needs quantized weights. Set it to "exact", or model.quantization to "nf4")");
   }
   if (request.int8_matmul) return {*request.int8_matmul};
-  return quantized && request.model.spec.hidden >= narrowest_for_8_bits ? std::vector{false, true} : std::vector{false};
-}
-
-/// A weight costs 4 FLOPs a token. Attention runs 9 products over half of the keys, at about two thirds of the speed.
-int64_t attention_length(const ModelSetup& model, double int8_gain) {
-  const auto weights = static_cast<double>(model.frozen_per_layer());
-  return 1 + std::llround(4 * weights / int8_gain / (13.5 * static_cast<double>(model.spec.heads.query_width())));
+  const bool may_gain = is_quantized(request) && request.model.spec.hidden >= narrowest_for_int8;
+  return may_gain ? std::vector{false, true} : std::vector{false};
 }
 
 void check_settings(const PlanRequest& request) {
   const HardwareSettings& settings = request.settings;
   const int64_t ranks = std::ssize(request.machines.ranks);
-  if (settings.stages > request.model.spec.layers) {
+  if (settings.stages > request.model.spec.layer_count()) {
     refuse("hardware.stages is {}, but the model has only {} layers. Use fewer stages; the other ranks become replicas",
-           *settings.stages, request.model.spec.layers);
+           *settings.stages, request.model.spec.layer_count());
   }
   if (ranks % settings.stages.value_or(1) != 0) {
     refuse(
@@ -71,7 +43,7 @@ void check_settings(const PlanRequest& request) {
   }
   const AdapterSpec& adapter = request.model.adapter;
   if (adapter.dora && adapter.dropout > 0)
-    refuse("DoRA with dropout would need every frozen product twice. Set lora.dropout = 0");
+    refuse("DoRA with dropout would need every frozen matmul twice. Set lora.dropout = 0");
   if (adapter.dora && settings.offload_optimizer == true)
     refuse("DoRA reads its magnitudes on the device. Remove hardware.offload_optimizer");
   if (settings.memory_limits.size() > 1 && std::ssize(settings.memory_limits) != ranks) {
@@ -98,69 +70,108 @@ std::vector<int64_t> micro_batch_sizes(const PlanRequest& request, int replicas)
 
 }  // namespace
 
-std::vector<Layout> candidate_frames(const PlanRequest& request) {
-  check_shapes(request.model, request.machines.device);
+std::vector<Layout> candidate_layouts(const PlanRequest& request) {
   check_settings(request);
   std::vector<std::string> hosts;
   for (const RankDevice& rank : request.machines.ranks) hosts.push_back(rank.host);
   const int ranks = static_cast<int>(hosts.size());
   const int64_t multiple = traits_of(request.machines.device).row_multiple;
 
-  Layout frame;
-  frame.device = request.machines.device;
-  frame.ranks = ranks_by_host(hosts);
-  frame.cache_tokens = request.cache_tokens;
-  frame.precision = request.machines.precision(request.precision);
-  frame.chunks = static_cast<int>(request.settings.chunks.value_or(1));
-  std::vector<Layout> frames;
-  for (frame.stages = 1; frame.stages <= std::min(ranks, request.model.spec.layers); ++frame.stages) {
-    if (ranks % frame.stages != 0 || request.settings.stages.value_or(frame.stages) != frame.stages) continue;
-    if (frame.chunks > 1 && (frame.stages == 1 || frame.stages * frame.chunks > request.model.spec.layers)) continue;
-    frame.replicas = ranks / frame.stages;
-    for (const int64_t tokens : micro_batch_sizes(request, frame.replicas)) {
+  Layout candidate;
+  candidate.device = request.machines.device;
+  candidate.ranks = ranks_by_host(hosts);
+  candidate.cache_tokens = request.cache_tokens;
+  candidate.precision = request.machines.precision(request.precision);
+  candidate.chunks = static_cast<int>(request.settings.chunks.value_or(1));
+  std::vector<Layout> candidates;
+  for (candidate.stages = 1; candidate.stages <= std::min(ranks, request.model.spec.layer_count());
+       ++candidate.stages) {
+    if (ranks % candidate.stages != 0 || request.settings.stages.value_or(candidate.stages) != candidate.stages)
+      continue;
+    if (candidate.chunks > 1 &&
+        (candidate.stages == 1 || candidate.stages * candidate.chunks > request.model.spec.layer_count()))
+      continue;
+    candidate.replicas = ranks / candidate.stages;
+    for (const int64_t tokens : micro_batch_sizes(request, candidate.replicas)) {
       const int64_t needed = std::max(tokens, request.workload.longest_example);
-      frame.micro_batch_tokens = tokens;
-      frame.token_multiple = multiple == 1 ? 1 : round_up(divide_up(needed, most_token_counts), multiple);
-      frame.token_capacity = round_up(needed, frame.token_multiple);
-      for (const bool int8_matmul : arithmetics(request)) {
-        frame.int8_matmul = int8_matmul;
-        frame.attention_length =
-            attention_length(request.model, int8_matmul ? request.machines.speed_of(0).int8_gain : 1);
-        frames.push_back(frame);
+      candidate.micro_batch_tokens = tokens;
+      candidate.token_multiple = multiple == 1 ? 1 : round_up(divide_up(needed, most_token_counts), multiple);
+      candidate.token_capacity = round_up(needed, candidate.token_multiple);
+      for (const bool int8_matmul : int8_options(request)) {
+        candidate.int8_matmul = int8_matmul;
+        candidates.push_back(candidate);
       }
     }
   }
-  if (frames.empty()) {
+  if (candidates.empty()) {
     refuse("hardware.chunks is {}, which needs at least two stages, with that many layers each. Lower it",
-           frame.chunks);
+           candidate.chunks);
   }
-  return frames;
+  return candidates;
 }
 
-std::vector<Layout> interleaved_frames(const PlanRequest& request, Layout frame) {
-  std::vector<Layout> frames;
-  if (request.settings.chunks || frame.stages == 1) return frames;
-  for (frame.chunks = 2; frame.chunks <= std::min(most_chunks, request.model.spec.layers / frame.stages);
-       ++frame.chunks)
-    frames.push_back(frame);
-  return frames;
+std::vector<Layout> interleaved_candidates(const PlanRequest& request, Layout candidate) {
+  std::vector<Layout> candidates;
+  if (request.settings.chunks || candidate.stages == 1) return candidates;
+  for (candidate.chunks = 2;
+       candidate.chunks <= std::min(most_chunks, request.model.spec.layer_count() / candidate.stages);
+       ++candidate.chunks)
+    candidates.push_back(candidate);
+  return candidates;
 }
 
-int64_t capacity_of(const PlanRequest& request, const Layout& frame, int stage) {
+std::vector<MemoryOptions> list_memory_options(const PlanRequest& request, const Layout& candidate) {
+  const HardwareSettings& settings = request.settings;
+  const DeviceTraits traits = traits_of(candidate.device);
+  const auto whole_rows = [&](int64_t tokens) {
+    return std::min(round_up(tokens, candidate.token_multiple), candidate.token_capacity);
+  };
+  MemoryOptions options{settings.offload_optimizer.value_or(false),
+                        settings.dequantized_bytes.value_or(traits.dequantized_bytes),
+                        whole_rows(settings.mlp_tokens.value_or(candidate.token_capacity))};
+  std::vector list{options};
+  // On the CPU, host memory is the device's.
+  if (!settings.offload_optimizer && candidate.device == DeviceKind::cuda && !request.model.adapter.dora) {
+    options.optimizer_on_host = true;
+    list.push_back(options);
+  }
+  for (int halving = 0; halving < 3 && !settings.dequantized_bytes && is_quantized(request); ++halving) {
+    options.dequantized_bytes /= 2;
+    list.push_back(options);
+  }
+  const bool may_slice =
+      !settings.mlp_tokens && settings.recompute.value_or(RecomputePolicy::recompute) == RecomputePolicy::recompute;
+  for (int parts = 2; parts <= 16 && may_slice; parts *= 2) {
+    const int64_t tokens = whole_rows(divide_up(candidate.token_capacity, parts));
+    if (std::exchange(options.mlp_tokens, tokens) != tokens) list.push_back(options);
+  }
+  return list;
+}
+
+CostBasis cost_basis(const Layout& layout, const MemoryOptions& options, int64_t tokens, const Workload& workload) {
+  return {.tokens = static_cast<double>(tokens),
+          .example_length = static_cast<double>(workload.mean_example),
+          .targets = static_cast<double>(tokens) * workload.target_share,
+          .element_bytes = static_cast<double>(size_of(layout.precision)),
+          .int8_matmul = layout.int8_matmul,
+          .dequantized_bytes = static_cast<double>(options.dequantized_bytes)};
+}
+
+int64_t capacity_of(const PlanRequest& request, const Layout& candidate, int stage) {
   const std::vector<int64_t>& limits = request.settings.memory_limits;
   int64_t capacity = INT64_MAX;
-  for (int replica = 0; replica < frame.replicas; ++replica) {
-    const int rank = frame.rank_of(replica, stage);
+  for (int replica = 0; replica < candidate.replicas; ++replica) {
+    const int rank = candidate.rank_of(replica, stage);
     capacity = std::min({capacity, request.machines.ranks[rank].capacity_bytes,
                          limits.empty() ? INT64_MAX : limits[rank % limits.size()]});
   }
   return capacity;
 }
 
-Speed speed_of(const PlanRequest& request, const Layout& frame, int stage) {
+Speed speed_of(const PlanRequest& request, const Layout& candidate, int stage) {
   Speed slowest{INFINITY, INFINITY};
-  for (int replica = 0; replica < frame.replicas; ++replica) {
-    const Speed speed = request.machines.speed_of(frame.rank_of(replica, stage));
+  for (int replica = 0; replica < candidate.replicas; ++replica) {
+    const Speed speed = request.machines.speed_of(candidate.rank_of(replica, stage));
     if (speed.flops_per_second < slowest.flops_per_second) slowest = speed;
   }
   return slowest;

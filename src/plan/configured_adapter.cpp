@@ -8,22 +8,26 @@
 namespace pptrain {
 
 AdapterSpec configured_adapter(const LoraSettings& settings, const ModelSpec& model) {
-  std::vector<std::string> names;
-  for (const Projection& projection : model.projections()) names.emplace_back(projection.name);
-  AdapterSpec adapter{settings.rank,        settings.alpha,
-                      settings.dropout,     {},
-                      settings.rslora,      settings.dora,
-                      settings.first_layer, settings.last_layer < 0 ? model.layers - 1 : settings.last_layer};
-  if (adapter.last_layer >= model.layers || adapter.first_layer > adapter.last_layer) {
-    refuse("lora.first_layer and lora.last_layer must be in order, from 0 to {}", model.layers - 1);
+  const int layers = model.layer_count();
+  const std::vector<std::string> names = model.tensors.targets();
+  AdapterSpec adapter{.rank = settings.rank,
+                      .alpha = settings.alpha,
+                      .dropout = settings.dropout,
+                      .targets = names,
+                      .rslora = settings.rslora,
+                      .dora = settings.dora,
+                      .first_layer = settings.first_layer,
+                      .last_layer = settings.last_layer < 0 ? layers - 1 : settings.last_layer};
+  if (adapter.last_layer >= layers || adapter.first_layer > adapter.last_layer) {
+    refuse("lora.first_layer and lora.last_layer must be in order, from 0 to {}", layers - 1);
   }
-  for (const std::string& target : settings.targets.value_or(names)) {
-    const auto found = std::ranges::find(names, target);
-    if (found == names.end()) {
+  if (!settings.targets) return adapter;
+  for (const std::string& target : *settings.targets) {
+    if (std::ranges::count(names, target) == 0)
       refuse("lora.targets has \"{}\". Write \"all\", or choose from {}", target, fmt::join(names, ", "));
-    }
-    adapter.targets.set(found - names.begin());
   }
+  std::erase_if(adapter.targets,
+                [&](const std::string& name) { return std::ranges::count(*settings.targets, name) == 0; });
   return adapter;
 }
 

@@ -60,8 +60,10 @@ std::vector<std::string> remedies_for(const PlanRequest& request) {
   offer("set model.matmul = \"exact\" (for a new run)", [](PlanRequest& r) { r.int8_matmul = false; });
   offer("use hosts with more memory", [](PlanRequest& r) { r.machines.host_bytes.clear(); });
   offer("set model.quantization = \"nf4\"", [](PlanRequest& r) {
-    const auto whole_blocks = [&](Product product) { return r.model.inputs(product) % block_size == 0; };
-    if (std::ranges::all_of(all_products, whole_blocks)) r.model.quantization = Quantization::nf4;
+    try {
+      r.model.spec = quantized(r.model.spec, Quantization::nf4);
+    } catch (const Refusal&) {  // then it is no remedy
+    }
   });
 
   constexpr int64_t length_step = 128;
@@ -69,14 +71,14 @@ std::vector<std::string> remedies_for(const PlanRequest& request) {
     return fits_with(request, [&](PlanRequest& r) { shorten(r, count * length_step); });
   });
   if (steps) remedies.push_back(fmt::format("set train.max_length = {}", *steps * length_step));
-  const auto eights = nearest(request.model.stored_rank() / 8, 1, [&](int64_t count) {
+  const auto eights = nearest(request.model.adapter.stored_rank() / 8, 1, [&](int64_t count) {
     return fits_with(request, [&](PlanRequest& r) { r.model.adapter.rank = static_cast<int>(8 * count); });
   });
   if (eights) remedies.push_back(fmt::format("set lora.rank = {}", 8 * *eights));
 
   // Deep pipelines hold more in flight, so more cards do not always help, and the counts are tried in order.
   const int64_t ranks = std::ssize(request.machines.ranks);
-  const int64_t most = request.machines.device == DeviceKind::cuda ? request.model.spec.layers : 0;
+  const int64_t most = request.machines.device == DeviceKind::cuda ? request.model.spec.layer_count() : 0;
   for (int64_t total = ranks + 1; total <= most; total += 1 + total / 8) {
     if (!fits_with(request, [&](PlanRequest& r) { add_cards(r, total); })) continue;
     remedies.push_back(fmt::format("add {} more GPU(s) like the last", total - ranks));
@@ -91,11 +93,12 @@ void refuse_plan(const Plan& plan, const std::vector<std::string>& remedies) {
   });
   const auto stage = fullest - plan.stages.begin();
   const std::string cause =
-      plan.lacks_host ? fmt::format("the hosts have too little memory; stage {} alone needs {} there", stage,
-                                    format_bytes(fullest->host_bytes))
-                      : fmt::format("at its most frugal, stage {} needs {} for {} layers and has {}", stage,
-                                    format_bytes(fullest->peak_bytes), plan.layout.layers_of(static_cast<int>(stage)),
-                                    format_bytes(fullest->capacity_bytes));
+      plan.lacks_host
+          ? fmt::format("the hosts have too little memory; stage {} alone needs {} there", stage,
+                        format_bytes(fullest->host_bytes))
+          : fmt::format("at its most frugal, stage {} needs {} for {} layers and has {}", stage,
+                        format_bytes(fullest->peak_bytes), plan.layout.layers_of(static_cast<int>(stage)).size(),
+                        format_bytes(fullest->capacity_bytes));
   if (remedies.empty())
     refuse("the job does not fit: {}. No single change is enough; use larger devices or a smaller model", cause);
   refuse("the job does not fit: {}. Any one of these makes it fit: {}", cause, fmt::join(remedies, "; "));

@@ -28,13 +28,13 @@ std::string strategy_of(const Layout& layout, int stage) {
     if (const int64_t count = layers_with(layout, stage, kind))
       parts.push_back(fmt::format("{} {}", count, recompute_names[kind]));
   }
-  const MemoryOptions& memory_options = layout.memory_options[stage];
-  if (memory_options.optimizer_on_host) parts.emplace_back("optimizer on the host");
-  if (memory_options.dequantized_bytes < traits_of(layout.device).dequantized_bytes) {
-    parts.push_back("weights expanded in slices of " + format_bytes(memory_options.dequantized_bytes));
+  const MemoryOptions& options = layout.memory_options[stage];
+  if (options.optimizer_on_host) parts.emplace_back("optimizer on the host");
+  if (options.dequantized_bytes < traits_of(layout.device).dequantized_bytes) {
+    parts.push_back("weights dequantized in slices of " + format_bytes(options.dequantized_bytes));
   }
-  if (memory_options.mlp_tokens < layout.token_capacity)
-    parts.push_back(fmt::format("MLP in slices of {} tokens", memory_options.mlp_tokens));
+  if (options.mlp_tokens < layout.token_capacity)
+    parts.push_back(fmt::format("MLP in slices of {} tokens", options.mlp_tokens));
   return fmt::format("{}", fmt::join(parts, ", "));
 }
 
@@ -42,7 +42,7 @@ std::string heading_of(const Layout& layout) {
   return fmt::format("{} stage(s) x {} replica(s), micro-batches of about {} tokens{}, {}{}", layout.stages,
                      layout.replicas, layout.micro_batch_tokens,
                      layout.chunks > 1 ? fmt::format(", {} interleaved chunks", layout.chunks) : "",
-                     name_of(layout.precision), layout.int8_matmul ? " with int8 products" : "");
+                     name_of(layout.precision), layout.int8_matmul ? " with int8 matmuls" : "");
 }
 
 std::string layers_text(const Layout& layout, int stage) {
@@ -89,7 +89,7 @@ std::string Plan::table(std::optional<double> tokens_per_second) const {
     const StagePlan& stage = stages[index];
     const auto [weights, adapter, activations, scratch] = stage.by_purpose;
     text += fmt::format("{:<4}{:>8}{:>11.2f}{:>11.2f}{:>15.2f}{:>11.2f}{:>11.2f}{:>7.2f}{:>7.2f}{:>7.2f}  {}\n", index,
-                        layout.chunks > 1 ? std::to_string(layout.layers_of(index)) : layers_text(layout, index),
+                        layout.chunks > 1 ? std::to_string(layout.layers_of(index).size()) : layers_text(layout, index),
                         gib(weights), gib(adapter), gib(activations), gib(scratch),
                         gib(stage.peak_bytes - stage.arena_bytes), gib(stage.peak_bytes), gib(stage.capacity_bytes),
                         gib(stage.host_bytes), bar_of(stage));
@@ -113,16 +113,16 @@ std::string Plan::json(std::optional<double> tokens_per_second, const std::vecto
               {"matmul", layout.int8_matmul ? "int8" : "exact"}};
   for (int index = 0; index < layout.stages; ++index) {
     const StagePlan& stage = stages[index];
-    const MemoryOptions& memory_options = layout.memory_options[index];
+    const MemoryOptions& options = layout.memory_options[index];
     Json entry{{"first_layer", layout.ranges[index].first},
-               {"layer_count", layout.layers_of(index)},
+               {"layer_count", layout.layers_of(index).size()},
                {"arena_bytes", stage.arena_bytes},
                {"peak_bytes", stage.peak_bytes},
                {"capacity_bytes", stage.capacity_bytes},
                {"host_bytes", stage.host_bytes},
-               {"optimizer_on_host", memory_options.optimizer_on_host},
-               {"expansion_bytes", memory_options.dequantized_bytes},
-               {"mlp_tokens", memory_options.mlp_tokens}};
+               {"optimizer_on_host", options.optimizer_on_host},
+               {"expansion_bytes", options.dequantized_bytes},
+               {"mlp_tokens", options.mlp_tokens}};
     for (size_t i = 0; i < purpose_names.size(); ++i) entry["bytes"][purpose_names[i]] = stage.by_purpose[i];
     for (size_t i = 0; i < recompute_keys.size(); ++i)
       entry["layers"][recompute_keys[i]] = layers_with(layout, index, i);

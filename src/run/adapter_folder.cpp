@@ -63,9 +63,9 @@ void AdapterFolder::inspect(const CheckpointFolder& checkpoints, const Checkpoin
 void AdapterFolder::write_weights(const CheckpointReader& latest, const fs::path& file,
                                   const std::function<void()>& on_work) const {
   std::vector<TensorEntry> entries;
-  for (const auto& [shape, layer, projection, factor] : tensors_) {
+  for (const auto& [shape, layer, part] : tensors_) {
     const auto sizes =
-        factor == LoraFactor::magnitudes ? std::vector{shape.columns} : std::vector{shape.rows, shape.columns};
+        part == LoraPart::magnitudes ? std::vector{shape.columns} : std::vector{shape.rows, shape.columns};
     entries.emplace_back(TensorEntry{shape.name, {}, sizes}).set_type(DType::f32);
   }
   File weights(file, File::Mode::replace);

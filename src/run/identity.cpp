@@ -3,7 +3,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <sstream>
 
 #include "pptrain/base/json.hpp"
 #include "pptrain/base/log.hpp"
@@ -61,7 +60,7 @@ Identity identity_of(const Config& config, ModelFiles& files, const ModelSetup& 
   // As they take effect, which lora.init_from has a say in.
   identity["lora.rank"] = fmt::format("{}", model.adapter.rank);
   identity["lora.alpha"] = fmt::format("{}", model.adapter.alpha);
-  identity["lora.targets"] = fmt::format("{}", fmt::join(target_names(model.spec, model.adapter), ", "));
+  identity["lora.targets"] = fmt::format("{}", fmt::join(model.adapter.targets, ", "));
   add_model_config(config_json_of(files), identity);
   if (!files.revision().empty()) identity[revision_key] = files.revision();
   return identity;
@@ -111,33 +110,6 @@ void refuse_other_run(const Config& config, const std::string& difference) {
       "output_dir: {} holds a run that this job would change: {}. Undo the change to continue that run, or choose "
       "another output_dir; lora.init_from = \"{}\" starts there from its adapter",
       config.output_dir.string(), difference, (config.output_dir / "adapter").string());
-}
-
-StoredMatrix DigestedWeights::matrix(const std::string& name, int64_t rows, int64_t columns) {
-  StoredMatrix stored = source_.matrix(name, rows, columns);
-  Digest& digest = digests_[name];
-  stored.read = [&digest, read = stored.read](int64_t offset, std::span<std::byte> bytes) {
-    read(offset, bytes);
-    if (offset == 0) digest = Digest();  // a tied embedding is read twice
-    digest.add(bytes);
-  };
-  return stored;
-}
-
-Identity DigestedWeights::gather(const World& world) const {
-  std::string own;
-  for (const auto& [name, digest] : digests_) own += fmt::format("{} {}\n", name, digest.hex());
-  Identity identity;
-  const std::vector<std::string> all = world.all_gather(own);
-  for (int rank = 0; rank < world.size(); ++rank) {
-    std::istringstream lines(all[rank]);
-    for (std::string name, digest; lines >> name >> digest;) {
-      if (identity.emplace(std::string(tensor_prefix) + name, digest).first->second == digest) continue;
-      refuse("rank {} on {} has other values for {} than an earlier rank. Copy the model again", rank,
-             world.hosts()[rank], name);
-    }
-  }
-  return identity;
 }
 
 }  // namespace pptrain

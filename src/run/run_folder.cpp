@@ -4,7 +4,6 @@
 #include "pptrain/base/error.hpp"
 #include "pptrain/run/identity.hpp"
 #include "pptrain/runtime/device.hpp"
-#include "pptrain/train/optimizer.hpp"
 
 namespace pptrain {
 
@@ -67,10 +66,8 @@ Progress RunFolder::find_start(Identity identity, const ModelSetup& model, int64
   Progress progress;
   if (resumed_) {
     progress = resumed_->record().progress;
-    progress.curve = lengthened(config_.optimizer, progress.curve, progress.step, steps);
   } else {
     require_no_results();
-    progress.curve = new_curve(config_.optimizer, steps);
     if (!config_.checkpoint.fetch_command.empty()) log("checkpoint.fetch_command brought no checkpoint: a new run");
   }
   if (progress.step < steps) require_room(tensors, evaluates);

@@ -2,9 +2,13 @@
 
 #include "pptrain/base/activity.hpp"
 #include "pptrain/base/digest.hpp"
+#include "pptrain/base/json.hpp"
 #include "pptrain/plan/plan.hpp"
 
 namespace pptrain {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(AdapterSpec, rank, alpha, dropout, targets, rslora, dora, first_layer, last_layer)
+
 namespace {
 
 StateMember member_of(StatePart part) {
@@ -21,7 +25,7 @@ void AdapterExchange::scatter(StatePart part,
     for (int replica = 0; replica < layout.replicas; ++replica) {
       const int owner = layout.rank_of(replica, layout.stage_of_layer(tensor.layer));
       world.hand_over(values, tensor.shape.rows * tensor.shape.columns, 0, owner);
-      if (world.rank() == owner) stage.adapters().write(backend, member_of(part), tensor.shape, values);
+      if (world.rank() == owner) stage.adapter().parameters().write(backend, member_of(part), tensor.shape, values);
     }
     note_progress();
   }
@@ -31,10 +35,18 @@ void AdapterExchange::gather(StatePart part, const std::function<void(std::vecto
   for (const AdapterTensor& tensor : tensors) {
     const int owner = layout.rank_of(0, layout.stage_of_layer(tensor.layer));
     std::vector<float> values;
-    if (world.rank() == owner) values = stage.adapters().read(backend, member_of(part), tensor.shape);
+    if (world.rank() == owner) values = stage.adapter().parameters().read(backend, member_of(part), tensor.shape);
     world.hand_over(values, tensor.shape.rows * tensor.shape.columns, owner, 0);
     if (world.is_root()) take(std::move(values));
   }
+}
+
+void AdapterExchange::initialize(uint64_t seed) const {
+  for (const AdapterTensor& tensor : tensors) {
+    if (layout.stage_of_layer(tensor.layer) != layout.stage_of(world.rank())) continue;
+    stage.adapter().parameters().write(backend, &TrainedState::master, tensor.shape, initial_values(tensor, seed));
+  }
+  stage.start_adapter();
 }
 
 StartingAdapter::StartingAdapter(const World& world, const Config& config, const ModelSpec& model)
@@ -42,7 +54,9 @@ StartingAdapter::StartingAdapter(const World& world, const Config& config, const
   if (world.is_root() && config.lora.init_from) {
     spec_ = inherited_adapter(stored_.emplace(*config.lora.init_from, model).spec(), spec_, config);
   }
-  world.broadcast(spec_);
+  std::string text = Json(spec_).dump();
+  world.broadcast(text);
+  spec_ = Json::parse(text);
 }
 
 Identity StartingAdapter::identity() const {
@@ -59,14 +73,9 @@ Identity StartingAdapter::identity() const {
 void StartingAdapter::write_to(const AdapterExchange& exchange) const {
   if (config_.lora.init_from) {
     exchange.scatter(StatePart::weights, [&](const AdapterTensor& tensor) { return stored_->read(tensor); });
-    return exchange.stage.adopt_adapter(false);
+    return exchange.stage.refresh_adapter();
   }
-  for (const AdapterTensor& tensor : exchange.tensors) {
-    if (exchange.layout.stage_of_layer(tensor.layer) != exchange.layout.stage_of(exchange.world.rank())) continue;
-    exchange.stage.adapters().write(exchange.backend, &TrainedState::master, tensor.shape,
-                                    initial_values(tensor, config_.train.seed));
-  }
-  exchange.stage.adopt_adapter(true);
+  exchange.initialize(config_.train.seed);
 }
 
 }  // namespace pptrain

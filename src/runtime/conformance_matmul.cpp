@@ -153,7 +153,7 @@ void check_frozen(Trial& trial, int64_t outputs, int64_t inputs, DType stored, D
 void check_int8_matmul(Trial& trial, Quantization format, int64_t outputs, int64_t inputs, DType stored) {
   trial.begin(fmt::format("8-bit product with {} x {} from {}", outputs, inputs, name_of(stored)));
   const FrozenMatrix matrix{format,
-                            trial.blank(outputs, inputs / weights_per_byte(format), DType::u8),
+                            trial.blank(outputs, inputs / weights_per_element(format), DType::u8),
                             trial.blank(outputs, inputs / block_size, stored),
                             {trial.blank(1, outputs, DType::f32), trial.blank(1, inputs, DType::f32)}};
   trial.backend.quantize(trial.put(trial.random(outputs, inputs, 0.1, stored), stored), matrix);

@@ -1,7 +1,7 @@
 #include "pptrain/runtime/loaded_model.hpp"
 
+#include "digested_weights.hpp"
 #include "pptrain/base/activity.hpp"
-#include "pptrain/run/identity.hpp"
 
 namespace pptrain {
 
@@ -10,7 +10,7 @@ LoadedModel::LoadedModel(World& world, const Config& config)
       config_(config),
       device_(open_device(world, config)),
       files_(open_model(config.model.path)),
-      setup_{read_model_spec(config_json_of(*files_)), {}, config.model.quantization},
+      setup_{quantized(read_model_spec(config_json_of(*files_)), config.model.quantization), {}},
       start_(world, config, setup_.spec) {
   setup_.adapter = start_.spec();
   require_same_model(world, *files_);

@@ -1,6 +1,6 @@
+#include "pptrain/runtime/versions.hpp"
 #include "pptrain/base/log.hpp"
 #include "pptrain/comm/transport.hpp"
-#include "pptrain/diagnose/commands.hpp"
 #include "pptrain/kernels/cuda.hpp"
 #include "version.hpp"
 

@@ -1,5 +1,6 @@
 #include <charconv>
 
+#include "pptrain/architecture/model_spec.hpp"
 #include "pptrain/base/json.hpp"
 #include "pptrain/text/tokenizer.hpp"
 
@@ -36,17 +37,6 @@ Json added_tokens_in(const Json& config) {
   return added;
 }
 
-/// AutoTokenizer's choice. For some model types it does not trust the class that the files name.
-std::string chosen_class(const std::string& model_type, std::string named) {
-  if (named.ends_with("Fast")) named.resize(named.size() - 4);
-  if (model_type == "mistral" || model_type == "phi3") return {};
-  if (model_type == "qwen2") return "Qwen2Tokenizer";
-  if (!named.empty()) return named;
-  if (model_type == "qwen3") return "Qwen2Tokenizer";
-  if (model_type.starts_with("gemma")) return "GemmaTokenizer";
-  return model_type.starts_with("cohere") ? "CohereTokenizer" : "";
-}
-
 }  // namespace
 
 TokenizerSettings read_tokenizer_settings(ModelFiles& files) {
@@ -64,7 +54,7 @@ TokenizerSettings read_tokenizer_settings(ModelFiles& files) {
     });
   }
   settings.class_name = read_json_file(config_json_of(files), [&](const Json& config) {
-    return chosen_class(field_or<std::string>(config, "model_type", ""), settings.class_name);
+    return tokenizer_class_for(field_or<std::string>(config, "model_type", ""), settings.class_name);
   });
   if (const auto path = files.find("special_tokens_map.json")) {
     read_json_file(*path, [&](const Json& tokens) { add_special_tokens(tokens, settings); });

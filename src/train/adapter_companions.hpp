@@ -1,6 +1,6 @@
 #pragma once
 
-#include "pptrain/model/setup.hpp"
+#include "pptrain/model/model_setup.hpp"
 #include "token_usage.hpp"
 
 namespace pptrain {

@@ -15,8 +15,8 @@ using Indices = std::vector<int64_t>;
 Indices not_finite_among(const Indices& among, const World& world, LoadedModel& model, const Examples& batch,
                          bool adapted) {
   const Examples chosen = batch.select(among);
-  std::vector<double> losses =
-      model.stage().score(pack(chosen, model.layout(), model.replica(), {}), chosen.size(), {.adapted = adapted});
+  std::vector<double> losses = model.stage().score(pack(chosen, model.layout(), model.replica(), {}), chosen.size(),
+                                                   {.adapter = adapted ? &model.stage().adapter() : nullptr});
   world.sum(losses);
   Indices found;
   for (size_t i = 0; i < among.size(); ++i) {

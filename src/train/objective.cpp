@@ -23,52 +23,54 @@ Objective::Preferences Objective::compare(std::span<const double> reference, std
 
 /// A frozen adapter takes the trained one's place for the pass, so that it needs no device memory.
 std::vector<double> Objective::score_reference(std::span<const MicroBatch> micro_batches, int64_t examples,
-                                               bool training) const {
+                                               const Int8Choice& int8_choice) const {
   Stage& stage = model_.stage();
-  if (!reference_) return stage.score(micro_batches, examples, {.training = training, .adapted = false});
-  const auto use = [&](const AdapterSnapshot& adapter) {
-    stage.adapters().restore(model_.backend(), adapter);
-    stage.adopt_adapter(false);
+  if (!reference_) return stage.score(micro_batches, examples, {.int8_choice = int8_choice});
+  const auto use = [&](const ParameterSnapshot& adapter) {
+    stage.adapter().parameters().restore(model_.backend(), adapter);
+    stage.refresh_adapter();
   };
-  const AdapterSnapshot trained = stage.adapters().snapshot(model_.backend());
+  const ParameterSnapshot trained = stage.adapter().parameters().snapshot(model_.backend());
   use(*reference_);
-  std::vector<double> losses = stage.score(micro_batches, examples, {.training = training, .spared_dropout = true});
+  std::vector<double> losses =
+      stage.score(micro_batches, examples, {.adapter = &stage.adapter(), .int8_choice = int8_choice});
   use(trained);
   return losses;
 }
 
-StageTotals Objective::train(const Examples& batch, int64_t step, double weight) const {
+StageTotals Objective::train(const Examples& batch, int64_t step, double weight, const Int8Choice& int8_choice) const {
+  const PassOptions options{.adapter = &model_.stage().adapter(), .dropout = true, .int8_choice = int8_choice};
   std::vector<MicroBatch> micro_batches =
       pack(batch, model_.layout(), model_.replica(), random_key(config_.train.seed, "dropout").with(step));
-  if (!batches_.course().pairs) return model_.stage().train(micro_batches, static_cast<float>(weight));
+  if (!batches_.course().pairs) return model_.stage().train(micro_batches, options, static_cast<float>(weight));
   // A pair's weight needs both its answers, which may lie in different micro-batches. So they first pass without a
   // gradient, with the same dropout.
-  const std::vector<double> reference = score_reference(micro_batches, batch.size(), true);
-  const Preferences preferences = compare(reference, model_.stage().score(micro_batches, batch.size(), {true, true}));
+  const std::vector<double> reference = score_reference(micro_batches, batch.size(), int8_choice);
+  const Preferences preferences = compare(reference, model_.stage().score(micro_batches, batch.size(), options));
   for (MicroBatch& micro_batch : micro_batches) {
     for (const int32_t example : micro_batch.target_examples)
       micro_batch.target_weights.push_back(preferences.slopes[example]);
   }
-  StageTotals totals = model_.stage().train(micro_batches, static_cast<float>(weight));
+  StageTotals totals = model_.stage().train(micro_batches, options, static_cast<float>(weight));
   totals.loss = preferences.loss;
   return totals;
 }
 
 double Objective::evaluate_pairs(int64_t index, std::span<const MicroBatch> micro_batches, int64_t examples,
-                                 bool adapted) {
-  if (index == std::ssize(eval_references_))
-    eval_references_.push_back(score_reference(micro_batches, examples, false));
-  return compare(eval_references_[index], model_.stage().score(micro_batches, examples, {.adapted = adapted})).loss;
+                                 const PassOptions& options) {
+  if (index == std::ssize(eval_references_)) eval_references_.push_back(score_reference(micro_batches, examples, {}));
+  return compare(eval_references_[index], model_.stage().score(micro_batches, examples, options)).loss;
 }
 
 std::optional<Evaluation> Objective::evaluate(bool adapted) {
+  const PassOptions options{.adapter = adapted ? &model_.stage().adapter() : nullptr};
   std::vector<double> batch_losses;
   int64_t terms = 0;
   for (int64_t index = 0; index < batches_.course().eval_batches; ++index) {
     const Examples batch = batches_.for_evaluation(index);
     const std::vector<MicroBatch> micro_batches = pack(batch, model_.layout(), model_.replica(), {});
-    const double own = batches_.course().pairs ? evaluate_pairs(index, micro_batches, batch.size(), adapted)
-                                               : model_.stage().evaluate(micro_batches, {false, adapted});
+    const double own = batches_.course().pairs ? evaluate_pairs(index, micro_batches, batch.size(), options)
+                                               : model_.stage().evaluate(micro_batches, options);
     std::array sums{own, stop_requested() ? 1.0 : 0.0};
     world_.sum(sums);
     if (sums[1] > 0) {
@@ -76,7 +78,7 @@ std::optional<Evaluation> Objective::evaluate(bool adapted) {
       return std::nullopt;
     }
     batch_losses.push_back(sums[0]);
-    terms += terms_of(batch);
+    terms += loss_terms_of(batch);
   }
   return Evaluation{std::reduce(batch_losses.begin(), batch_losses.end()) / static_cast<double>(terms),
                     batches_.losses_by_set(batch_losses)};

@@ -22,11 +22,13 @@ class Objective {
       : world_(world), config_(config), model_(model), batches_(batches) {}
 
   /// From here on, DPO's reference is the adapter as it is now, and not the model without one.
-  void freeze_reference() { reference_ = model_.stage().adapters().snapshot(model_.backend()); }
+  void freeze_reference() { reference_ = model_.stage().adapter().parameters().snapshot(model_.backend()); }
   /// How many terms the mean has.
-  int64_t terms_of(const Examples& batch) const { return batches_.course().pairs ? batch.size() / 2 : batch.targets(); }
+  int64_t loss_terms_of(const Examples& batch) const {
+    return batches_.course().pairs ? batch.size() / 2 : batch.targets();
+  }
   /// This rank's share of the terms' sum. It leaves that sum's gradient, times `weight`.
-  StageTotals train(const Examples& batch, int64_t step, double weight) const;
+  StageTotals train(const Examples& batch, int64_t step, double weight, const Int8Choice& int8_choice) const;
   /// Empty if a stop was requested.
   std::optional<Evaluation> evaluate(bool adapted = true);
 
@@ -37,14 +39,16 @@ class Objective {
   };
   /// From this rank's share of each example's loss, without and with the adapter.
   Preferences compare(std::span<const double> reference, std::span<const double> own) const;
-  std::vector<double> score_reference(std::span<const MicroBatch> micro_batches, int64_t examples, bool training) const;
-  double evaluate_pairs(int64_t index, std::span<const MicroBatch> micro_batches, int64_t examples, bool adapted);
+  std::vector<double> score_reference(std::span<const MicroBatch> micro_batches, int64_t examples,
+                                      const Int8Choice& int8_choice) const;
+  double evaluate_pairs(int64_t index, std::span<const MicroBatch> micro_batches, int64_t examples,
+                        const PassOptions& options);
 
   const World& world_;
   const Config& config_;
   LoadedModel& model_;
   const Batches& batches_;
-  std::optional<AdapterSnapshot> reference_;
+  std::optional<ParameterSnapshot> reference_;
   std::vector<std::vector<double>> eval_references_;  ///< by batch; they never change
 };
 

@@ -10,7 +10,9 @@ std::vector<RankView> observe(const World& world, LoadedModel& model, const std:
   Backend& backend = model.backend();
 
   world.barrier();
-  const std::vector<TimedPass> passes = model.stage().time_passes(step);
+  const Profile profile(backend, Profile::Detail::passes);
+  step();
+  const std::vector<TimedPass> passes = profile.passes();
 
   const StagePlan& planned = model.plan().stages[model.layout().stage_of(world.rank())];
   const RankView own{fmt::format("Rank {} on {}: {}", world.rank(), world.hosts()[world.rank()], backend.description()),

@@ -1,7 +1,7 @@
 #include "pptrain/train/train.hpp"
 
 #include "adapter_companions.hpp"
-#include "int8_choice.hpp"
+#include "int8_calibration.hpp"
 #include "non_finite.hpp"
 #include "objective.hpp"
 #include "pptrain/base/activity.hpp"
@@ -69,7 +69,9 @@ class Trainer {
       if (start_is_reference_) identity[reference_key] = "lora.init_from";
       usage_.emplace(batches_.dataset(), model_.files(), model_.setup().spec.vocabulary);
       progress_ = folder_->find_start(identity, model_.setup(), course().steps, course().eval_batches > 0);
-
+      progress_.curve = folder_->resumed()
+                            ? lengthened(config_.optimizer, progress_.curve, progress_.step, course().steps)
+                            : new_curve(config_.optimizer, course().steps);
       if (folder_->resumed()) int8_choice_ = folder_->resumed()->record().int8_choice;
       same_revision = folder_->resumed() && shares_revision(folder_->resumed()->record().identity, identity);
     }
@@ -80,7 +82,7 @@ class Trainer {
     // Without a revision, only reading the weights shows that a finished run is this one.
     if (!is_finished() || !same_revision) load();
     if (!is_finished()) fill_adapter();
-    if (!is_finished() && model_.layout().int8_matmul) choose_8_bit_products();
+    if (!is_finished() && model_.layout().int8_matmul) calibrate_int8();
     note_progress("waiting for the other ranks to load");
     world_.barrier();
     take_charge_of_stopping();
@@ -122,14 +124,13 @@ class Trainer {
       model_.exchange().scatter(
           part, [&](const AdapterTensor& tensor) { return folder_->resumed()->read(part, tensor.shape); });
     }
-    model_.stage().adopt_adapter(false);
+    model_.stage().refresh_adapter();
   }
 
-  void choose_8_bit_products() {
+  void calibrate_int8() {
     if (int8_choice_.empty())
       int8_choice_ = choose_int8_matmuls(world_, model_, batches_.for_step(1), course().workload.longest_example);
-    model_.stage().choose_8_bit_products(int8_choice_);
-    int8_share_ = int8_share_of(model_.setup(), int8_choice_);
+    int8_share_ = int8_share_of(model_.setup().spec.tensors, int8_choice_);
   }
 
   /// Adds up the ranks' totals. With them travels all else that the ranks must decide alike.
@@ -147,10 +148,10 @@ class Trainer {
     if (folder_) folder_->metrics().show_progress(progress_.step);
     const Stopwatch clock;
     const Examples batch = batches_.for_step(step);
-    const auto terms = static_cast<double>(objective_.terms_of(batch));
+    const auto terms = static_cast<double>(objective_.loss_terms_of(batch));
     const bool scaled = model_.layout().precision == DType::f16;
     const double weight = scaled ? progress_.loss_scale.factor : 1 / terms;
-    const StageTotals totals = agree_on(objective_.train(batch, step, weight));
+    const StageTotals totals = agree_on(objective_.train(batch, step, weight, int8_choice_));
     if (totals.abandoned) return;
     const double loss = totals.loss / terms;
     const double unit = scaled ? 1 / (weight * terms) : 1;
@@ -164,8 +165,8 @@ class Trainer {
                                 explain_non_finite(world_, model_, batches_, batch)));
     }
     const double rate = learning_rate_at(config_.optimizer, progress_.curve, step);
-    model_.stage().update(adamw_step(config_.optimizer, step, rate, norm, unit),
-                          adamw_step(config_.optimizer, step, rate * config_.optimizer.loraplus_ratio, norm, unit));
+    model_.stage().update({adamw_step(config_.optimizer, step, rate, norm, unit),
+                           adamw_step(config_.optimizer, step, rate * config_.optimizer.loraplus_ratio, norm, unit)});
     progress_.step = step;
     progress_.examples += batch.size();
     unsaved_ = true;
@@ -242,7 +243,7 @@ class Trainer {
   Progress progress_;
   std::optional<TokenUsage> usage_;
   bool start_is_reference_ = false;
-  std::vector<uint8_t> int8_choice_;
+  Int8Choice int8_choice_;
   std::optional<double> int8_share_;
   bool unsaved_ = false;
   bool due_by_clock_ = false;

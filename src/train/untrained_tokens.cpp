@@ -88,7 +88,7 @@ std::vector<int32_t> untrained_among(std::vector<int32_t> tokens, const std::str
   std::vector<double> untrained(tokens.size());
   if (!tokens.empty() && world.rank() == model.layout().rank_of(0, stage)) {
     const ModelSpec& spec = model.setup().spec;
-    RowInspector rows(weights.matrix(stored_name(table, weights, spec), spec.vocabulary, spec.hidden));
+    RowInspector rows(weights.stored(spec.tensors.at(table), spec));
     for (size_t i = 0; i < tokens.size(); ++i) untrained[i] = rows.is_untrained(tokens[i]) ? 1 : 0;
   }
   world.sum(untrained);

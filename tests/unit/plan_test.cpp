@@ -1,5 +1,5 @@
-#include "pptrain/pipeline/stage_memory.hpp"
-#include "pptrain/plan/stage_model.hpp"
+#include "pptrain/base/json.hpp"
+#include "pptrain/plan/cost_model.hpp"
 #include "support.hpp"
 
 using namespace pptrain;
@@ -7,24 +7,37 @@ using namespace pptrain::testing;
 
 namespace {
 
-PlanRequest random_request(std::mt19937& chance) {
+Json llama_config(int layers, int heads, int intermediate, int vocabulary) {
+  return {{"model_type", "llama"},        {"num_hidden_layers", layers},      {"hidden_size", 64 * heads},
+          {"num_attention_heads", heads}, {"num_key_value_heads", heads / 4}, {"intermediate_size", intermediate},
+          {"vocab_size", vocabulary}};
+}
+
+/// Half of them have layers that differ in size, and some adapt only a part of their layers.
+ModelSetup random_model(std::mt19937& chance, int layers) {
   const int heads = between(chance, 1, 4) * 4;
-  const ModelSpec spec{between(chance, 2, 6),
-                       64 * heads,
-                       64 * heads * between(chance, 2, 4),
-                       between(chance, 100, 30'000),
-                       {heads, heads / 4, 64},
-                       1e-5F,
-                       plain_rope(1e4, 64)};
-  const AdapterSpec adapter{between(chance, 1, 200), 16, between(chance, 0, 1) * 0.1,
-                            static_cast<unsigned>(between(chance, 1, 127))};
+  Json config = llama_config(layers, heads, 64 * heads * between(chance, 2, 4), between(chance, 100, 30'000));
+  for (int changes = chance() % 2 == 0 ? between(chance, 1, layers) : 0; changes > 0; --changes) {
+    config["per_layer_config"][std::to_string(between(chance, 0, layers - 1))] = {
+        {"intermediate_size", 64 * between(chance, 1, 100)}, {"head_dim", 64 * between(chance, 1, 2)}};
+  }
+  const ModelSpec spec = quantized(parse_model_spec(config.dump()), static_cast<Quantization>(between(chance, 0, 2)));
+  AdapterSpec adapter{between(chance, 1, 200), 16, between(chance, 0, 1) * 0.1, spec.tensors.targets()};
+  std::erase_if(adapter.targets, [&](const std::string& name) { return name != "v_proj" && chance() % 2 == 0; });
+  if (chance() % 4 == 0)
+    adapter.last_layer = between(chance, adapter.first_layer = between(chance, 0, layers - 1), layers - 1);
+  return {spec, adapter};
+}
+
+PlanRequest random_request(std::mt19937& chance, int more_layers = 0) {
+  const ModelSetup model = random_model(chance, between(chance, 2, 6) + more_layers);
   const int64_t longest = between(chance, 100, 3000);
-  PlanRequest request{{spec, adapter, static_cast<Quantization>(between(chance, 0, 2))},
+  PlanRequest request{model,
                       {longest, longest / between(chance, 1, 2), longest * between(chance, 1, 30)},
                       config_from_overrides({}).hardware,
                       {chance() % 4 == 0 ? DeviceKind::cpu : DeviceKind::cuda, {}, {}}};
   request.settings.chunks = 1;
-  if (request.model.quantization != Quantization::none && chance() % 2 == 0) request.int8_matmul = true;
+  if (!model.spec.tensors.has_format(Quantization::none) && chance() % 2 == 0) request.int8_matmul = true;
   for (int rank = between(chance, 1, 4); rank > 0; --rank) {
     const int64_t room = between(chance, 20, chance() % 2 == 0 ? 150 : 600) * mebibyte;
     request.machines.ranks.push_back({traits_of(request.machines.device).reserved_bytes + room,
@@ -33,42 +46,43 @@ PlanRequest random_request(std::mt19937& chance) {
   return request;
 }
 
-/// Builds the real stage at every step of the ladder, and takes the first that fits.
-double first_fitting_seconds(const PlanRequest& request, const StageModel& model, int stage, int layers) {
-  for (int memory_options = 0; memory_options < std::ssize(model.memory_options()); ++memory_options) {
-    for (auto [rung, last] = model.rungs(layers, memory_options); rung <= last; ++rung) {
-      const StageChoice choice{layers, rung, memory_options};
-      Layout layout = model.frame();
+/// Builds the real stage with ever more recomputation, and takes the first that fits.
+double first_fitting_seconds(const PlanRequest& request, const CostModel& model, const LayerRange& range) {
+  for (StageChoice choice{{range}}; choice.options < std::ssize(model.memory_options()); ++choice.options) {
+    const std::vector<RecomputeCounts> allowed = model.uniform_policies(range.count, choice.options);
+    for (choice.counts = allowed.front();; choice.counts = choice.counts.more_frugal()) {
+      Layout layout = model.candidate();
       for (int other = 0; other < layout.stages; ++other)
-        layout.ranges.push_back({other, 0, other == stage ? layers : 0});
-      layout.recompute = model.ranges(stage, choice)[0].recompute();
-      layout.memory_options.assign(layout.stages, model.memory_options()[memory_options]);
-      const Arenas real = count_stage_memory(request.model, layout, stage);
-      REQUIRE(real.device.used() == model.arena_bytes(stage, choice));
-      REQUIRE(real.host.used() == model.host_bytes(stage, choice) - model.host_bytes(stage, {layers, 0, 0}));
-      if (model.peak_bytes(stage, choice) <= capacity_of(request, layout, stage)) {
-        return model.seconds(stage, choice, speed_of(request, layout, stage));
-      }
+        layout.ranges.push_back(other == range.stage ? range : LayerRange{other, 0, 0});
+      layout.recompute.resize(range.first);
+      std::ranges::copy(choice.counts.policies(), std::back_inserter(layout.recompute));
+      layout.memory_options.assign(layout.stages, model.memory_options()[choice.options]);
+      const Arenas real = count_stage_memory(request.model, layout, range.stage);
+      REQUIRE(real.device.used() == model.arena_bytes(choice));
+      REQUIRE(real.host.used() == model.host_bytes(choice) - model.host_bytes({{range}, {.kept = range.count}}));
+      if (model.peak_bytes(choice) <= capacity_of(request, layout, range.stage)) return model.seconds(choice);
+      if (choice.counts == allowed.back()) break;
     }
   }
   return INFINITY;
 }
 
-/// Tries every way to deal `layers` out to the stages from `stage` on.
-double least_slowest_stage(const PlanRequest& request, const StageModel& model, int stage, int layers) {
-  const int later = model.frame().stages - 1 - stage;
-  if (later == 0) return first_fitting_seconds(request, model, stage, layers);
+/// Tries every way to deal the layers from `first` on out to the stages from `stage` on.
+double least_slowest_stage(const PlanRequest& request, const CostModel& model, int stage, int first) {
+  const int later = model.candidate().stages - 1 - stage;
+  const int layers = request.model.spec.layer_count() - first;
+  if (later == 0) return first_fitting_seconds(request, model, {stage, first, layers});
   double best = INFINITY;
   for (int count = 1; count <= layers - later; ++count) {
-    best = std::min(best, std::max(first_fitting_seconds(request, model, stage, count),
-                                   least_slowest_stage(request, model, stage + 1, layers - count)));
+    best = std::min(best, std::max(first_fitting_seconds(request, model, {stage, first, count}),
+                                   least_slowest_stage(request, model, stage + 1, first + count)));
   }
   return best;
 }
 
 /// What the search minimizes.
 double searched_seconds(const PlanRequest& request, const Plan& plan) {
-  return StageModel(request, plan.layout).step_seconds(std::ranges::max(plan.stages, {}, &StagePlan::seconds).seconds);
+  return CostModel(request, plan.layout).step_seconds(std::ranges::max(plan.stages, {}, &StagePlan::seconds).seconds);
 }
 
 }  // namespace
@@ -77,15 +91,14 @@ TEST_CASE("an interleaved plan counts the bytes of its real stages, and is chose
   std::mt19937 chance(8);
   int interleaved = 0;
   for (int trial = 0; trial < 300; ++trial) {
-    PlanRequest request = random_request(chance);
-    request.model.spec.layers += 10;
+    PlanRequest request = random_request(chance, 10);
     for (RankDevice& rank : request.machines.ranks) rank.capacity_bytes += 300 * mebibyte;
     if (request.machines.ranks.size() == 1) continue;
     request.settings.stages = request.machines.ranks.size();
     const Plan plain = find_plan(request);
     request.settings.chunks = between(chance, 2, 3);
     REQUIRE(std::ssize(find_plan(request).layout.recompute) ==
-            request.model.spec.layers);  // it checks the bytes itself
+            request.model.spec.layer_count());  // it checks the bytes itself
     request.settings.chunks.reset();
     const Plan chosen = find_plan(request);
     REQUIRE(chosen.fits == plain.fits);
@@ -102,10 +115,9 @@ TEST_CASE("on small cases the planner equals a brute-force search") {
   for (int trial = 0; trial < 200; ++trial) {
     const PlanRequest request = random_request(chance);
     double fastest = INFINITY;
-    for (const Layout& frame : candidate_frames(request)) {
-      const StageModel model(request, frame);
-      fastest =
-          std::min(fastest, model.step_seconds(least_slowest_stage(request, model, 0, request.model.spec.layers)));
+    for (const Layout& candidate : candidate_layouts(request)) {
+      const CostModel model(request, candidate);
+      fastest = std::min(fastest, model.step_seconds(least_slowest_stage(request, model, 0, 0)));
     }
     const Plan plan = find_plan(request);
     ++by_outcome.at(plan.fits ? 1 : 0);
@@ -124,13 +136,14 @@ TEST_CASE("more memory never makes a plan slower or stops it from fitting") {
     for (RankDevice& rank : request.machines.ranks) rank.capacity_bytes += 100 * gibibyte;
     const Plan roomy = find_plan(request);
     REQUIRE(roomy.fits);
-    CHECK(std::ranges::count(roomy.layout.recompute, RecomputePolicy::keep) == request.model.spec.layers);
+    CHECK(std::ranges::count(roomy.layout.recompute, RecomputePolicy::keep) == request.model.spec.layer_count());
     if (tight.fits) CHECK(searched_seconds(request, roomy) <= tight_seconds);
   }
 }
 
 TEST_CASE("the head's stage gets more layers when few tokens are trained") {
-  const ModelSetup model{{12, 512, 1024, 64000, {8, 8, 64}, 1e-5F, plain_rope(1e4, 64)}, {4, 8, 0, 0b1111111}};
+  const ModelSpec spec = quantized(parse_model_spec(llama_config(12, 8, 1024, 64000).dump()), Quantization::nf4);
+  const ModelSetup model{spec, {4, 8, 0, spec.tensors.targets()}};
   const RankDevice card{24 * gibibyte, speed_of_card("RTX 4090"), "host"};
   const auto last_stage_layers = [&](double target_share) {
     const auto settings = config_from_overrides({"hardware.stages=2", "hardware.chunks=1"}).hardware;

@@ -1,4 +1,4 @@
-#include "pptrain/model/adapter_store.hpp"
+#include "pptrain/model/lora.hpp"
 #include "support.hpp"
 
 using namespace pptrain;
@@ -20,11 +20,11 @@ TEST_CASE("dropout drops its share, keeps the mean, and two tensors' masks are i
 }
 
 TEST_CASE("a new adapter starts as PEFT's does") {
-  const std::vector<float> a = initial_values({{"a", 64, 400}, 0, 0, LoraFactor::a}, 0);
+  const std::vector<float> a = initial_values({{"a", 64, 400}, 0, LoraPart::a}, 0);
   double squares = 0;
   for (const float value : a) squares += value * value;
   CHECK(std::ranges::max(a) <= 0.05F);
   CHECK(squares / static_cast<double>(a.size()) == Approx(0.05 * 0.05 / 3).scale(0).epsilon(0.03));
-  CHECK(a != initial_values({{"a", 64, 400}, 0, 0, LoraFactor::a}, 1));
-  CHECK(initial_values({{"b", 4, 4}, 0, 0, LoraFactor::b}, 0) == std::vector<float>(16));
+  CHECK(a != initial_values({{"a", 64, 400}, 0, LoraPart::a}, 1));
+  CHECK(initial_values({{"b", 4, 4}, 0, LoraPart::b}, 0) == std::vector<float>(16));
 }

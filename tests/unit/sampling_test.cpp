@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "pptrain/train/inference.hpp"
+#include "pptrain/generate/sample.hpp"
 
 using namespace pptrain;
 

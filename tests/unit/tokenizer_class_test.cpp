@@ -21,5 +21,5 @@ TEST_CASE("the model's type can overrule the tokenizer class that its files name
   CHECK(class_for("qwen2", "LlamaTokenizerFast") == "Qwen2Tokenizer");
   CHECK(class_for("qwen3", "PreTrainedTokenizerFast") == "PreTrainedTokenizer");
   CHECK(class_for("gemma3_text", "") == "GemmaTokenizer");
-  CHECK(class_for("cohere2", "") == "CohereTokenizer");
+  CHECK(class_for("cohere", "") == "CohereTokenizer");
 }

@@ -18,6 +18,8 @@ class Arena {
   explicit Arena(std::span<std::byte> block) : block_(block) {}
 
   Tensor take(Purpose purpose, DType type, int64_t rows, int64_t columns);
+  /// An arena of its own within this one.
+  Arena take_region(Purpose purpose, int64_t bytes);
 
   int64_t used() const { return used_; }
   const BytesByPurpose& by_purpose() const { return by_purpose_; }

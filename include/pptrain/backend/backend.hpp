@@ -40,6 +40,8 @@ class CopyStream {
   virtual void acquire() = 0;
 };
 
+class Profile;
+
 /// One device. Operations run in the order of the calls, perhaps after they return, and give the same bits for
 /// the same input. Activations have the job's precision, and widths that are multiples of 8.
 class Backend {
@@ -69,6 +71,7 @@ class Backend {
   /// Names the operations up to the next call for a profiler. An empty name ends the range.
   virtual void name_range(const std::string& name) = 0;
   virtual void zero(const Tensor& tensor) = 0;
+  virtual void copy(const Tensor& from, const Tensor& to) = 0;
 
   /// `weights` has the type of the matrix's scales.
   virtual void quantize(const Tensor& weights, const FrozenMatrix& matrix) = 0;
@@ -117,8 +120,7 @@ class Backend {
   /// Multiplies each column by its factor.
   virtual void amplify(const Tensor& input, const Tensor& factors, const Tensor& output) = 0;
   /// Adds the dot product of each two columns, times its factor.
-  virtual void add_column_dots(const Tensor& left, const Tensor& right, const Tensor& factors,
-                               const Tensor& accumulators) = 0;
+  virtual void add_column_dots(const Tensor& left, const Tensor& right, const Tensor& factors, const Tensor& sums) = 0;
 
   /// picked[i] = all[indices[i]], or zeros where the index is negative.
   virtual void gather_rows(const Tensor& all, const Tensor& indices, const Tensor& picked) = 0;
@@ -130,6 +132,8 @@ class Backend {
   virtual void accumulate(const Tensor& values, Summand summand, const Tensor& total) = 0;
   /// Also refreshes the working weights and clears the gradient.
   virtual void update(const TrainedState& state, const AdamWStep& step) = 0;
+
+  Profile* profile = nullptr;  ///< the one that times it now
 };
 
 std::vector<float> download_floats(Backend& backend, const Tensor& source);

@@ -52,11 +52,7 @@ struct Layout {
   int stage_of(int rank) const { return place_of(rank) % stages; }
   int replica_of(int rank) const { return place_of(rank) / stages; }
   int rank_of(int replica, int stage) const { return ranks[replica * stages + stage]; }
-  int layers_of(int stage) const {
-    int count = 0;
-    for (const LayerRange& range : ranges) count += range.stage == stage ? range.count : 0;
-    return count;
-  }
+  std::vector<int> layers_of(int stage) const;
   int stage_of_layer(int layer) const {
     auto range = ranges.begin();
     while (layer >= range->first + range->count) ++range;

@@ -46,6 +46,7 @@ struct HeadShape {
   int64_t key_width() const { return int64_t{key_heads} * size; }
   int64_t qkv_width() const { return query_width() + 2 * key_width(); }
   int group() const { return query_heads / key_heads; }
+  bool operator==(const HeadShape&) const = default;
 };
 
 struct Rope {
@@ -79,6 +80,8 @@ struct AttentionGradients {
 struct Activation {
   float linear;
   float cubic;
+
+  bool operator==(const Activation&) const = default;
 };
 inline constexpr Activation silu{1, 0};
 inline constexpr Activation gelu_tanh{1.5957691216F, 1.5957691216F * 0.044715F};

@@ -5,9 +5,13 @@
 
 namespace pptrain {
 
+[[noreturn]] inline void broken_promise(const char* promise) {
+  throw std::logic_error(std::string("internal error, please report it: expected ") + promise);
+}
+
 /// Guards a promise between parts of the program, never a user's input.
 inline void expect(bool holds, const char* promise) {
-  if (!holds) throw std::logic_error(std::string("internal error, please report it: expected ") + promise);
+  if (!holds) broken_promise(promise);
 }
 
 }  // namespace pptrain

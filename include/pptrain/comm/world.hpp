@@ -42,7 +42,8 @@ class World {
     broadcast_bytes(std::as_writable_bytes(std::span(&value, 1)));
   }
   template <class T>
-  void broadcast(std::vector<T>& values) const {
+  requires requires(T values) { values.resize(0); }
+  void broadcast(T& values) const {
     size_t count = values.size();
     broadcast(count);
     values.resize(count);

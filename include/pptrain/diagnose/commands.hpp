@@ -12,7 +12,4 @@ void run_doctor(World& world, const Config& config, bool as_json);
 /// Without a model.path it takes a built-in shape.
 void run_bench(World& world, const Config& config, bool as_json, const std::optional<fs::path>& trace_file);
 
-/// Of pptrain and what it runs on, in one line.
-std::string versions();
-
 }  // namespace pptrain

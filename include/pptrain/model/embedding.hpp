@@ -10,6 +10,9 @@ class Embedding {
  public:
   Embedding(WeightSource& source, const ModelSpec& spec);
 
+  static int64_t host_bytes(const ModelSpec& spec) {
+    return int64_t{spec.vocabulary} * spec.hidden * size_of(spec.stored_type);
+  }
   void look_up(Backend& backend, std::span<const int32_t> tokens, const Tensor& output);
 
  private:
@@ -18,8 +21,5 @@ class Embedding {
   std::vector<std::byte> table_;
   std::vector<std::byte> rows_;
 };
-
-/// `name` is the embedding's or the head's. A model that ties them may store only the other.
-const std::string& stored_name(const std::string& name, const WeightSource& source, const ModelSpec& spec);
 
 }  // namespace pptrain

@@ -2,8 +2,8 @@
 
 #include <optional>
 
-#include "pptrain/model/loader.hpp"
-#include "pptrain/model/setup.hpp"
+#include "pptrain/model/cost.hpp"
+#include "pptrain/model/norm.hpp"
 
 namespace pptrain {
 
@@ -21,14 +21,17 @@ class Head {
 
   explicit Head(const Placement& place);
 
-  void load(const Loader& loader, const ModelSpec& spec) const;
+  void load(const Loader& loader) const;
   /// Adds the targets' losses to `total`. The backward pass follows each chunk at once, while its logits exist.
   void run(Backend& backend, const Tensor& hidden, std::span<const int32_t> target_rows,
            std::span<const int32_t> target_labels, const Tensor& total,
            const std::optional<LossGradient>& gradient) const;
-  /// Of the last run's targets. This waits for the device, as does the next.
+  /// Of the last run's targets. It waits for the device.
   std::vector<float> losses(Backend& backend, int64_t targets) const;
+  /// Of one row. It waits for the device.
   std::vector<float> logits(Backend& backend, const Tensor& hidden, int32_t row) const;
+  /// Of `run` with a gradient.
+  Costs cost(const CostBasis& basis) const;
 
  private:
   /// For a chunk of `rows`.
@@ -37,16 +40,15 @@ class Head {
   int vocabulary_;
   float logit_scale_;
   float logit_cap_;
-  Norm norm_;
-  Tensor weights_;  ///< [vocabulary rounded up with zeros, hidden]
-  Tensor rows_;     ///< [1, tokens] i32
-  Tensor labels_;   ///< [1, tokens] i32
-  Tensor losses_;   ///< [1, tokens] f32, as is the next
-  Tensor target_weights_;
-  Tensor picked_;  ///< [chunk, hidden], as is the next
-  Tensor normalized_;
-
-  Tensor logits_;
+  NormWeights norm_;
+  Tensor weights_;         ///< [vocabulary rounded up with zeros, hidden]
+  Tensor rows_;            ///< [1, tokens] i32
+  Tensor labels_;          ///< [1, tokens] i32
+  Tensor losses_;          ///< [1, tokens] f32
+  Tensor target_weights_;  ///< [1, tokens] f32
+  Tensor picked_;          ///< [chunk, hidden]
+  Tensor normalized_;      ///< [chunk, hidden]
+  Tensor logits_;          ///< [chunk, the weights' rows]
 };
 
 }  // namespace pptrain

@@ -1,81 +1,106 @@
 #pragma once
 
-#include "pptrain/model/adapter_store.hpp"
 #include "pptrain/model/loader.hpp"
+#include "pptrain/model/lora.hpp"
+#include "pptrain/model/pass.hpp"
 
 namespace pptrain {
 
-/// What a linear layer's backward pass needs from its forward pass.
-struct LinearInput {
-  LinearInput top(int64_t rows) const { return {values.top(rows), low_rank.top(rows), before_gains.top(rows)}; }
+/// In elements, the most that any of some linear layers needs of each buffer in LinearScratch.
+struct LinearScratchSizes {
+  int64_t whole_weights = 0;
+  int64_t thinnest_slice = 0;  ///< of the weights
+  int64_t input_or_result = 0;
+  int64_t low_rank = 0;
+  int64_t dropped = 0;
 
-  Tensor values;        ///< [tokens, inputs]
-  Tensor low_rank;      ///< [tokens, adapted projections * rank]: the input times each A
-  Tensor before_gains;  ///< under DoRA, [tokens, outputs]
+  void cover(const LinearScratchSizes& other);
 };
 
-LinearInput with_low_rank(const Placement& place, Purpose purpose, Product product, const Tensor& values);
+/// Buffers that all linear layers of a stage use in turn.
+struct LinearScratch {
+  LinearScratch(const Placement& place, const LinearScratchSizes& sizes, int64_t dequantized_bytes);
 
-/// One product with frozen weights, and the LoRA adapters of the projections that are stacked in it.
+  MatmulScratch matmul;
+  QuantizedInput input;  ///< room for int8 codes, as is the next
+  QuantizedInput residual_gradient;
+  Tensor low_rank_gradient;
+  Tensor dropped;
+};
+
+/// Where a linear layer's result goes.
+enum class LinearRole : uint8_t { within_block, ends_block };
+
+/// One matmul with frozen weights, and the LoRA arithmetic of the projections that are stacked in it. It alone knows
+/// whether the matmul runs in int8.
 class Linear {
  public:
-  Linear(const Placement& place, AdapterStore& store, Product product, int layer);
+  /// It takes at most `rows` tokens at a time.
+  Linear(LayerPlacement& place, const LinearSpec& spec, LinearRole role, int64_t rows);
 
+  int64_t inputs() const { return frozen_.inputs(); }
+  int64_t outputs() const { return frozen_.outputs(); }
+  LinearScratchSizes scratch_sizes() const;
   void load(const Loader& loader) const;
 
   /// Under DoRA, after each change of the adapter.
-  void refresh_gains(Backend& backend, const Tensor& scratch) const;
+  void refresh_gains(Backend& backend, const Adapter& adapter, const Tensor& scratch) const;
   /// To the norms that the last refresh found, so that the adapter starts by changing nothing.
-  void reset_magnitudes(Backend& backend) const;
+  void reset_magnitudes(Backend& backend, const Adapter& adapter) const;
 
   /// What the operation before must write, for `values` to be the input or the result's gradient.
   QuantizedInput quantized(const Pass& pass, Direction direction, const Tensor& values) const;
+  /// For `values` that no such operation has written.
+  void quantize(const Pass& pass, Direction direction, const Tensor& values) const;
 
-  /// Fills in what a backward pass needs, where the result is not needed.
-  void prepare_backward(const Pass& pass, const LinearInput& input) const;
-  Epilogue forward(const Pass& pass, const LinearInput& input, const Tensor& result) const;
-
-  void add_adapter_gradients(const Pass& pass, const LinearInput& input, const Tensor& result_gradient) const;
-  /// Adds the adapters' gradients too. `input_gradient` may be the input's own memory.
-  Epilogue backward(const Pass& pass, const LinearInput& input, const Tensor& result_gradient,
+  Epilogue forward(const Pass& pass, const Tensor& input, const Tensor& result) const;
+  /// Saves what the backward pass needs, where the result is not needed.
+  void prepare_backward(const Pass& pass, const Tensor& input) const;
+  void add_adapter_gradients(const Pass& pass, const Tensor& input, const Tensor& result_gradient) const;
+  /// Adds the adapter's gradients too. `input_gradient` may be the input's own memory.
+  Epilogue backward(const Pass& pass, const Tensor& input, const Tensor& result_gradient,
                     const Tensor& input_gradient) const;
 
+  /// With LoRA, but without quantizing the input and applying the epilogue, which the operations around it do.
+  Costs cost(const CostBasis& basis, Direction direction) const;
+  Costs lora_cost(const CostBasis& basis, Direction direction) const;
+  Costs quantize_cost(const CostBasis& basis, Direction direction) const;
+  /// What the operation before writes besides the values.
+  double code_bytes(const CostBasis& basis, Direction direction) const;
+  /// What the operation after reads.
+  double result_bytes(const CostBasis& basis, Direction direction) const;
+
  private:
-  struct Adapter {
-    int64_t first_output;
-    int64_t first_rank;  ///< its columns in the stacked A
-    Parameter b;
-    DropoutMask mask;
-    Parameter magnitudes;
-
-    Tensor outputs_in(const Tensor& result) const { return result.column_range(first_output, b.value.rows); }
-    Tensor ranks_in(const Tensor& stacked) const { return stacked.column_range(first_rank, b.value.columns); }
-    LoraDelta delta(const LinearInput& input) const { return {ranks_in(input.low_rank), b.value, first_output}; }
-  };
-
-  bool drops(const Pass& pass) const {
-    return pass.kind.training && !pass.kind.spared_dropout && !adapters_.empty() && adapters_[0].mask.probability > 0;
+  const LoraWeights* lora_in(const Pass& pass) const {
+    return pass.options.adapter ? pass.options.adapter->find(matmul_) : nullptr;
   }
-  bool has_magnitudes() const { return !gains_.empty() && !adapters_.empty(); }
-  void reduce(const Pass& pass, const LinearInput& input) const;
-  Epilogue adapted_product(const Pass& pass, const LinearInput& input, const Tensor& result) const;
-  /// Adds the magnitudes' gradients, and returns the gradient before the gains.
-  Tensor through_gains(const Pass& pass, const LinearInput& input, const Tensor& result_gradient) const;
-  void add_factor_gradients(const Pass& pass, const LinearInput& input, const Tensor& result_gradient) const;
-  static Tensor dropped(const Pass& pass, const Adapter& adapter, const Tensor& input);
-  Epilogue frozen_matmul(const Pass& pass, Direction direction, const Tensor& values, const Tensor& result) const;
-  void measure_error(const Pass& pass, Direction direction, const QuantizedInput& input, const Tensor& result) const;
+  static bool drops(const Pass& pass, const LoraWeights& lora) { return pass.options.dropout && lora.has_dropout(); }
+  int64_t depth_of(Direction direction) const { return direction == Direction::forward ? inputs() : outputs(); }
+  int64_t width_of(Direction direction) const { return direction == Direction::forward ? outputs() : inputs(); }
+  Tensor low_rank_in(const Pass& pass, const LoraWeights& lora) const {
+    return pass.view(low_rank_.whole(pass.slot), lora.a.value.columns);
+  }
 
-  std::vector<Projection> projections_;
-  Product product_;
-  int layer_;
-  float scale_;
+  Epilogue frozen_matmul(const Pass& pass, Direction direction, const Tensor& values, const Tensor& result) const;
+  void measure_int8_error(const Pass& pass, Direction direction, const QuantizedInput& input,
+                          const Tensor& result) const;
+  void project_down(const Pass& pass, const LoraWeights& lora, const Tensor& input) const;
+  Epilogue adapted_matmul(const Pass& pass, const LoraWeights& lora, const Tensor& input, const Tensor& result) const;
+  /// Adds the magnitudes' gradients, and returns the gradient before the gains.
+  Tensor through_gains(const Pass& pass, const LoraWeights& lora, const Tensor& result_gradient) const;
+  void add_lora_gradients(const Pass& pass, const LoraWeights& lora, const Tensor& input,
+                          const Tensor& result_gradient) const;
+
+  std::vector<const TensorSpec*> weights_;  ///< of the projections, as is the next
+  std::vector<const TensorSpec*> biases_;
+  int matmul_;
+  LinearRole role_;
+  int64_t rows_;
+  const AdapterSpec* room_for_;  ///< the largest adapter that a pass may use
   FrozenMatrix frozen_;
   Tensor bias_;
-  Tensor gains_;  ///< under DoRA, [1, outputs] f32, as is the next
-  Tensor inverse_norms_;
-  Parameter a_;  ///< [inputs, adapted projections * rank], so that it is laid out like a B
-  std::vector<Adapter> adapters_;
+  SavedTensor low_rank_;      ///< [tokens, adapted projections * rank]: the input times each A
+  SavedTensor before_gains_;  ///< under DoRA, [tokens, outputs]
 };
 
 }  // namespace pptrain

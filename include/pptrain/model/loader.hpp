@@ -9,12 +9,13 @@ namespace pptrain {
 struct Loader {
   Backend& backend;
   WeightSource& source;
+  const ModelSpec& spec;
   Tensor staging;  ///< on the device, for weights on their way to being quantized
 
-  void load(const std::string& name, const Tensor& destination) const;
-  void load(const std::string& name, const FrozenMatrix& destination) const;
-  /// A weight that all heads share fills each row of `destination`.
-  void load_norm(const std::string& name, const ModelSpec& spec, const Tensor& destination) const;
+  void load(const TensorSpec& tensor, const Tensor& destination) const;
+  void load(const TensorSpec& tensor, const FrozenMatrix& destination) const;
+  /// Each value times `scale`, plus `offset`, in f32. A tensor of one row fills every row of `destination`.
+  void load_small(const TensorSpec& tensor, float scale, float offset, const Tensor& destination) const;
 };
 
 }  // namespace pptrain

@@ -1,16 +1,32 @@
 #pragma once
 
-#include <span>
-#include <vector>
-
-#include "pptrain/architecture/model_spec.hpp"
+#include "pptrain/model/pass.hpp"
 
 namespace pptrain {
 
-/// Rotation::table has a row for each position, and under LongRoPE a second such part for long sequences.
-int64_t rope_table_rows(const RopeSpec& rope, int64_t positions);
-std::vector<float> rope_table(const RopeSpec& rope, int64_t positions);
-/// The content of Rope::table_rows, for a table of `table_positions`.
-std::vector<int32_t> rope_rows(const RopeSpec& rope, int64_t table_positions, std::span<const int32_t> positions);
+/// The cosines and sines of each RoPE that the model has, with a row for each position. Under LongRoPE a second such
+/// part follows, for long sequences.
+class RopeTables {
+ public:
+  explicit RopeTables(const Placement& place);
+
+  void fill(Backend& backend) const;
+  /// The content of Pass::long_rope_rows. A sequence that is being decoded is `known_length` long, whatever part of it
+  /// `positions` has.
+  std::vector<int32_t> long_rope_rows(std::span<const int32_t> positions, std::optional<int64_t> known_length) const;
+  Rope for_pass(const Pass& pass, const RopeSpec& spec, const HeadShape& heads) const;
+
+ private:
+  struct Table {
+    RopeSpec spec;
+    Tensor values;
+  };
+
+  int64_t positions_;
+  std::vector<Table> tables_;
+};
+
+/// Whether keys that were cached while a sequence had `before` tokens no longer hold at `now`, as under LongRoPE.
+bool outdates_cache(const ModelSpec& model, int64_t before, int64_t now);
 
 }  // namespace pptrain

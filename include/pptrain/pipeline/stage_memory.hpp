@@ -1,8 +1,8 @@
 #pragma once
 
-#include "pptrain/backend/layout.hpp"
 #include "pptrain/model/decoder_layer.hpp"
 #include "pptrain/model/head.hpp"
+#include "pptrain/model/rope.hpp"
 
 namespace pptrain {
 
@@ -11,15 +11,15 @@ struct Arenas {
   Arena host;  ///< pinned
 };
 
-/// What one micro-batch holds in a range from its forward to its backward pass.
+/// What one micro-batch holds in a range from its forward to its backward pass, besides the layers' saved activations.
 struct Slot {
   explicit Slot(const Placement& place);
 
   Tensor positions;
-  Tensor rope_rows;
+  Tensor long_rope_rows;
   Tensor token_keys;
-  std::vector<Tensor> inputs;  ///< of each layer; in host memory where it is offloaded. The first is a mailbox.
-  std::vector<Activations> activations;  ///< of each layer; what it does not retain is shared
+  /// Of each layer; in host memory where it is offloaded. The first is empty, since it stays in its receive buffer.
+  std::vector<Tensor> inputs;
 };
 
 struct RangeMemory {
@@ -31,32 +31,35 @@ struct RangeMemory {
   std::vector<Tensor> gradients;
 };
 
-Placement placement_for(const ModelSetup& model, const Layout& layout, const MemoryOptions& memory_options,
-                        Arenas& arenas);
-Tensor take_hidden_state(const Placement& place);
-/// [1, 2] f64: the loss, and the gradient's squares.
-Tensor take_totals(const Placement& place);
+/// What every stage has, whichever layers it gets.
+struct StageScratch {
+  StageScratch(const Placement& place, const LayerNeeds& largest, int64_t dequantized_bytes);
+
+  LinearScratch linear;
+  RopeTables rope_tables;
+  Arena for_blocks;
+  Tensor totals;  ///< [1, 2] f64: the loss, and the gradient's squares
+};
+
+Placement placement_for(const ModelSetup& model, const Layout& layout, const MemoryOptions& options, Arenas& arenas);
 
 /// Every tensor of a stage. Building it touches no device, so the planner builds it too, to count its bytes.
 struct StageMemory {
-  /// Offloaded layers take their inputs from these in turn, so that one is copied while the other is in work.
-  static constexpr int transit_count = 2;
+  /// Offloaded layers take their inputs from two buffers in turn, so that one is copied while the other is in use.
+  static constexpr int offload_buffer_count = 2;
 
-  StageMemory(const Placement& place, const Layout& layout, int stage);
+  StageMemory(const Placement& place, const Layout& layout, int stage)
+      : StageMemory(place, layout, stage, largest_needs(place)) {}
 
-  AdapterStore adapters;
-  Scratch scratch;
-  Tensor totals;
+  Adapter adapter;
+  StageScratch scratch;
   std::vector<RangeMemory> ranges;
-  std::vector<Tensor> transit;
+  std::vector<Tensor> offload_buffers;
   std::optional<Head> head;
 
  private:
-  void take_range(const Placement& place, const Layout& layout, int index);
-  Activations take_activations(const Placement& place, RecomputePolicy recompute);
-
-  std::optional<CheapActivations> shared_cheap_;
-  std::optional<Activations> recomputed_;
+  StageMemory(const Placement& place, const Layout& layout, int stage, const LayerNeeds& largest);
+  void take_range(const Placement& place, const Layout& layout, int index, const SharedRegions& shared);
 };
 
 Arenas count_stage_memory(const ModelSetup& model, const Layout& layout, int stage);

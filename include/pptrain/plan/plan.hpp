@@ -1,7 +1,9 @@
 #pragma once
 
+#include "pptrain/backend/arena.hpp"
 #include "pptrain/config/config.hpp"
-#include "pptrain/model/setup.hpp"
+#include "pptrain/model/cost.hpp"
+#include "pptrain/model/model_setup.hpp"
 #include "pptrain/plan/machines.hpp"
 
 namespace pptrain {
@@ -20,9 +22,9 @@ struct PlanRequest {
   Workload workload;
   HardwareSettings settings;
   Machines machines;
-  std::optional<DType> precision{};  ///< as in [model], as is the next
-  std::optional<bool> int8_matmul{};
-  int64_t cache_tokens = 0;  ///< for sampling
+  std::optional<DType> precision{};   ///< model.precision
+  std::optional<bool> int8_matmul{};  ///< model.matmul
+  int64_t cache_tokens = 0;           ///< for sampling
 };
 
 struct StagePlan {
@@ -39,8 +41,8 @@ struct Plan {
   std::vector<StagePlan> stages;
   bool fits = false;        ///< if not, it is the most frugal
   bool lacks_host = false;  ///< it would fit, but for the hosts' memory
-  double step_seconds = 0;  ///< on the cost model, as is the next
-  double idle_share = 0;
+  double step_seconds = 0;  ///< on the cost model
+  double idle_share = 0;    ///< on the cost model
 
   std::string summary() const;
   /// With `tokens_per_second`, it prints the estimates too.
@@ -52,6 +54,9 @@ struct Plan {
 AdapterSpec configured_adapter(const LoraSettings& settings, const ModelSpec& model);
 /// The adapter of lora.init_from, with what the config may change in it.
 AdapterSpec inherited_adapter(AdapterSpec stored, const AdapterSpec& configured, const Config& config);
+
+/// For a micro-batch of `tokens`.
+CostBasis cost_basis(const Layout& layout, const MemoryOptions& options, int64_t tokens, const Workload& workload);
 
 /// The fastest layout that fits. Refuses a model or settings that no amount of memory would suit.
 Plan find_plan(const PlanRequest& request);

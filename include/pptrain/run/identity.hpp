@@ -3,11 +3,9 @@
 // What decides a run's results, so that a resume with anything else can be refused.
 
 #include "pptrain/architecture/model_weights.hpp"
-#include "pptrain/base/digest.hpp"
-#include "pptrain/comm/world.hpp"
 #include "pptrain/config/config.hpp"
 #include "pptrain/formats/checkpoint.hpp"
-#include "pptrain/model/setup.hpp"
+#include "pptrain/model/model_setup.hpp"
 
 namespace pptrain {
 
@@ -23,20 +21,5 @@ bool shares_revision(const Identity& stored, const Identity& current);
 /// The setting that reads the data as the run of `stored` did, as the end of a sentence. Empty if no setting is needed.
 std::string legacy_reading_advice(const Identity& stored, const Config& config);
 [[noreturn]] void refuse_other_run(const Config& config, const std::string& difference);
-
-/// Notes the digest of each tensor while it is loaded, so that the weights are read only once.
-class DigestedWeights final : public WeightSource {
- public:
-  explicit DigestedWeights(WeightSource& source) : source_(source) {}
-
-  bool has(const std::string& name) const override { return source_.has(name); }
-  StoredMatrix matrix(const std::string& name, int64_t rows, int64_t columns) override;
-  /// Of all ranks, which call it together. Refuses ranks that disagree.
-  Identity gather(const World& world) const;
-
- private:
-  WeightSource& source_;
-  std::map<std::string, Digest> digests_;
-};
 
 }  // namespace pptrain

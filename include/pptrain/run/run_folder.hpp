@@ -1,6 +1,6 @@
 #pragma once
 
-#include "pptrain/model/setup.hpp"
+#include "pptrain/model/model_setup.hpp"
 #include "pptrain/run/claim.hpp"
 #include "pptrain/run/metrics.hpp"
 #include "pptrain/run/saver.hpp"

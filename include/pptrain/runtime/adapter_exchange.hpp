@@ -19,6 +19,8 @@ struct AdapterExchange {
   void scatter(StatePart part, const std::function<std::vector<float>(const AdapterTensor&)>& values_of) const;
   /// `take` runs on rank 0, with the first replica's values.
   void gather(StatePart part, const std::function<void(std::vector<float>)>& take) const;
+  /// As a new adapter.
+  void initialize(uint64_t seed) const;
 };
 
 /// The adapter that a run starts from: lora.init_from, or a new one.

@@ -73,21 +73,21 @@ TEST_CASE("an upload that goes round the pinned memory more than once arrives wh
 }
 
 TEST_CASE("a step waits for the device once and allocates nothing, however many micro-batches it has") {
-  const ModelSetup model{{2, 64, 128, 100, {1, 1, 64}, 1e-5F, plain_rope(1e4, 64)}, {4, 8, 0.1, 0b1111111}};
-  const Layout layout{DeviceKind::cuda,
-                      1,
-                      1,
-                      1,
-                      DType::bf16,
-                      true,
-                      1000,
-                      {0},
-                      {{0, 0, 2}},
-                      {RecomputePolicy::cheap, RecomputePolicy::offload},
-                      {{true, mebibyte, 128}},
-                      100,
-                      128,
-                      128};
+  const ModelSpec spec =
+      quantized(parse_model_spec(R"({"model_type": "llama", "num_hidden_layers": 2, "hidden_size": 64,
+      "intermediate_size": 128, "vocab_size": 100, "num_attention_heads": 1})"),
+                Quantization::nf4);
+  const ModelSetup model{spec, {.rank = 4, .alpha = 8, .dropout = 0.1, .targets = spec.tensors.targets()}};
+  const Layout layout{.device = DeviceKind::cuda,
+                      .precision = DType::bf16,
+                      .int8_matmul = true,
+                      .ranks = {0},
+                      .ranges = {{0, 0, 2}},
+                      .recompute = {RecomputePolicy::cheap, RecomputePolicy::offload},
+                      .memory_options = {{true, mebibyte, 128}},
+                      .micro_batch_tokens = 100,
+                      .token_capacity = 128,
+                      .token_multiple = 128};
   const World world(300);
   const Device device(1);
   const auto transport = make_mpi_transport(world, *device.backend);
@@ -99,7 +99,8 @@ TEST_CASE("a step waits for the device once and allocates nothing, however many 
   for (int id = 0; id < 6; ++id) batch.add({tokens, tokens, id});
 
   const gpusim::Counters before = gpusim::counters();
-  const StageTotals totals = stage.train(pack(batch, layout, 0, {}), 1);
+  const StageTotals totals =
+      stage.train(pack(batch, layout, 0, {}), {&stage.adapter(), true, all_in_int8(spec.tensors)}, 1);
   CHECK(totals.loss == doctest::Approx(6 * 99 * std::log(100)));
   CHECK(gpusim::counters().host_waits == before.host_waits + 1);
   CHECK(gpusim::counters().allocations == before.allocations);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "pptrain/hub/http.hpp"
+#include "http.hpp"
 
 namespace pptrain {
 

@@ -1,4 +1,4 @@
-#include "pptrain/model/int8_error.hpp"
+#include "pptrain/model/int8_choice.hpp"
 
 #include <cmath>
 

@@ -1,4 +1,4 @@
-#include "pptrain/formats/retries.hpp"
+#include "retries.hpp"
 
 #include <cmath>
 #include <regex>

@@ -1,14 +1,10 @@
 #pragma once
 
-// Trying an adapter on the cards that trained it. All ranks call these, and rank 0 prints the result.
-
 #include "pptrain/comm/world.hpp"
 #include "pptrain/config/adapter_choice.hpp"
 #include "pptrain/config/config.hpp"
 
 namespace pptrain {
-
-void evaluate_adapter(World& world, const Config& config, const AdapterChoice& adapter);
 
 struct Sampling {
   std::string prompt;
@@ -19,6 +15,7 @@ struct Sampling {
   double top_p = 1;
   uint64_t seed = 0;
 };
+/// Prints an answer on rank 0. All ranks call it.
 void sample_text(World& world, const Config& config, const AdapterChoice& adapter, const Sampling& sampling);
 
 /// Draws from the likeliest tokens that together have a probability of `top_p`.

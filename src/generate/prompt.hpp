@@ -2,8 +2,8 @@
 
 #include <ostream>
 
+#include "pptrain/generate/sample.hpp"
 #include "pptrain/text/tokenizer.hpp"
-#include "pptrain/train/inference.hpp"
 
 namespace pptrain {
 

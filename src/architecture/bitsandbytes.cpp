@@ -1,4 +1,4 @@
-#include "pptrain/formats/bitsandbytes.hpp"
+#include "bitsandbytes.hpp"
 
 #include <cstring>
 

@@ -1,17 +1,16 @@
 #pragma once
 
-// Which frozen products run in 8 bits, and the measurement that decides it.
+// Which frozen matmuls run in int8, and the measurement that decides it.
 
-#include "pptrain/architecture/model_spec.hpp"
+#include "pptrain/architecture/tensor_table.hpp"
 #include "pptrain/backend/backend.hpp"
 
 namespace pptrain {
 
-/// Lists by product have an entry for each layer, product and direction.
-inline constexpr size_t entries_per_layer = 2 * all_products.size();
-inline size_t entry_of(int layer, Product product, Direction direction) {
-  return layer * entries_per_layer + 2 * static_cast<size_t>(product) + static_cast<size_t>(direction);
-}
+/// For each of the tensor table's matmuls, forward and then backward: 1 if it runs in int8.
+using Int8Choice = std::vector<uint8_t>;
+inline size_t int8_entry(size_t matmul, Direction direction) { return 2 * matmul + static_cast<size_t>(direction); }
+inline Int8Choice all_in_int8(const TensorTable& tensors) { return Int8Choice(2 * tensors.matmuls().size(), 1); }
 
 /// Rows from all over a result, on the host.
 class RowSample {

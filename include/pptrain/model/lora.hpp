@@ -1,0 +1,51 @@
+#pragma once
+
+#include "pptrain/model/parameter_store.hpp"
+
+namespace pptrain {
+
+/// The LoRA weights of one projection.
+struct LoraProjection {
+  int64_t first_output;  ///< in its matmul's result
+  int64_t first_rank;    ///< its columns in the stacked A
+  Parameter b;
+  DropoutMask mask;
+  Parameter magnitudes;  ///< under DoRA, [1, outputs] f32, since they start far from 0 and change little
+
+  Tensor outputs_in(const Tensor& result) const { return result.column_range(first_output, b.value.rows); }
+  Tensor ranks_in(const Tensor& stacked) const { return stacked.column_range(first_rank, b.value.columns); }
+  LoraDelta delta(const Tensor& low_rank) const { return {ranks_in(low_rank), b.value, first_output}; }
+};
+
+/// The LoRA weights of the projections that are stacked in one matmul.
+struct LoraWeights {
+  Parameter a;  ///< [inputs, adapted projections * rank], so that it is laid out like a B
+  std::vector<LoraProjection> projections;
+  float scale = 0;
+  Tensor gains;  ///< under DoRA, [1, outputs] f32, as is the next
+  Tensor inverse_norms;
+
+  bool has_dropout() const { return projections[0].mask.probability > 0; }
+  bool has_magnitudes() const { return !gains.empty(); }
+};
+
+/// One adapter's weights for some layers.
+class Adapter {
+ public:
+  Adapter(const Placement& place, const AdapterSpec& spec, std::span<const int> layers, bool optimizer_on_host);
+
+  const ParameterStore& parameters() const { return parameters_; }
+  /// Null unless it adapts that matmul of the tensor table.
+  const LoraWeights* find(int matmul) const;
+  /// It then changes nothing.
+  void clear(Backend& backend) const;
+
+ private:
+  ParameterStore parameters_;
+  std::map<int, LoraWeights> by_matmul_;
+};
+
+/// PEFT's default: A uniform within 1 / sqrt(inputs), and B zero.
+std::vector<float> initial_values(const AdapterTensor& tensor, uint64_t seed);
+
+}  // namespace pptrain

@@ -1,0 +1,84 @@
+#pragma once
+
+// Where the model's tensors go. Against arenas that only count, the same code sizes a job.
+
+#include <deque>
+
+#include "pptrain/backend/arena.hpp"
+#include "pptrain/backend/layout.hpp"
+#include "pptrain/model/model_setup.hpp"
+
+namespace pptrain {
+
+struct Placement {
+  const ModelSetup& model;
+  Arena& arena;
+  Arena& host_arena;  ///< pinned
+  DType precision;
+  bool int8_matmul;
+  int64_t tokens;  ///< a micro-batch's capacity
+  int64_t mlp_tokens;
+  int64_t cache_tokens;
+
+  int64_t positions() const { return std::max(tokens, cache_tokens); }
+  Placement in(Arena& other) const {
+    return {model, other, host_arena, precision, int8_matmul, tokens, mlp_tokens, cache_tokens};
+  }
+  /// What passes from one layer to the next.
+  Tensor take_stream() const { return arena.take(Purpose::activations, precision, tokens, model.spec.stream_width()); }
+};
+
+/// What it takes to compute an activation again.
+enum class Recomputation : uint8_t {
+  cheap,   ///< a norm or a gate
+  costly,  ///< a matmul or attention
+};
+
+/// Memory that the layers of a stage use in turn. Each layer gets a copy, and so starts at each region's beginning.
+struct SharedRegions {
+  Arena cheap;  ///< for activations that a layer does not keep, as is the next
+  Arena costly;
+  Arena scratch;
+};
+
+/// An activation that the backward pass needs: a buffer for each micro-batch in flight, or a shared one if it is
+/// recomputed.
+struct SavedTensor {
+  std::vector<Tensor> by_slot{Tensor{}};
+
+  const Tensor& whole(int slot) const { return by_slot[slot % by_slot.size()]; }
+  bool empty() const { return by_slot[0].empty(); }
+};
+
+/// The placement of one layer.
+class LayerPlacement : public Placement {
+ public:
+  LayerPlacement(const Placement& stage, int layer_index, RecomputePolicy layer_policy, int slots,
+                 const SharedRegions& shared)
+      : Placement(stage), layer(layer_index), policy(layer_policy), slots_(slots), shared_(shared) {}
+
+  const TensorSpec& tensor(std::string_view part, std::string_view ending = "weight") const {
+    return model.spec.tensors.at(tensor_names::of(layer, part, ending));
+  }
+  SavedTensor save(Recomputation effort, int64_t rows, int64_t columns) {
+    return save(effort, precision, rows, columns);
+  }
+  SavedTensor save(Recomputation effort, DType type, int64_t rows, int64_t columns);
+  /// For one block's buffers that do not outlive its forward or its backward pass.
+  Arena& block_scratch() { return block_scratches_.emplace_back(shared_.scratch); }
+
+  int64_t shared_bytes(Recomputation effort) const {
+    return (effort == Recomputation::cheap ? shared_.cheap : shared_.costly).used();
+  }
+  int64_t scratch_bytes() const;
+
+  int layer;
+  RecomputePolicy policy;
+
+ private:
+  int slots_;
+  SharedRegions shared_;
+  std::deque<Arena> block_scratches_;
+};
+
+}  // namespace pptrain
