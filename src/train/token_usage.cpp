@@ -43,7 +43,6 @@ void TokenUsage::count(const ExampleView& example) {
     const int32_t label = example.labels[at];
     if (label < 0) continue;
     targets.insert(label);
-    ++counts_[label].times_as_target;
     if (at + 1 < example.length() && example.labels[at + 1] >= 0) continue;
     // Text that was templated beforehand ends with a line break after its terminator.
     const bool ends_blank = example.labels[at - 1] >= 0 && tokenizer_ && is_blank(tokenizer_->decode({&label, 1}));
@@ -59,7 +58,7 @@ std::vector<int32_t> TokenUsage::terminators() const {
   std::vector<int32_t> tokens;
   for (int32_t token = 0; token < vocabulary(); ++token) {
     const Counts& counts = counts_[token];
-    if (counts.is_added && 2 * counts.times_as_last_target > counts.times_as_target) tokens.push_back(token);
+    if (counts.is_added && 2 * counts.times_as_last_target > counts.examples_as_target) tokens.push_back(token);
   }
   return tokens;
 }

@@ -15,7 +15,7 @@ class TokenUsage {
   double share_as_target(int32_t token) const { return counts_[token].examples_as_target / examples_; }
   /// Whether the tokenizer adds it to its vocabulary, as it does chat tokens.
   bool is_added(int32_t token) const { return counts_[token].is_added; }
-  /// The added tokens that end most of the answers that they are trained in.
+  /// The added tokens that end an answer in most of the examples that train them.
   std::vector<int32_t> terminators() const;
   /// Null if the data needed no tokenizer, and the model has none at hand that pptrain reads.
   const Tokenizer* tokenizer() const { return tokenizer_; }
@@ -24,7 +24,6 @@ class TokenUsage {
   struct Counts {
     int32_t examples = 0;
     int32_t examples_as_target = 0;
-    int32_t times_as_target = 0;
     int32_t times_as_last_target = 0;
     bool is_added = false;
   };

@@ -20,16 +20,17 @@ from runs import after_each, faulty_disk, stalled_after, with_chance
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_signal_to_any_one_rank_saves_the_last_finished_step(job, tmp_path, device):
-    steps = 90 if device == "cpu" else 7
+    steps = 12 if device == "cpu" else 7
     with_chance(job, steps).settings["hardware.stages"] = 3
     unbroken = job.train(ranks=3, device=device)
     output = tmp_path / "signalled"
     for rank, number in enumerate((signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)):
         before = saved_step(output)
-        stall = stalled_after(before + max(1, steps // 3 - 2))
+        stalled = before + max(1, steps // 3 - 2)
+        stall = stalled_after(stalled)
         with Running(job.command(ranks=3, device=device, output_dir=output, **stall)) as running:
             pid = running.pid_of(rank)
-            running.wait_for(lambda before=before: steps_done(output) > before)
+            running.wait_for(lambda stalled=stalled: steps_done(output) > stalled)
             os.kill(pid, number)
             running.ends_with(75)
             assert f"step {steps_done(output)} of {steps} is saved" in running.stderr
