@@ -50,16 +50,24 @@ conda_program() {
   echo "$cache/micromamba"
 }
 
-# conda_environment NAME PACKAGE... prints the folder of an environment with exactly these packages.
+# conda_environment NAME PACKAGE... [--pip REQUIREMENT...] prints the folder of an environment with exactly these packages.
 conda_environment() {
-  local folder program
+  local folder program packages=()
   folder=$cache/$1-$(cksum <<<"$*" | cut -d' ' -f1)
   shift
   if [[ ! -e $folder/.complete ]]; then
     echo "Installing into $folder: $*" >&2
     program=$(conda_program) || exit
     rm -rf "$folder"
-    "$program" create -y -q -p "$folder" --override-channels -c conda-forge "$@" >&2 || die "the installation failed"
+    while (($# > 0)) && [[ $1 != --pip ]]; do
+      packages+=("$1")
+      shift
+    done
+    "$program" create -y -q -p "$folder" --override-channels -c conda-forge "${packages[@]}" >&2 || die "the installation failed"
+    if (($# > 0)); then
+      # Without -s, pip would count the user's own site-packages as installed here.
+      "$folder/bin/python" -s -m pip install -q --root-user-action=ignore "${@:2}" >&2 || die "the installation with pip failed"
+    fi
     touch "$folder/.complete"
   fi
   echo "$folder"

@@ -19,7 +19,7 @@ MPIRUN = [BUILD / "mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "
 SHARED = ROOT.parent / "shared"
 
 needs_simulator = pytest.mark.skipif(not SIMULATOR.exists(), reason="built without CUDA")
-needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="needs the outside samples")
+needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="needs the sample files in ../shared")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_simulator)]
 PRECISIONS = {"cpu": "fp32", "cuda": "bf16"}
 
