@@ -152,6 +152,29 @@ void cohere_ends(const Json& config, ModelEnds& ends) {
   ends.logit_scale = float_field(config, "logit_scale", 0.0625);
 }
 
+void smollm3_layer(const Json& config, DenseLayer& layer) {
+  llama_layer(config, layer);
+  // Despite its name, the list has a 1 for each layer that has RoPE.
+  const Json& listed = field(config, "no_rope_layers");
+  if (!listed.is_null() && std::ssize(listed) < layer.count) refuse("no_rope_layers must have an entry for each layer");
+  const bool has_rope = listed.is_null()
+                            ? (layer.index + 1) % size_field(config, "no_rope_layer_interval", 1024, 4) != 0
+                            : listed.at(layer.index).get<int>() != 0;
+  if (!has_rope) layer.attention.rope.reset();
+  read_window(config, layer, !has_rope && field_or(config, "use_sliding_window", false));
+}
+
+void granite_layer(const Json& config, DenseLayer& layer) {
+  llama_layer(config, layer);
+  layer.attention.score_scale = positive_field(config, "attention_multiplier", 1);
+  layer.attention.output.output_scale = layer.mlp.down.output_scale = float_field(config, "residual_multiplier", 1);
+}
+
+void granite_ends(const Json& config, ModelEnds& ends) {
+  ends.embedding_scale = float_field(config, "embedding_multiplier", 1);
+  ends.logit_scale = 1 / float_field(config, "logits_scaling", 1);
+}
+
 constexpr auto table = std::to_array<Family>({
     {.model_type = "llama", .describe_layer = llama_layer, .gguf_architecture = "llama"},
     {.model_type = "mistral",
@@ -197,6 +220,16 @@ constexpr auto table = std::to_array<Family>({
      .describe_ends = cohere_ends,
      .gguf_architecture = "command-r",
      .tokenizer_class = "CohereTokenizer"},
+    {.model_type = "smollm3",
+     .defaults = R"({"num_key_value_heads": 4, "tie_word_embeddings": true, "rope_theta": 2000000,
+                     "max_position_embeddings": 32768})",
+     .describe_layer = smollm3_layer,
+     .gguf_architecture = "smollm3"},
+    {.model_type = "granite",
+     .describe_layer = granite_layer,
+     .describe_ends = granite_ends,
+     .gguf_architecture = "granite",
+     .tokenizer_choice = TokenizerChoice::of_family},
 });
 
 }  // namespace

@@ -28,6 +28,15 @@ FAMILIES = {
         "rope_parameters": LONGROPE,
     },
     "cohere": {"use_qk_norm": True},
+    "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 9},
+    "granite": {
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.06,
+        "residual_multiplier": 0.4,
+        "logits_scaling": 2.5,
+        "attention_bias": True,
+        "mlp_bias": True,
+    },
 }
 
 
