@@ -67,7 +67,7 @@ def test_the_choice_is_stored_with_the_run(job, tmp_path):
     unbroken = job.train(model__matmul="int8")
     job.run(model__matmul="int8", status=-9, **killed_after(2))
     assert "model.matmul was int8, and is now exact" in job.refusal(output_dir=job.output, model__matmul="exact")
-    assert "Products:" not in job.run(output_dir=job.output, model__matmul="auto").stderr
+    assert "Matmuls:" not in job.run(output_dir=job.output, model__matmul="auto").stderr
     assert_identical(job.output, unbroken)
 
 

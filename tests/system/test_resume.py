@@ -68,6 +68,16 @@ def test_a_checkpoint_of_format_version_1_still_resumes(tmp_path):
     assert all(np.allclose(kept[name], values, atol=1e-4) for name, values in wanted.items())
 
 
+@pytest.mark.parametrize(("matmul", "bound"), [("exact", 1e-5), ("int8", 5e-3)])
+def test_a_run_with_the_automatic_batch_resumes_to_the_result_of_its_own_version(tmp_path, matmul, bound):
+    fixture = shutil.copytree(ROOT / "tests/fixtures/format-1-nf4", tmp_path / "fixture")
+    printed = run([PPTRAIN, "job.toml", "--set", f"output_dir={matmul}"], cwd=fixture).stderr
+    assert "Resuming after step 3" in printed
+    assert_alike(fixture / matmul, fixture / f"{matmul}-finished", bound)
+    shares = [[row.get("int8_share") for row in read_metrics(fixture / f"{matmul}{end}")] for end in ("", "-finished")]
+    assert shares[0] == shares[1]
+
+
 def test_the_best_adapter_is_kept_beside_the_last(job):
     options = {"train__eval_every": 1, "optimizer__learning_rate": 2e-2, "checkpoint__keep": 1}
     output = with_chance(job, 12).train(**options)
