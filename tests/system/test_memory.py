@@ -106,7 +106,7 @@ STRATEGIES = {
     "recompute": ({"hardware__recompute": "all"}, "3 recomputed"),
     "offload": ({"hardware__offload_inputs": True}, "2 recomputed from the host"),
     "optimizer": ({"hardware__offload_optimizer": True}, "optimizer on the host"),
-    "expansion": ({"hardware__expansion_size": "1KiB"}, "weights expanded in slices of 1.0 KiB"),
+    "expansion": ({"hardware__expansion_size": "1KiB"}, "weights dequantized in slices of 1.0 KiB"),
     "mlp": ({"hardware__mlp_tokens": 128}, "MLP in slices of 128 tokens"),
 }
 
