@@ -1,8 +1,8 @@
-"""Fine-tunes a real model with exact and with int8 products, over several seeds, and prints the evaluation losses.
+"""Fine-tunes a real model with exact and with int8 matmuls, over several seeds, and prints the evaluation losses.
 
     tools/python tools/compare_arithmetic.py chats.jsonl
 
-The file's last records are the evaluation set. pptrain always evaluates with exact products.
+The file's last records are the evaluation set. pptrain always evaluates with exact matmuls.
 """
 
 from __future__ import annotations

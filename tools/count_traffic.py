@@ -22,7 +22,7 @@ from reference.shapes import SHAPES
 
 TOKENS = 4096
 LENGTH = 2048
-# Kernels that a layer without adapters would not need. In int8 it would still resolve its sums.
+# Kernels that a layer without adapters would not need. In int8 it would still need its epilogues.
 THIN = ("a thin product", "adapter gradients", "adding up adapter gradients")
 FOR_ADAPTERS = {"exact": (*THIN, "resolving"), "int8": THIN}
 
@@ -53,14 +53,15 @@ def count(simulator: Path, model: str, matmul: str, recompute: str, layers: int,
 
 
 def floor_bytes(model: str, matmul: str) -> int:
-    """Forward and backward, each product's weights are read, expanded and read again, its input is written and read,
-    and so is its result."""
+    """Forward and backward, each matmul's weights are read, written dequantized and read again. Its input and its
+    result are each written and read."""
     _, hidden, intermediate, heads, key_heads, _ = SHAPES[model]
     qkv = hidden + 2 * key_heads * hidden // heads
     shapes = [(hidden, qkv), (hidden, hidden), (hidden, 2 * intermediate), (intermediate, hidden)]
-    factor, result = (1, 4) if matmul == "int8" else (2, 2)
+    input_bytes, result_bytes = (1, 4) if matmul == "int8" else (2, 2)
     weights = sum(inputs * outputs for inputs, outputs in shapes)
-    return int(2 * weights * (4.25 / 8 + 2 * factor) + TOKENS * sum(map(sum, shapes)) * 2 * (factor + result))
+    activations = TOKENS * sum(map(sum, shapes))
+    return int(2 * weights * (4.25 / 8 + 2 * input_bytes) + 2 * activations * (input_bytes + result_bytes))
 
 
 def row(simulator: Path, model: str, matmul: str, recompute: str) -> str:

@@ -74,7 +74,7 @@ class Steps:
             print("compute-sanitizer is not installed")
             sys.exit(SKIPPED)
         options = ["--tool", tool, "--target-processes", "all", "--error-exitcode", "1"]
-        if tool != "racecheck":  # which, with a filter, itself crashes in a launch of cuBLASLt
+        if tool != "racecheck":  # with a kernel filter, racecheck itself crashes in a cuBLASLt launch
             options += ["--kernel-name", "kns=pptrain"]
         subprocess.run([sanitizer, *options, self.pptrain, "doctor"], check=True)
 

@@ -1,5 +1,5 @@
 // Each task takes one sequence and walks its queries in blocks, so that the scores of a block stay in the cache.
-// oneDNN runs a product on the calling thread when it is called from a parallel region.
+// oneDNN runs a matmul on the calling thread when it is called from a parallel region.
 
 #include <algorithm>
 
@@ -52,7 +52,8 @@ Tensor dense_copy(const Tensor& head, AlignedBuffer& buffer) {
   return copy;
 }
 
-/// Every block reads the keys and values again, and where they lie, a page apart, they fall into few sets of the cache.
+/// Every block reads the keys and values again. In place, their rows can lie a page apart and so compete for a few
+/// cache sets, which dense copies avoid.
 struct Qkv {
   Qkv(const Tensor& qkv, const HeadShape& heads, Sequence sequence, int64_t head)
       : queries(head_of(qkv, heads, sequence, head)) {
@@ -73,13 +74,13 @@ void apply_cap(const Tensor& scores, float cap) {
     row_of(scores, row) = (row_of(scores, row) / cap).tanh() * cap;
 }
 
-/// Returns the log of its denominator.
+/// In place. Returns the log-sum-exp.
 float softmax(Row scores) {
-  const float largest = scores.maxCoeff();
-  scores = (scores - largest).exp();
+  const float maximum = scores.maxCoeff();
+  scores = (scores - maximum).exp();
   const float sum = scores.sum();
   scores *= 1.0F / sum;
-  return largest + std::log(sum);
+  return maximum + std::log(sum);
 }
 
 /// The scores of the queries from `first` on, against all keys that any of them sees.
@@ -133,7 +134,7 @@ void CpuBackend::attend(const Attention& attention) {
 
 void CpuBackend::attend_cached(const Attention& attention, const Tensor& cache) {
   const HeadShape& heads = attention.heads;
-  // The query heads that share a key head are the rows of one product.
+  // The query heads that share a key head are the rows of one matmul.
   for_each_row(attention.qkv.rows * heads.key_heads, [&](int64_t task) {
     thread_local AlignedBuffer buffer;
     const int64_t query = task / heads.key_heads;

@@ -1,6 +1,6 @@
-// The 8-bit product for AVX2. There a multiplication leaves sums of two terms in 16 bits, and oneDNN widens each of
-// them at once, which takes the multipliers as long again. Here 16 terms are added before they are widened, wherever
-// the norms of their two sides prove that the sum fits (Cauchy-Schwarz). For rotated values that is nearly everywhere.
+// The int8 GEMM for AVX2. `vpmaddubsw` leaves sums of two products in 16 bits. oneDNN widens each to 32 bits at once,
+// which doubles the work of the multiply units. Here 16 products are accumulated before they are widened, wherever the
+// norms of the two inputs prove that the sum fits (Cauchy-Schwarz). After the Hadamard transform it nearly always does.
 
 #include "avx2_gemm.hpp"
 
@@ -16,27 +16,27 @@ namespace {
 
 // NOLINTBEGIN(modernize-avoid-c-arrays): a template would drop the attributes of __m256i
 
-constexpr int steps = 8;  // of four terms, two for each of a result's two narrow sums
-constexpr int group_terms = 4 * steps;
-constexpr int64_t chunk_groups = 32;  // so that a panel stays in the first cache
+constexpr int steps = 8;  // each takes four codes, two for each of a result's two 16-bit accumulators
+constexpr int group_depth = 4 * steps;
+constexpr int64_t chunk_groups = 32;  // so that a panel stays in the L1 cache
 constexpr int tile_rows = 6;
 constexpr int panel_vectors = 2;
 constexpr int panel_width = 8 * panel_vectors;
 
-/// 32 terms of up to eight rows.
+/// 32 codes from each of up to eight rows.
 struct Group {
   /// Rows past the end repeat the last.
-  void read(const Tensor& codes, int64_t first_row, int64_t count, int64_t first_term) {
+  void read(const Tensor& codes, int64_t first_row, int64_t count, int64_t first_depth) {
     // As floats, because Eigen transposes those in registers.
     Eigen::Map<Eigen::Matrix<float, steps, 8>, Eigen::Aligned32> words(reinterpret_cast<float*>(quads));
     for (int64_t i = 0; i < 8; ++i) {
       const int64_t row = std::min(first_row + std::min(i, count - 1), codes.rows - 1);
-      quads[i] = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(codes.row<uint8_t>(row) + first_term));
+      quads[i] = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(codes.row<uint8_t>(row) + first_depth));
     }
     words.transposeInPlace();
   }
 
-  /// The largest squared norm of the terms of one narrow sum.
+  /// The largest squared norm of the codes that go into one 16-bit accumulator.
   int32_t largest_squares(uint8_t offset) const {
     __v8si low{};
     __v8si high{};
@@ -50,7 +50,7 @@ struct Group {
     return Eigen::Map<const Eigen::Array<int32_t, 8, 1>>(reinterpret_cast<const int32_t*>(&larger)).maxCoeff();
   }
 
-  __m256i quads[steps];  ///< each holds four terms of every row
+  __m256i quads[steps];  ///< each holds four codes of every row
 };
 
 struct TileGroup {
@@ -60,19 +60,19 @@ struct TileGroup {
 
 struct PanelGroup {
   Group columns[panel_vectors];
-  __m256i start[panel_vectors];  ///< takes the operand's offset out of a whole group's narrow sums
+  __m256i start[panel_vectors];  ///< cancels the input's offset in a whole group's 16-bit accumulators
   int64_t squares;
 };
 
-/// What the operand's offset adds to the narrow sums of one step, negated.
+/// What the input's offset adds to the 16-bit accumulators in one step, negated.
 __m256i without_offset(__m256i weights) {
   return _mm256_sub_epi16(__m256i{}, _mm256_maddubs_epi16(_mm256_set1_epi8(static_cast<char>(input_offset)), weights));
 }
 
-void read_panel_group(const Tensor& weights, int64_t first_column, int64_t first_term, PanelGroup& panel) {
+void read_panel_group(const Tensor& weights, int64_t first_column, int64_t first_depth, PanelGroup& panel) {
   panel.squares = 0;
   for (int64_t v = 0; v < panel_vectors; ++v) {
-    panel.columns[v].read(weights, first_column + 8 * v, 8, first_term);
+    panel.columns[v].read(weights, first_column + 8 * v, 8, first_depth);
     panel.squares = std::max<int64_t>(panel.squares, panel.columns[v].largest_squares(0));
     panel.start[v] = __m256i{};
     for (const __m256i& quad : panel.columns[v].quads)
@@ -91,7 +91,7 @@ template <int count>
   __m256i narrow[tile_rows][panel_vectors];
 #pragma GCC unroll 8
   for (int step = 0; step < count; ++step) {
-    // The empty statements keep values in registers, where GCC would load them again or reorder the sums and spill.
+    // The empty asm statements keep values in registers, where GCC would load them again or reorder the sums and spill.
     __m256i weights[panel_vectors] = {panel.columns[0].quads[first + step], panel.columns[1].quads[first + step]};
     asm volatile("" : "+x"(weights[0]), "+x"(weights[1]));
 #pragma GCC unroll 8
@@ -129,10 +129,10 @@ template <int count>
   }
 }
 
-void gemm_tile(const TileGroup* tile, std::span<const PanelGroup> panel, const Tensor& sums, int64_t first_row,
+void gemm_tile(const TileGroup* tile, std::span<const PanelGroup> panel, const Tensor& result, int64_t first_row,
                int64_t first_column, Write write) {
-  const int64_t rows = std::min<int64_t>(tile_rows, sums.rows - first_row);
-  const auto place = [&](int64_t row) { return sums.row<int32_t>(first_row + row) + first_column; };
+  const int64_t rows = std::min<int64_t>(tile_rows, result.rows - first_row);
+  const auto place = [&](int64_t row) { return result.row<int32_t>(first_row + row) + first_column; };
   for (int64_t row = 0; row < rows; ++row) __builtin_prefetch(place(row), 1);
   Accumulator wide;
 #pragma GCC unroll 8  // or else it becomes a string instruction, which is slow to start
@@ -141,8 +141,8 @@ void gemm_tile(const TileGroup* tile, std::span<const PanelGroup> panel, const T
   using Line = Eigen::Array<int32_t, panel_width, 1>;
   for (int64_t row = 0; row < rows; ++row) {
     const Eigen::Map<const Line> found(reinterpret_cast<const int32_t*>(wide.vectors[row]));
-    Eigen::Map<Line> result(place(row));
-    write == Write::add ? result += found : result = found;
+    Eigen::Map<Line> stored(place(row));
+    write == Write::add ? stored += found : stored = found;
   }
 }
 
@@ -150,27 +150,27 @@ void gemm_tile(const TileGroup* tile, std::span<const PanelGroup> panel, const T
 
 }  // namespace
 
-void avx2_int8_gemm(const Tensor& quantized, const Tensor& weights, const Tensor& sums) {
-  expect(quantized.columns % group_terms == 0 && sums.columns % panel_width == 0, "whole groups and panels");
-  const int64_t tile_count = divide_up(sums.rows, tile_rows);
+void avx2_int8_gemm(const Tensor& input, const Tensor& weights, const Tensor& result) {
+  expect(input.columns % group_depth == 0 && result.columns % panel_width == 0, "whole groups and panels");
+  const int64_t tile_count = divide_up(result.rows, tile_rows);
   thread_local std::vector<TileGroup> buffer;
   buffer.resize(std::max<size_t>(buffer.size(), tile_count * chunk_groups));
   TileGroup* tiles = buffer.data();
-  for (int64_t first = 0; first < quantized.columns; first += chunk_groups * group_terms) {
-    const int64_t groups = std::min(chunk_groups, (quantized.columns - first) / group_terms);
+  for (int64_t first = 0; first < input.columns; first += chunk_groups * group_depth) {
+    const int64_t groups = std::min(chunk_groups, (input.columns - first) / group_depth);
     for_each_row(tile_count, [&](int64_t tile) {
       for (int64_t i = 0; i < groups; ++i) {
         TileGroup& group = tiles[tile * groups + i];
-        group.rows.read(quantized, tile * tile_rows, tile_rows, first + i * group_terms);
+        group.rows.read(input, tile * tile_rows, tile_rows, first + i * group_depth);
         group.squares = group.rows.largest_squares(input_offset);
       }
     });
-    for_each_row(sums.columns / panel_width, [&](int64_t index) {
+    for_each_row(result.columns / panel_width, [&](int64_t index) {
       std::array<PanelGroup, chunk_groups> panel;
       for (int64_t i = 0; i < groups; ++i)
-        read_panel_group(weights, index * panel_width, first + i * group_terms, panel[i]);
+        read_panel_group(weights, index * panel_width, first + i * group_depth, panel[i]);
       for (int64_t tile = 0; tile < tile_count; ++tile) {
-        gemm_tile(tiles + tile * groups, std::span(panel).first(groups), sums, tile * tile_rows, index * panel_width,
+        gemm_tile(tiles + tile * groups, std::span(panel).first(groups), result, tile * tile_rows, index * panel_width,
                   first == 0 ? Write::replace : Write::add);
       }
     });

@@ -4,7 +4,7 @@
 
 namespace pptrain::cpu {
 
-/// sums = an operand's codes x a matrix's codes^T, exactly. Only in a build with AVX2.
-void avx2_int8_gemm(const Tensor& quantized, const Tensor& weights, const Tensor& sums);
+/// result = input x weights^T, exactly, in i32. The input's codes have input_offset added. Only in a build with AVX2.
+void avx2_int8_gemm(const Tensor& input, const Tensor& weights, const Tensor& result);
 
 }  // namespace pptrain::cpu

@@ -9,7 +9,7 @@ namespace pptrain::cpu {
 constexpr int lanes = 8;
 using Lanes = float __attribute__((vector_size(lanes * sizeof(float)), aligned(sizeof(float)), may_alias));
 
-/// A buffer of the calling thread.
+/// The calling thread's scratch buffer. The next call reuses it.
 inline float* floats(int64_t count) {
   thread_local std::vector<float> buffer;
   if (std::ssize(buffer) < count) buffer.resize(count);
@@ -20,7 +20,7 @@ inline float* floats(int64_t count) {
 void dequantize_row(const FrozenMatrix& matrix, int64_t row, float* weights);
 /// Writes one block of `lanes` rows transposed: each of its columns lies `stride` after the one before.
 void dequantize_columns(const FrozenMatrix& matrix, int64_t first_row, int64_t block, float* columns, int64_t stride);
-/// Makes the codes of one row from its values, if the operand has any.
+/// Quantizes one row's values into its codes. Does nothing if the matmul is exact.
 void quantize_input_row(const QuantizedInput& quantized, int64_t row);
 
 }  // namespace pptrain::cpu

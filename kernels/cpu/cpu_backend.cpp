@@ -33,7 +33,7 @@ namespace cpu {
 
 CpuBackend::CpuBackend(int ranks_on_host) : ranks_on_host_(ranks_on_host) {
 #ifdef __SSE__
-  // Softmax makes subnormal numbers, which slow products many times over on some processors.
+  // Softmax makes subnormal numbers, which slow matmuls many times over on some processors.
 #pragma omp parallel
   _MM_SET_FLUSH_ZERO_MODE(_MM_FLUSH_ZERO_ON);
 #endif
@@ -62,11 +62,11 @@ DeviceMemory CpuBackend::allocate(int64_t bytes) {
 }
 
 std::unique_ptr<CopyStream> CpuBackend::make_copy_stream() {
-  struct AtOnce final : CopyStream {
+  struct SynchronousCopies final : CopyStream {
     void copy(const Tensor& from, const Tensor& to) override { std::memcpy(to.data, from.data, from.bytes()); }
     void acquire() override {}
   };
-  return std::make_unique<AtOnce>();
+  return std::make_unique<SynchronousCopies>();
 }
 
 void CpuBackend::upload(const void* source, const Tensor& destination) {
@@ -88,7 +88,7 @@ void CpuBackend::matmul(const MatmulOperand& left, const MatmulOperand& right, f
                         Write write) {
   check_matmul_shapes(left, right, result);
   expect(result.type != DType::i32 || (!left.transposed && right.transposed && scale == 1 && write == Write::replace),
-         "an operand's codes times a matrix's, transposed");
+         "an int8 matmul to be input x weights^T");
   note_progress();  // a large model's layer can take minutes here
 #ifdef PPTRAIN_AVX2
   // With any newer instructions, oneDNN is faster.
@@ -97,17 +97,17 @@ void CpuBackend::matmul(const MatmulOperand& left, const MatmulOperand& right, f
 #endif
   const char left_form = left.transposed ? 'T' : 'N';
   const char right_form = right.transposed ? 'T' : 'N';
-  const float kept = write == Write::add ? 1.0F : 0.0F;
+  const float beta = write == Write::add ? 1.0F : 0.0F;
   const int32_t no_offset = 0;
   const dnnl_status_t status =
       result.type == DType::i32
           ? dnnl_gemm_u8s8s32(left_form, right_form, 'F', result.rows, result.columns, left.columns(), scale,
                               left.matrix.row<uint8_t>(), left.matrix.stride, input_offset, right.matrix.row<int8_t>(),
-                              right.matrix.stride, 0, kept, result.row<int32_t>(), result.stride, &no_offset)
+                              right.matrix.stride, 0, beta, result.row<int32_t>(), result.stride, &no_offset)
           : dnnl_sgemm(left_form, right_form, result.rows, result.columns, left.columns(), scale,
                        left.matrix.row<float>(), left.matrix.stride, right.matrix.row<float>(), right.matrix.stride,
-                       kept, result.row<float>(), result.stride);
-  expect(status == dnnl_success, "oneDNN to accept a product");
+                       beta, result.row<float>(), result.stride);
+  expect(status == dnnl_success, "oneDNN to accept a matmul");
 }
 
 }  // namespace cpu

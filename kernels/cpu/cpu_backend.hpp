@@ -8,12 +8,13 @@
 
 namespace pptrain::cpu {
 
-/// Eigen rounds differently where a row is not aligned, so a result repeats only if its buffers' alignment does.
+/// Eigen's order of summation depends on a row's alignment, so results repeat only if buffers are always aligned alike.
 struct alignas(64) CacheLine {
   std::array<std::byte, 64> bytes;
 };
 using AlignedBuffer = std::vector<CacheLine>;
 
+/// oneDNN takes an int8 matmul's input unsigned, so its codes are stored with this added.
 inline constexpr uint8_t input_offset = 128;
 
 class CpuBackend final : public Backend {
@@ -69,6 +70,7 @@ class CpuBackend final : public Backend {
   void update(const TrainedState& state, const AdamWStep& step) override;
 
  private:
+  /// Calls `body` for each row, once the epilogue has been applied to it.
   void for_each_finished_row(const Epilogue& epilogue, const std::function<void(int64_t)>& body);
 
   int ranks_on_host_;

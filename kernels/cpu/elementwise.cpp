@@ -19,12 +19,12 @@ void for_each_pair(float* halves, int64_t half, const Body& body) {
 }
 
 template <class Values>
-auto opening(const Values& gate, Activation activation) {
+auto sigmoid_of(const Values& gate, Activation activation) {
   return (1.0F + (gate * (-activation.linear - activation.cubic * gate.square())).exp()).inverse();
 }
 
 template <int stride>
-void turn_pairs(float* __restrict low, float* __restrict high, const float* angles, int64_t pairs, float sign) {
+void rotate_pairs(float* __restrict low, float* __restrict high, const float* angles, int64_t pairs, float sign) {
   for (int64_t pair = 0; pair < pairs; ++pair) {
     const float x = low[pair * stride];
     const float y = high[pair * stride];
@@ -47,8 +47,8 @@ void CpuBackend::apply_rope(const Epilogue& qkv, const Rope& rope, Direction dir
     const float* angles = rope.table.row<float>(rope.table_rows.row<int32_t>()[row]);
     for (int64_t head = 0; head < rope.heads.query_heads + rope.heads.key_heads; ++head) {
       float* values = qkv.values.row<float>(row) + head * rope.heads.size;
-      rope.interleaved ? turn_pairs<2>(values, values + 1, angles, pairs, sign)
-                       : turn_pairs<1>(values, values + pairs, angles, pairs, sign);
+      rope.interleaved ? rotate_pairs<2>(values, values + 1, angles, pairs, sign)
+                       : rotate_pairs<1>(values, values + pairs, angles, pairs, sign);
     }
   });
 }
@@ -57,7 +57,7 @@ void CpuBackend::gate(const Epilogue& gate_up, Activation activation, bool /*kee
   const int64_t width = output.values.columns;
   for_each_finished_row(gate_up, [&](int64_t row) {
     const Row gate(gate_up.values.row<float>(row), width);
-    row_of(output.values, row) = gate * opening(gate, activation) * row_of(gate_up.values, row).tail(width);
+    row_of(output.values, row) = gate * sigmoid_of(gate, activation) * row_of(gate_up.values, row).tail(width);
     quantize_input_row(output, row);
   });
 }
@@ -66,10 +66,10 @@ void CpuBackend::gate_backward(const Epilogue& output_gradient, Activation activ
   for_each_finished_row(output_gradient, [&](int64_t row) {
     const Row gradient = row_of(output_gradient.values, row);
     for_each_pair(gate_up.values.row<float>(row), gradient.size(), [&](Row gate, Row up, int64_t first) {
-      const Piece open = opening(gate, activation);
-      const Piece passed = gradient.segment(first, gate.size()) * open;
+      const Piece sigmoid = sigmoid_of(gate, activation);
+      const Piece passed = gradient.segment(first, gate.size()) * sigmoid;
       const Piece gate_gradient =
-          passed * up * (1.0F + gate * (1.0F - open) * (activation.linear + 3 * activation.cubic * gate.square()));
+          passed * up * (1.0F + gate * (1.0F - sigmoid) * (activation.linear + 3 * activation.cubic * gate.square()));
       up = passed * gate;
       gate = gate_gradient;
     });

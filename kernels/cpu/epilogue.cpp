@@ -5,7 +5,7 @@
 namespace pptrain::cpu {
 namespace {
 
-// Few enough that the operation finds them in the cache, and enough for the adapters' products to run at speed.
+// Few enough to stay in the cache for the operation that reads them, and enough for the LoRA matmuls to be efficient.
 constexpr int64_t rows_at_once = 24;
 
 void apply_mask(const DropoutMask& mask, uint32_t token_key, const float* from, float* to, int64_t count) {

@@ -1,4 +1,4 @@
-// The two sides of 8-bit products. oneDNN takes one side unsigned, so an operand's codes are stored with 128 added.
+// Quantizes the inputs and the weights of int8 matmuls: the Hadamard transform, the absmax, and the rounding.
 
 #include <bit>
 
@@ -30,7 +30,7 @@ template <int count, class Prepare>
 }
 
 /// The Hadamard transform of each block of `size`, without its factor of 1 / sqrt(size).
-void hadamard_blocks(const float* values, float* hadamard, int64_t count, int size) {
+void hadamard_blocks(const float* values, float* transformed, int64_t count, int size) {
   constexpr int vectors = block_size / lanes;
   static_assert(largest_hadamard == 4 * block_size);
   const auto within_vector = [](Lanes v) {
@@ -38,14 +38,14 @@ void hadamard_blocks(const float* values, float* hadamard, int64_t count, int si
     v = __builtin_shufflevector(v, v, 2, 3, 0, 1, 6, 7, 4, 5) + v * Lanes{1, 1, -1, -1, 1, 1, -1, -1};
     return __builtin_shufflevector(v, v, 4, 5, 6, 7, 0, 1, 2, 3) + v * Lanes{1, 1, 1, 1, -1, -1, -1, -1};
   };
-  const auto as_it_is = [](Lanes v) { return v; };
+  const auto identity = [](Lanes v) { return v; };
   for (int64_t first = 0; first < count; first += size) {
     const auto* from = reinterpret_cast<const Lanes*>(values + first);
-    auto* to = reinterpret_cast<Lanes*>(hadamard + first);
+    auto* to = reinterpret_cast<Lanes*>(transformed + first);
     for (int64_t i = 0; i < size / lanes; i += vectors) butterflies<vectors>(from + i, to + i, 1, within_vector);
     for (int i = 0; i < vectors && size > block_size; ++i) {
-      size == largest_hadamard ? butterflies<4>(to + i, to + i, vectors, as_it_is)
-                               : butterflies<2>(to + i, to + i, vectors, as_it_is);
+      size == largest_hadamard ? butterflies<4>(to + i, to + i, vectors, identity)
+                               : butterflies<2>(to + i, to + i, vectors, identity);
     }
   }
 }
@@ -64,7 +64,7 @@ void round_to_codes(const float* __restrict values, int64_t count, float absmax,
   for (int64_t i = 0; i < count; ++i) codes[i] = std::bit_cast<uint32_t>(values[i] * factor + shift);
 }
 
-/// Calls `use(column of the result, first term, values, count)`. One thread gets all parts of a column.
+/// Calls `use(result column, offset in the summed dimension, values, count)`. One thread gets all parts of a column.
 template <class Use>
 void for_each_hadamard_block(const FrozenMatrix& matrix, Direction direction, const Use& use) {
   if (direction == Direction::forward) {
@@ -96,10 +96,10 @@ void for_each_hadamard_block(const FrozenMatrix& matrix, Direction direction, co
 void quantize_input_row(const QuantizedInput& quantized, int64_t row) {
   if (quantized.codes.empty()) return;
   const int64_t count = quantized.values.columns;
-  float* hadamard = floats(count);
-  hadamard_blocks(quantized.values.row<float>(row), hadamard, count, hadamard_size(count));
-  const float absmax = quantized.absmax.row<float>()[row] = absmax_of(hadamard, count);
-  round_to_codes(hadamard, count, absmax, input_levels, input_offset, quantized.codes.row<uint8_t>(row));
+  float* transformed = floats(count);
+  hadamard_blocks(quantized.values.row<float>(row), transformed, count, hadamard_size(count));
+  const float absmax = quantized.absmax.row<float>()[row] = absmax_of(transformed, count);
+  round_to_codes(transformed, count, absmax, input_levels, input_offset, quantized.codes.row<uint8_t>(row));
 }
 
 void CpuBackend::quantize_input(const QuantizedInput& quantized) {

@@ -40,9 +40,9 @@ void CpuBackend::cross_entropy(const CrossEntropy& loss) {
       slopes = 1 - logits.square();
       logits *= loss.cap;
     }
-    const float largest = logits.maxCoeff();
-    const float chosen = logits[label] - largest;
-    logits = (logits - largest).exp();
+    const float maximum = logits.maxCoeff();
+    const float chosen = logits[label] - maximum;
+    logits = (logits - maximum).exp();
     const float sum = logits.sum();
     result = std::log(sum) - chosen;
     const float scale = loss.gradient_scale * (loss.weights.empty() ? 1 : loss.weights.row<float>()[row]);

@@ -4,7 +4,7 @@
 namespace pptrain::cpu {
 
 void CpuBackend::accumulate(const Tensor& values, Summand summand, const Tensor& total) {
-  // One thread, so that the order of the sum does not depend on their number.
+  // One thread, so that the order of the sum does not depend on the number of threads.
   const Row row = row_of(values, 0);
   *total.row<double>() += summand == Summand::squares ? row.cast<double>().square().sum() : row.cast<double>().sum();
 }

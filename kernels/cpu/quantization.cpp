@@ -18,7 +18,7 @@ using Block = Eigen::Array<float, block_size, 1>;
 
 using Words = uint32_t __attribute__((vector_size(sizeof(Lanes))));
 
-/// Of the low four bits of each word.
+/// The NF4 level of the code in each word's low four bits.
 Lanes nf4_levels(Words codes) {
   static constexpr nf4::Levels levels;
 #ifdef __AVX2__
@@ -33,7 +33,7 @@ Lanes nf4_levels(Words codes) {
 #endif
 }
 
-/// Where in a word of NF4 each of its columns lies.
+/// The bit offset of each of the eight columns in a word of NF4 codes.
 constexpr Words nf4_shifts{4, 0, 12, 8, 20, 16, 28, 24};
 
 uint32_t word_at(const uint8_t* packed, int64_t index) {

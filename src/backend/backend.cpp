@@ -8,13 +8,23 @@
 namespace pptrain {
 
 DeviceTraits traits_of(DeviceKind kind) {
-  if (kind == DeviceKind::cpu) return {1, 256 * mebibyte, 4096, 64 * mebibyte, 63};
-  return {128, gibibyte, 4096, 128 * mebibyte, input_levels};
+  if (kind == DeviceKind::cpu) {
+    return {.row_multiple = 1,
+            .reserved_bytes = 256 * mebibyte,
+            .micro_batch_tokens = 4096,
+            .dequantized_bytes = 64 * mebibyte,
+            .weight_levels = 63};
+  }
+  return {.row_multiple = 128,
+          .reserved_bytes = gibibyte,
+          .micro_batch_tokens = 4096,
+          .dequantized_bytes = 128 * mebibyte,
+          .weight_levels = input_levels};
 }
 
 void check_matmul_shapes(const MatmulOperand& left, const MatmulOperand& right, const Tensor& result) {
   expect(left.columns() == right.rows() && left.rows() == result.rows && right.columns() == result.columns,
-         "factors that fit their product");
+         "a matmul's inputs to fit its result");
 }
 
 void Backend::lora_backward(const Tensor& result_gradient, std::span<const LoraGradients> deltas, float scale) {

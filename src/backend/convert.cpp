@@ -22,7 +22,7 @@ float widened(Number value) {
   return static_cast<float>(value);
 }
 
-/// Eigen's own way does not vectorize, and every weight of a model passes here.
+/// Eigen's own conversion does not vectorize, and every weight of a model passes through here.
 float widened(Eigen::bfloat16 value) { return std::bit_cast<float>(uint32_t{value.value} << 16U); }
 
 }  // namespace

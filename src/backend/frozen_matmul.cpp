@@ -35,7 +35,7 @@ Epilogue Backend::frozen_matmul(const QuantizedInput& input, const FrozenMatrix&
     epilogue = {result, scratch.accumulators.reshaped(result.rows, result.columns), input.absmax,
                 matrix.absmax_for(direction), unit};
   }
-  // Slices follow the result's columns, so no sum is split and rounded twice.
+  // The weights are sliced along the result's columns, so that no dot product is split and rounded twice.
   const DType type = in_int8 ? DType::i8 : result.type;
   const int64_t widest = scratch.dequantized.bytes() / size_of(type) / depth / block_size * block_size;
   expect(widest > 0, "scratch for one slice of weights");

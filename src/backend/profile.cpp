@@ -39,7 +39,7 @@ PassScope::PassScope(Backend& backend, const std::string& name) : backend_(backe
   if (backend.profile) backend.profile->passes_.push_back({name, backend.stamp(), {}});
 }
 
-// A device that has failed would throw again in these two, and so hide its message.
+// Neither of these takes a timestamp during unwinding: a failed device would throw again, and hide the first error.
 
 PassScope::~PassScope() noexcept(false) {
   if (backend_.profile && std::uncaught_exceptions() == 0) backend_.profile->passes_.back().end = backend_.stamp();

@@ -8,7 +8,7 @@
 
 namespace pptrain {
 
-/// Runs a command that may stand under mpirun or srun, so that any error, also one in the config, is printed once.
+/// Runs a command that may be under mpirun or srun, so that any error, even one in the config, is printed once.
 inline void on_all_ranks(const std::function<Config()>& read_config,
                          const std::function<void(World&, const Config&)>& work) {
   Config config = config_from_overrides({});

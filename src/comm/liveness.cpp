@@ -38,7 +38,7 @@ std::optional<std::string> Liveness::verdict() const {
   for (int rank = 0; rank < count; ++rank) {
     if (auto silence = silence_of(rank)) return silence;
   }
-  // A rank that froze with the last progress is named for its silence, a moment from now.
+  // A rank that has gone quiet will soon be named for its silence, which is a better message than a stall.
   const auto quiet = [&](const Rank& rank) { return rank.silent_seconds > timeout_seconds_ / 2; };
   if (stalled_seconds_ <= timeout_seconds_ || std::ranges::any_of(ranks_, quiet)) return std::nullopt;
 

@@ -29,7 +29,7 @@ class MpiTransferBuffer final : public TransferBuffer {
     if (arriving_rows_ > 0) backend_.upload(host_.data(), buffer().top(std::exchange(arriving_rows_, 0)));
   }
 
-  // The copies to and from the host are themselves operations, and keep their order.
+  // The copies to and from the host are backend operations themselves, so they are already in order.
   void release() override {}
 
  private:

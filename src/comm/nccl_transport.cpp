@@ -131,7 +131,7 @@ class NcclTransport final : public Transport {
     replicas_.emplace(exchange_ids(world_, replica == 0)[leader], replica, layout.replicas, std::nullopt);
   }
 
-  // A stage has acquired all its mailboxes by now, so the two communicators never run at the same time.
+  // A stage has acquired all its transfer buffers by now, so the two communicators never run at the same time.
   void sum_replicas(const Tensor& tensor) override {
     replicas_->enqueue([&](ncclComm_t replicas) {
       return NCCL(ncclAllReduce)(tensor.data, tensor.data, tensor.count(), ncclFloat32, ncclSum, replicas, operations_);
@@ -139,7 +139,7 @@ class NcclTransport final : public Transport {
   }
 
  private:
-  // A transfer holds its blocks while it waits for the peer, and the products beside it lack them.
+  // A transfer occupies its thread blocks while it waits for the peer, and takes those SMs from concurrent matmuls.
   static constexpr int link_blocks = 2;
 
   const World& world_;

@@ -12,40 +12,41 @@
 namespace pptrain {
 namespace {
 
-// Each look also lets MPI move the main thread's transfers on while that computes.
-constexpr std::chrono::milliseconds between_looks{10};
-constexpr std::chrono::seconds noted_within{2};
-constexpr double own_failure_first = 0.25;  // rank 0 may be about to fail in the same way, and needs no rank's name
-constexpr double root_answers_within = 5;
-constexpr double between_heartbeats = 0.1;
-constexpr double least_for_connecting = 30;  // ranks start at different times, and MPI reports no progress
-constexpr double missing_after = 0.6;
+// Each poll also drives MPI's progress on the main thread's transfers, while that thread computes.
+constexpr std::chrono::milliseconds between_polls{10};
+constexpr std::chrono::seconds wait_for_note{2};
+// Rank 0 may be about to fail in the same way, and its own message needs no rank's name.
+constexpr double wait_for_own_failure_seconds = 0.25;
+constexpr double root_answer_seconds = 5;
+constexpr double heartbeat_seconds = 0.1;
+constexpr double least_connect_seconds = 30;  // ranks start at different times, and MPI reports no progress
+constexpr double missing_after_seconds = 0.6;
 
 }  // namespace
 
 Watchdog::Watchdog(double timeout_seconds, bool will_connect)
     : timeout_seconds_(timeout_seconds),
       will_connect_(will_connect),
-      liveness_({host_name()}, will_connect ? std::max(timeout_seconds, least_for_connecting) : timeout_seconds),
+      liveness_({host_name()}, will_connect ? std::max(timeout_seconds, least_connect_seconds) : timeout_seconds),
       thread_([this](const std::stop_token& stop) { watch(stop); }) {}
 
 Watchdog::~Watchdog() {
   thread_.request_stop();
   thread_.join();
-  if (!line_) return;
-  // A letter is complete once it is received, so after this barrier none is left for MPI_Finalize to complain about.
+  if (!communicator_) return;
+  // A send completes only once it is received, so after this barrier none is left for MPI_Finalize to complain about.
   MPI_Request barrier = MPI_REQUEST_NULL;
   wait_until([&] {
-    exchange_letters();
-    if (outbox_.empty() && barrier == MPI_REQUEST_NULL) MPI_Ibarrier(line_->get(), &barrier);
-    return outbox_.empty() && is_complete(barrier);
+    exchange_packets();
+    if (pending_sends_.empty() && barrier == MPI_REQUEST_NULL) MPI_Ibarrier(communicator_->get(), &barrier);
+    return pending_sends_.empty() && is_complete(barrier);
   });
 }
 
 void Watchdog::connect(int rank, const std::vector<std::string>& hosts) {
-  auto line = std::make_unique<Communicator>();  // outside the lock, since it can hang
+  auto communicator = std::make_unique<Communicator>();  // outside the lock, since it can hang
   const std::lock_guard lock(mutex_);
-  line_ = std::move(line);
+  communicator_ = std::move(communicator);
   rank_ = rank;
   size_ = static_cast<int>(hosts.size());
   liveness_ = Liveness(hosts, timeout_seconds_);
@@ -59,10 +60,10 @@ void Watchdog::on_failure(std::function<void(const std::string&)> note) {
 void Watchdog::end_job(int status, const std::string& message) {
   {
     const std::lock_guard lock(mutex_);
-    // The signal also reaches child processes, whose end is then no error.
+    // The signal also reaches child processes, so their failure is then not an error.
     if (rank_ == 0 && must_stop_at_once()) exit_all(stopped_status, std::string(nothing_to_save));
     if (rank_ == 0) exit_all(status, message);
-    failure_ = {status, liveness_.name_of(rank_) + ": " + message, root_answers_within};
+    failure_ = {status, liveness_.name_of(rank_) + ": " + message, root_answer_seconds};
     post(0, {Kind::failure, false, StopRequest::none, status, 0}, failure_->message);
   }
   for (;;) pause();
@@ -71,29 +72,29 @@ void Watchdog::end_job(int status, const std::string& message) {
 void Watchdog::watch(const std::stop_token& stop) {
   while (!stop.stop_requested()) {
     const Stopwatch clock;
-    std::this_thread::sleep_for(between_looks);
+    std::this_thread::sleep_for(between_polls);
     const std::lock_guard lock(mutex_);
     try {
       // A job that was suspended as a whole has not hung, so a long gap counts as a short one.
-      look_around(std::min(clock.seconds(), 0.25));
+      poll(std::min(clock.seconds(), 0.25));
     } catch (const std::exception& error) {
       exit_all(1, error.what());
     }
   }
 }
 
-void Watchdog::look_around(double seconds) {
+void Watchdog::poll(double seconds) {
   const Activity activity = current_activity();
   liveness_.pass_time(seconds);
   liveness_.report(rank_, activity);
-  if (line_) exchange_letters();
+  if (communicator_) exchange_packets();
   since_heartbeat_ += seconds;
-  if (since_heartbeat_ > std::min(between_heartbeats, timeout_seconds_ / 10)) {
+  if (since_heartbeat_ > std::min(heartbeat_seconds, timeout_seconds_ / 10)) {
     since_heartbeat_ = 0;
     post_to_partners({Kind::heartbeat, activity.waiting, stop_request(), 0, activity.progress}, activity.doing);
   }
   if (stop_requested()) report_missing_ranks();
-  if (must_stop_at_once() && rank_ == 0 && (line_ || !will_connect_)) {
+  if (must_stop_at_once() && rank_ == 0 && (communicator_ || !will_connect_)) {
     exit_all(stopped_status, std::string(nothing_to_save));
   }
   if (failure_) {
@@ -101,8 +102,8 @@ void Watchdog::look_around(double seconds) {
     if (failure_->print_after < 0) exit_all(failure_->status, failure_->message);
     return;
   }
-  // Rank 1 speaks for a silent rank 0; the others give it time to.
-  const auto hang = rank_ == 0 ? liveness_.verdict() : liveness_.silence_of(0, rank_ == 1 ? 0 : root_answers_within);
+  // If rank 0 is silent, rank 1 reports that. The other ranks wait longer, so that there is only one message.
+  const auto hang = rank_ == 0 ? liveness_.verdict() : liveness_.silence_of(0, rank_ == 1 ? 0 : root_answer_seconds);
   if (hang) exit_all(1, *hang);
 }
 
@@ -110,17 +111,17 @@ void Watchdog::look_around(double seconds) {
 void Watchdog::report_missing_ranks() {
   const int watched = rank_ == 0 ? size_ : 1;
   for (int rank = 0; rank < watched && rank_ <= 1 && !reported_missing_; ++rank) {
-    const auto missing = liveness_.absence_of(rank, missing_after);
+    const auto missing = liveness_.absence_of(rank, missing_after_seconds);
     if (missing) log("pptrain: warning: {}", *missing);
     reported_missing_ = missing.has_value();
   }
 }
 
 void Watchdog::post(int to_rank, const Header& header, const std::string& text) {
-  Letter& letter =
-      outbox_.emplace_back(Letter{std::string(reinterpret_cast<const char*>(&header), sizeof header) + text});
-  MPI_Issend(letter.bytes.data(), static_cast<int>(letter.bytes.size()), MPI_CHAR, to_rank, 0, line_->get(),
-             &letter.request);
+  Packet& packet =
+      pending_sends_.emplace_back(Packet{std::string(reinterpret_cast<const char*>(&header), sizeof header) + text});
+  MPI_Issend(packet.bytes.data(), static_cast<int>(packet.bytes.size()), MPI_CHAR, to_rank, 0, communicator_->get(),
+             &packet.request);
 }
 
 void Watchdog::post_to_partners(const Header& header, const std::string& text) {
@@ -129,24 +130,24 @@ void Watchdog::post_to_partners(const Header& header, const std::string& text) {
   }
 }
 
-void Watchdog::exchange_letters() {
-  std::erase_if(outbox_, [](Letter& letter) { return is_complete(letter.request); });
+void Watchdog::exchange_packets() {
+  std::erase_if(pending_sends_, [](Packet& packet) { return is_complete(packet.request); });
   for (;;) {
     int arrived = 0;
-    MPI_Status envelope;
-    check_mpi(MPI_Iprobe(MPI_ANY_SOURCE, 0, line_->get(), &arrived, &envelope));
+    MPI_Status probed;
+    check_mpi(MPI_Iprobe(MPI_ANY_SOURCE, 0, communicator_->get(), &arrived, &probed));
     if (arrived == 0) return;
     int length = 0;
-    MPI_Get_count(&envelope, MPI_CHAR, &length);
+    MPI_Get_count(&probed, MPI_CHAR, &length);
     std::string bytes(length, ' ');
-    check_mpi(MPI_Recv(bytes.data(), length, MPI_CHAR, envelope.MPI_SOURCE, 0, line_->get(), MPI_STATUS_IGNORE));
+    check_mpi(MPI_Recv(bytes.data(), length, MPI_CHAR, probed.MPI_SOURCE, 0, communicator_->get(), MPI_STATUS_IGNORE));
     Header header{};
     std::memcpy(&header, bytes.data(), sizeof header);
     const std::string text = bytes.substr(sizeof header);
     if (header.kind == Kind::exit) _exit(header.status);
     request_stop(header.stop);
-    if (header.kind == Kind::heartbeat) liveness_.report(envelope.MPI_SOURCE, {header.progress, header.waiting, text});
-    if (header.kind == Kind::failure && !failure_) failure_ = {header.status, text, own_failure_first};
+    if (header.kind == Kind::heartbeat) liveness_.report(probed.MPI_SOURCE, {header.progress, header.waiting, text});
+    if (header.kind == Kind::failure && !failure_) failure_ = {header.status, text, wait_for_own_failure_seconds};
   }
 }
 
@@ -155,13 +156,13 @@ void Watchdog::exit_all(int status, const std::string& message) {
   std::future<void> noted;  // on a thread of its own, since a disk that hangs may be the failure
   if (note_failure_ && status != stopped_status) {
     noted = std::async(std::launch::async, note_failure_, message);
-    noted.wait_for(noted_within);
+    noted.wait_for(wait_for_note);
   }
   post_to_partners({Kind::exit, false, StopRequest::none, status, 0}, "");
   const Stopwatch clock;
-  for (Letter& letter : outbox_) {
+  for (Packet& packet : pending_sends_) {
     for (int done = 0; done == 0 && clock.seconds() < 0.5; std::this_thread::yield()) {
-      MPI_Test(&letter.request, &done, MPI_STATUS_IGNORE);
+      MPI_Test(&packet.request, &done, MPI_STATUS_IGNORE);
     }
   }
   _exit(status);

@@ -34,7 +34,7 @@ class Watchdog {
     int status;
     uint64_t progress;
   };
-  struct Letter {
+  struct Packet {
     std::string bytes;
     MPI_Request request = MPI_REQUEST_NULL;
   };
@@ -45,11 +45,11 @@ class Watchdog {
   };
 
   void watch(const std::stop_token& stop);
-  void look_around(double seconds);
+  void poll(double seconds);
   void report_missing_ranks();
   void post(int to_rank, const Header& header, const std::string& text);
   void post_to_partners(const Header& header, const std::string& text);
-  void exchange_letters();
+  void exchange_packets();
   [[noreturn]] void exit_all(int status, const std::string& message);
 
   double timeout_seconds_;
@@ -59,8 +59,8 @@ class Watchdog {
   int rank_ = 0;
   int size_ = 1;
   Liveness liveness_;
-  std::unique_ptr<Communicator> line_;
-  std::list<Letter> outbox_;
+  std::unique_ptr<Communicator> communicator_;
+  std::list<Packet> pending_sends_;
   std::optional<Failure> failure_;
   std::function<void(const std::string&)> note_failure_;
   double since_heartbeat_ = 0;

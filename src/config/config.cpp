@@ -13,7 +13,7 @@ namespace {
 constexpr std::array<std::string_view, 2> source_tables{"data", "eval_data"};
 
 /// Keys that say the same thing in two ways.
-constexpr std::array<std::pair<const char*, const char*>, 2> rivals{
+constexpr std::array<std::pair<const char*, const char*>, 2> exclusive_keys{
     {{"train.epochs", "train.steps"}, {"train.tokens_per_step", "train.examples_per_step"}}};
 
 size_t edit_distance(std::string_view from, std::string_view to) {
@@ -35,8 +35,7 @@ std::string_view last_part(std::string_view name) { return name.substr(name.rfin
 std::optional<std::string_view> our_way_for(std::string_view name) {
   constexpr std::string_view batch =
       "Set train.examples_per_step or train.tokens_per_step: that is the whole job's batch, whatever the GPU count, "
-      "and "
-      "pptrain splits it into micro-batches by itself";
+      "and pptrain splits it into micro-batches by itself";
   if (name.find("batch_size") != std::string::npos || name.starts_with("gradient_accumulation")) return batch;
   static const std::map<std::string_view, std::string_view> renamed{
       {"lr", "Use optimizer.learning_rate"},
@@ -110,7 +109,7 @@ void apply_override(const std::string& setting, WrittenValues& values) {
   if (equals == std::string::npos)
     refuse("--set {}: write it as table.key=value", setting.substr(0, setting.find(' ')));
   const std::string key = setting.substr(0, equals);
-  for (const auto& [one, other] : rivals) {
+  for (const auto& [one, other] : exclusive_keys) {
     if (key == one || key == other) values.erase(key == one ? other : one);
   }
   std::erase_if(values, [&](const auto& entry) { return entry.first.starts_with(key + "."); });
@@ -166,19 +165,19 @@ void check_complete(const Config& config, const std::string& file) {
   if (std::ranges::any_of(config.eval_data, [](const DataSource& source) { return source.weight != 1; })) {
     refuse("{}: each [[eval_data]] set is evaluated once, and apart. Remove eval_data.weight", file);
   }
-  for (const auto& [one, other] : rivals) {
+  for (const auto& [one, other] : exclusive_keys) {
     if (config.given.contains(one) && config.given.contains(other)) {
       refuse("{}: {} and {} are both set. Keep one", file, one, other);
     }
   }
 }
 
-std::string one_spelling(const Value& value) {
+std::string canonical_spelling(const Value& value) {
   if (value.kind == Value::Kind::integer && std::abs(value.number) >= 0x1p53) return std::to_string(value.whole);
   if (value.kind == Value::Kind::integer || value.kind == Value::Kind::real) return fmt::format("{}", value.number);
   if (value.kind != Value::Kind::list) return value.spelling;
   std::string items;
-  for (const Value& item : value.items) items += (items.empty() ? "" : ", ") + one_spelling(item);
+  for (const Value& item : value.items) items += (items.empty() ? "" : ", ") + canonical_spelling(item);
   return "[" + items + "]";
 }
 
@@ -187,7 +186,7 @@ std::map<std::string, std::string> settle(const WrittenValues& values) {
   for (const Key<Config>& key : config_keys()) {
     const std::string name(key.name);
     if (values.contains(name) || !key.fallback.empty()) {
-      settled[name] = one_spelling(values.contains(name) ? values.at(name) : default_of(name, key.fallback));
+      settled[name] = canonical_spelling(values.contains(name) ? values.at(name) : default_of(name, key.fallback));
     }
   }
   return settled;

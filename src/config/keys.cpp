@@ -57,7 +57,7 @@ std::span<const Key<Config>> config_keys() {
              v.choice<Auto<DType>>({{"auto", {}}, {"bf16", DType::bf16}, {"fp16", DType::f16}, {"fp32", DType::f32}});
        }},
       {"model.matmul", R"("auto")",
-       "The arithmetic of the frozen weights' products: `exact` in `model.precision`, [`int8`](int8.md), or `auto` for "
+       "The arithmetic of the frozen weights' matmuls: `exact` in `model.precision`, [`int8`](int8.md), or `auto` for "
        "the faster.",
        [](Config& c, const Value& v) {
          c.model.int8_matmul = v.choice<Auto<bool>>({{"auto", {}}, {"exact", false}, {"int8", true}});
@@ -72,7 +72,7 @@ std::span<const Key<Config>> config_keys() {
        read_targets},
       {"lora.first_layer", "0", "The first decoder layer to adapt, from 0. Those before it need no backward pass.",
        [](Config& c, const Value& v) { c.lora.first_layer = v.integer(0); }},
-      {"lora.last_layer", "-1", "The last one; -1 for the model's last.",
+      {"lora.last_layer", "-1", "The last decoder layer to adapt; -1 for the model's last.",
        [](Config& c, const Value& v) { c.lora.last_layer = v.integer(-1); }},
       {"lora.rslora", "false", "Scales by alpha / sqrt(rank) instead.",
        [](Config& c, const Value& v) { c.lora.rslora = v.boolean(); }},
@@ -84,7 +84,7 @@ std::span<const Key<Config>> config_keys() {
        [](Config& c, const Value& v) { c.lora.init_from = v.path(); }},
       {"lora.train_tokens", R"("auto")",
        "`auto` refuses data that depends on [tokens that the model has never trained](adapters.md#base-models); `none` "
-       "trains all the same.",
+       "trains anyway.",
        [](Config& c, const Value& v) {
          c.lora.needs_trained_tokens = v.choice<bool>({{"auto", true}, {"none", false}});
        }},
@@ -96,7 +96,7 @@ std::span<const Key<Config>> config_keys() {
        }},
       {"train.steps", "", "Steps to run, in place of `epochs`.",
        [](Config& c, const Value& v) { c.train.steps = v.integer(1); }},
-      {"train.max_length", "2048", "Tokens in one example. Longer ones are cut and counted.",
+      {"train.max_length", "2048", "The most tokens in one example. Longer ones are cut and counted.",
        [](Config& c, const Value& v) { c.train.max_length = v.integer(2, most_tokens); }},
       {"train.long_examples", R"("auto")",
        "`auto` refuses a job whose cuts would lose over 5% of the targets; `cut` accepts that.",
@@ -113,7 +113,8 @@ std::span<const Key<Config>> config_keys() {
       {"train.seed", "0", "Decides the order, the held-out examples, the initial weights and dropout.",
        [](Config& c, const Value& v) { c.train.seed = v.integer(0, INT64_MAX); }},
       {"train.eval_every", R"("auto")",
-       "Steps between evaluations. `auto` is at most ten in a run, over at most a fifth of its tokens. "
+       "Steps between evaluations. `auto` gives at most ten evaluations, which cover at most a fifth as many tokens as "
+       "the run trains. "
        "There is always one before the first step and one after the last.",
        [](Config& c, const Value& v) { c.train.eval_every = v.integer_or_auto(1); }},
 
@@ -138,7 +139,7 @@ std::span<const Key<Config>> config_keys() {
                                                         {"constant", RateSchedule::constant}});
        }},
       {"optimizer.warmup_steps", R"("auto")",
-       "Step n of these runs at n / warmup_steps of the peak. `auto` is 5% of the steps, at most 100.",
+       "Warm-up step n runs at n / warmup_steps of the peak rate. `auto` is 5% of the steps, at most 100.",
        [](Config& c, const Value& v) { c.optimizer.warmup_steps = v.integer_or_auto(0); }},
       {"optimizer.betas", "[0.9, 0.999]", "AdamW's decay rates.", read_betas},
       {"optimizer.epsilon", "1e-8", "Added to AdamW's denominator.",
@@ -176,7 +177,8 @@ std::span<const Key<Config>> config_keys() {
       {"hardware.micro_batch_tokens", R"("auto")", "The most tokens in a micro-batch; at least the longest example.",
        [](Config& c, const Value& v) { c.hardware.micro_batch_tokens = v.integer_or_auto(2, most_tokens); }},
       {"hardware.recompute", R"("auto")",
-       "What runs again to save memory: `none`, `cheap` (norms and gates), `all`, or `auto` for as little as memory "
+       "The recompute policy, or what runs again to save memory: `none`, `cheap` (norms and gates), `all`, or `auto` "
+       "for as little as memory "
        "allows.",
        [](Config& c, const Value& v) {
          c.hardware.recompute = v.choice<Auto<RecomputePolicy>>({{"auto", {}},
@@ -189,11 +191,13 @@ std::span<const Key<Config>> config_keys() {
       {"hardware.offload_optimizer", R"("auto")",
        "Whether AdamW's state and the master weights stay in pinned host memory.",
        [](Config& c, const Value& v) { c.hardware.offload_optimizer = v.boolean_or_auto(); }},
-      {"hardware.expansion_size", R"("auto")", R"(Scratch for a slice of dequantized weights, such as `"32MiB"`.)",
+      {"hardware.expansion_size", R"("auto")",
+       R"(Scratch memory for a slice of dequantized weights, such as `"32MiB"`.)",
        [](Config& c, const Value& v) {
          if (!v.is("auto")) c.hardware.dequantized_bytes = v.bytes();
        }},
-      {"hardware.mlp_tokens", R"("auto")", "Tokens that pass the MLP at a time. Slices need every layer recomputed.",
+      {"hardware.mlp_tokens", R"("auto")",
+       "How many tokens pass the MLP at a time. Slicing needs every layer recomputed.",
        [](Config& c, const Value& v) { c.hardware.mlp_tokens = v.integer_or_auto(1, most_tokens); }},
       {"hardware.memory_limit", R"("auto")",
        R"(Device memory for a rank: `auto` for what is free, a size such as `"12GiB"`, or a list by rank.)",

@@ -85,12 +85,11 @@ void read_long_examples(DataSource& source, const Value& value) {
 
 std::span<const Key<DataSource>> source_keys() {
   static const std::vector<Key<DataSource>> keys{
-      {"path", "", "Required. A file, a folder or a glob. `[[data]]` and `[[eval_data]]` may each stand several times.",
+      {"path", "", "Required. A file, a folder or a glob. `[[data]]` and `[[eval_data]]` may each be repeated.",
        [](DataSource& s, const Value& v) { s.path = v.path(); }},
       {"split", R"("auto")",
        "Which files of a folder or a glob, such as `train`, `test` or `all`. `auto` takes a folder's training split "
-       "for "
-       "`[[data]]`, and its validation or else its test split for `[[eval_data]]`.",
+       "for `[[data]]`, and its validation or else its test split for `[[eval_data]]`.",
        [](DataSource& s, const Value& v) { s.split = v.is("auto") ? "" : v.text(); }},
       {"name", "", "What reports and metrics call this set. By default, the last part of its path.",
        [](DataSource& s, const Value& v) { s.name = v.text(); }},
@@ -111,7 +110,7 @@ std::span<const Key<DataSource>> source_keys() {
       {"columns.FIELD", "", R"(Your name for one of pptrain's fields, as in `columns.prompt = "question"`.)",
        read_column},
       {"ignore_fields", "[]",
-       R"(Fields to train without, even if they would be read or refused. A turn's stand after its role: `["images", "user.weight"]`.)",
+       R"(Fields to train without, even if they would be read or refused. A turn's field is named with its role: `["images", "user.weight"]`.)",
        [](DataSource& s, const Value& v) {
          for (const Value& name : v.list()) s.ignored_fields.push_back(name.text());
        }},

@@ -10,7 +10,7 @@
 
 namespace pptrain {
 
-/// The value of one key as the user wrote it. Each reading refuses what does not fit, and says where it stands.
+/// The value of one key as the user wrote it. Each accessor refuses a value of the wrong form, and names its place.
 struct Value {
   enum class Kind : uint8_t { text, integer, real, boolean, list, other };
 

@@ -22,11 +22,11 @@ ModelSpec model_to_time(const Config& config, DeviceKind device) {
   return parse_model_spec(device == DeviceKind::cpu ? smollm2_135m : llama_3_2_1b);
 }
 
-/// Examples of full length, in which every token is trained.
+/// Examples of full length, in which every token is trained. By default 2, plus 8 for each rank after the first.
 Examples random_batch(const TrainSettings& settings, int ranks, int vocabulary) {
   const int64_t length = settings.max_length;
   const int64_t count = settings.examples_per_step.value_or(
-      settings.tokens_per_step ? std::max<int64_t>(1, *settings.tokens_per_step / length) : 8 * ranks - 6);
+      settings.tokens_per_step ? std::max<int64_t>(1, *settings.tokens_per_step / length) : 2 + 8 * (ranks - 1));
   Examples batch;
   std::vector<int32_t> tokens(length);
   for (int64_t example = 0; example < count; ++example) {

@@ -69,7 +69,7 @@ std::string BenchReport::json() const {
   for (Json& rank : devices) {
     rank.erase("step");
     rank.erase("operations");
-    rank["ceilings"] = rank.at("roofline");
+    rank["ceilings"] = rank.at("roofline");  // the name that users' scripts know
     rank.erase("roofline");
   }
   return Json{{"step_tokens", step_tokens},

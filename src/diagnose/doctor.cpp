@@ -4,11 +4,11 @@
 #include "pptrain/base/json.hpp"
 #include "pptrain/base/system.hpp"
 #include "pptrain/diagnose/commands.hpp"
-#include "pptrain/runtime/versions.hpp"
 #include "pptrain/kernels/cuda.hpp"
 #include "pptrain/runtime/examine.hpp"
 #include "pptrain/runtime/host_checks.hpp"
 #include "pptrain/runtime/roofline.hpp"
+#include "pptrain/runtime/versions.hpp"
 #include "pptrain/text/chat.hpp"
 
 namespace pptrain {
@@ -21,7 +21,7 @@ void check_speed(const World& world, const Device& device, Checks& checks) {
   Roofline own;
   const bool measured = checks.run("speed", [&] {
     own = measure_roofline(*device.backend, device.precision);
-    checks.note(fmt::format("products {:.3g} TFLOP/s, memory {:.3g} GB/s", own.flops_per_second / 1e12,
+    checks.note(fmt::format("matmuls {:.3g} TFLOP/s, memory {:.3g} GB/s", own.flops_per_second / 1e12,
                             own.bytes_per_second / 1e9));
   });
   if (!measured || device.backend->kind() == DeviceKind::cpu) return;
@@ -85,7 +85,7 @@ void run_doctor(World& world, const Config& config, bool as_json) {
     try {
       if (world.is_root()) checks.note(find_python_with_jinja() + " has jinja2");
     } catch (const Refusal& missing) {
-      checks.warn(missing.what());  // other data does without
+      checks.warn(missing.what());  // only chat data needs it
     }
   });
   if (!config.model.path.empty()) check_job(world, config, checks);

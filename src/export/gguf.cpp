@@ -73,7 +73,7 @@ void export_gguf(const ModelSettings& model, const AdapterChoice& choice, const 
   append_gguf(header, "general.type", gguf_string_value, "adapter");
   append_gguf(header, "adapter.type", gguf_string_value, "lora");
   append_gguf(header, "adapter.lora.alpha", gguf_float_value,
-              lora.scale() * static_cast<float>(lora.rank));  // it has no rsLoRA
+              lora.scale() * static_cast<float>(lora.rank));  // llama.cpp has no rsLoRA
   int64_t offset = 0;
   for (const auto& [tensor, projection] : tensors) {
     append_gguf(header, projection.gguf_name + (tensor.part == LoraPart::a ? ".lora_a" : ".lora_b"), uint32_t{2},

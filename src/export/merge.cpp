@@ -51,7 +51,7 @@ void copy_tensor(const SafetensorsReader& shard, const TensorEntry& entry, File&
   write_as(file, column, entry.float_type().value_or(DType::u8));
 }
 
-/// What the adapter's folder has goes before the model's.
+/// Files in the adapter's folder take precedence over the model's.
 FileTexts text_files(ModelFiles& model, const fs::path& adapter) {
   AdaptedFiles files(model, adapter);
   for (const char* name : tokenizer_file_names) files.find(name);
@@ -132,7 +132,7 @@ void merge_adapter(const ModelSettings& model, const MergeOptions& options) {
   const FileTexts texts = text_files(*files, options.adapter.folder);
   ModelWeights weights(*files);
   weights.check_all_used(spec);
-  // The likelier cause of that refusal is that the model is this adapter's own merge.
+  // quantized() would refuse this model. Compare the weights first, since it is probably this adapter's own merge.
   if (std::ranges::count(spec.merged_onto, rounding) > 0) base.require_weights(weights, spec);
   spec = quantized(std::move(spec), rounding);
   const Shards shards = list_output(weights, spec, options.type);

@@ -60,7 +60,7 @@ class BaseRows {
 /// DoRA gives each row its trained length.
 void apply_magnitudes(Backend& backend, const Tensor& rows, const Tensor& magnitudes) {
   std::vector<float> zeros(rows.columns);
-  Tensor no_change = rows;  // they hold the adapter already
+  Tensor no_change = rows;  // a row of zeros with stride 0, since `rows` include the LoRA delta already
   no_change.data = tensor_over(zeros, DType::f32, rows.columns).data;
   no_change.stride = 0;
   std::vector<float> inverse_norms(rows.rows);

@@ -25,7 +25,7 @@ const std::map<std::string, DType> float_types{{"F32", DType::f32}, {"BF16", DTy
 
 bool fills_its_shape(const TensorEntry& entry) {
   if (!entry.float_type()) return true;
-  auto bytes = static_cast<double>(size_of(*entry.float_type()));  // which no shape can wrap around
+  auto bytes = static_cast<double>(size_of(*entry.float_type()));  // a double, so that no shape overflows it
   for (const int64_t size : entry.shape) bytes *= size < 0 ? NAN : static_cast<double>(size);
   return bytes == static_cast<double>(entry.bytes);
 }

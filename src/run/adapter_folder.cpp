@@ -38,7 +38,7 @@ bool AdapterFolder::has_weights_of(const CheckpointReader& checkpoint) const {
 
 void AdapterFolder::inspect(const CheckpointFolder& checkpoints, const CheckpointReader& latest) {
   if (!fs::exists(folder_)) return;
-  // A job that died between a checkpoint and its adapters leaves those of the one before.
+  // A job that died after writing a checkpoint, but before its adapters, leaves those of the previous checkpoint.
   const auto is_of_earlier = [&](const fs::path& path) {
     try {
       return has_weights_of(CheckpointReader(path));

@@ -22,8 +22,8 @@ bool may_change(std::string_view key) {
 void add_model_config(const fs::path& file, Identity& identity) {
   read_json_file(file, [&](const Json& config) {
     for (const auto& [name, value] : config.items()) {
-      const bool is_remark = name.starts_with('_') || name == "transformers_version" || name == "use_cache";
-      if (!is_remark) identity["config.json's " + name] = value.dump();
+      const bool is_irrelevant = name.starts_with('_') || name == "transformers_version" || name == "use_cache";
+      if (!is_irrelevant) identity["config.json's " + name] = value.dump();
     }
   });
 }
@@ -57,7 +57,7 @@ std::string describe_change(const std::string& key, const std::string& before, c
 Identity identity_of(const Config& config, ModelFiles& files, const ModelSetup& model) {
   Identity identity = config.settled;
   std::erase_if(identity, [](const auto& entry) { return may_change(entry.first); });
-  // As they take effect, which lora.init_from has a say in.
+  // The effective values, which may come from lora.init_from.
   identity["lora.rank"] = fmt::format("{}", model.adapter.rank);
   identity["lora.alpha"] = fmt::format("{}", model.adapter.alpha);
   identity["lora.targets"] = fmt::format("{}", fmt::join(model.adapter.targets, ", "));
@@ -67,17 +67,18 @@ Identity identity_of(const Config& config, ModelFiles& files, const ModelSetup& 
 }
 
 std::string changes_between(const Identity& stored, const Identity& current, const Config& config) {
-  const Identity defaults = config_from_overrides({}).settled;  // for keys that are younger than the checkpoint
+  const Identity defaults =
+      config_from_overrides({}).settled;  // for keys that were added after the checkpoint was written
   Identity both = stored;
   both.insert(current.begin(), current.end());
-  both.erase("model.matmul");  // it counts as it took effect, which the checkpoint says elsewhere
+  both.erase("model.matmul");  // the checkpoint's int8 choice is compared instead
   both.erase(current_reading_key);
   std::vector<std::string> changes;
   bool other_examples = false;
   for (const auto& [key, either] : both) {
     const std::string before = value_or(stored, key, value_or(defaults, key, ""));
     const std::string now = value_or(current, key, "");
-    // A folder has no revision, and is told from the Hub's model by its tensors.
+    // A folder has no revision, so only its tensors are compared with the Hub's model.
     const bool unknown = (key == revision_key || key.starts_with(tensor_prefix)) && (before.empty() || now.empty());
     if (before == now || unknown) continue;
     changes.push_back(describe_change(key, before, now, config));

@@ -9,7 +9,7 @@
 namespace pptrain {
 namespace {
 
-const fs::path& holding(const std::string& rows, const fs::path& path) {
+const fs::path& reset_to_rows(const std::string& rows, const fs::path& path) {
   if (!fs::exists(path) || read_file(path) != rows) replace_file(path, rows);
   return path;
 }
@@ -17,7 +17,7 @@ const fs::path& holding(const std::string& rows, const fs::path& path) {
 }  // namespace
 
 Metrics::Metrics(const fs::path& path, std::string rows, int64_t steps)
-    : rows_(std::move(rows)), file_(holding(rows_, path), File::Mode::append), steps_(steps) {}
+    : rows_(std::move(rows)), file_(reset_to_rows(rows_, path), File::Mode::append), steps_(steps) {}
 
 void Metrics::append(const std::string& row) {
   file_.write(row + "\n");

@@ -12,7 +12,7 @@ Identity RunFolder::stored_identity() const {
   return record ? record->identity : Identity();
 }
 
-/// The backup counts even where the run here is further on, since the next copy would overwrite it.
+/// The backup must match even if the local run is further on, since the next copy would overwrite it.
 void RunFolder::require_one_run() const {
   if (const auto& local = checkpoints_.local_record()) require_same_run(local->identity, identity_, config_);
   const auto& fetched = checkpoints_.fetched_record();
@@ -39,7 +39,7 @@ void RunFolder::require_this_run(const RunRecord& stored, int64_t steps) const {
                                         config_.train.steps ? "train.steps" : "train.epochs", steps, source));
 }
 
-/// A run that ended before its first checkpoint leaves only its metrics and its report, which may go.
+/// A run that ended before its first checkpoint leaves only its metrics and its report, which may be overwritten.
 void RunFolder::require_no_results() const {
   for (const char* name : adapter_folder_names) {
     if (!fs::exists(config_.output_dir / name)) continue;
@@ -82,7 +82,7 @@ void RunFolder::require_room(const std::vector<AdapterTensor>& tensors, bool eva
   const int64_t checkpoint_bytes = (std::ssize(trained_parts) + best) * adapter_bytes;
   // A large `keep` may never be reached, so only what each save needs is required: the new one beside the kept ones.
   const int64_t peak = (std::min<int64_t>(config_.checkpoint.keep, 2) + 1) * checkpoint_bytes;
-  const int64_t adapters = (resumed_ ? 1 : 2 + best) * adapter_bytes;  // one of them in the making
+  const int64_t adapters = (resumed_ ? 1 : 2 + best) * adapter_bytes;  // including one that is being written
   const int64_t small_files = 32 * mebibyte;
   check_output_folder(config_.output_dir,
                       std::max(checkpoint_bytes, peak - checkpoints_.stored_bytes()) + adapters + small_files);

@@ -66,7 +66,7 @@ void Saver::begin(RunRecord record, bool keep_old) {
   job_ = std::async(std::launch::async, [this, keep_old, saved = std::move(record)] {
     write(saved);
     export_adapters();
-    // Only now, since the checkpoint before proves that the adapters before were the run's own.
+    // Only now: until the adapters are refreshed, a resume needs the previous checkpoint to recognize them as its own.
     if (!keep_old) folder_.remove_old();
     copy_away();
   });
@@ -99,7 +99,7 @@ void Saver::write(const RunRecord& record) {
     }
   };
   for (const StatePart part : trained_parts) add_all(part);
-  // Each new best is saved at once, so the checkpoint before always has it.
+  // Each new best is saved at once, so the previous checkpoint always has it.
   if (record.progress.has_earlier_best()) add_all(StatePart::best_weights);
   latest_.reset();
   writer.commit();

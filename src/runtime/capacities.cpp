@@ -37,7 +37,7 @@ Machines gather_machines(const World& world, const Backend& backend, const std::
 
 void count_link_memory(const World& world, Device& device, const std::function<void()>& connect) {
   const auto free_bytes = [&] {
-    world.barrier();  // ranks that share a card must all be done before one looks, and all look before one goes on
+    world.barrier();  // ranks may share a card, so none may allocate while another measures
     const int64_t bytes = device.backend->free_bytes();
     world.barrier();
     return bytes;

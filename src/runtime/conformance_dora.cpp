@@ -33,7 +33,7 @@ void check_gains(Trial& trial, int64_t rows, int64_t columns) {
   for (int64_t i = 0; i < rows * columns; ++i)
     wanted(0, i % columns) += left.values[i] * right.values[i] * factors(0, i % columns);
   trial.backend.add_column_dots(trial.put(left), trial.put(right), put(factors), sums);
-  trial.compare("column products", sums, wanted);
+  trial.compare("column dot products", sums, wanted);
 }
 
 }  // namespace

@@ -13,11 +13,11 @@ Matrix sum_of(const Matrix& a, const Matrix& b) {
   return {a.rows, a.columns, [&](int64_t row, int64_t column) { return a(row, column) + b(row, column); }};
 }
 
-/// A column with the mean of each row's terms.
-Matrix row_means(const Matrix& like, const std::function<double(int64_t, int64_t)>& term) {
+/// A column with the mean of `value_at` over each row.
+Matrix row_means(const Matrix& like, const std::function<double(int64_t, int64_t)>& value_at) {
   return {like.rows, 1, [&](int64_t row, int64_t) {
             double sum = 0;
-            for (int64_t column = 0; column < like.columns; ++column) sum += term(row, column);
+            for (int64_t column = 0; column < like.columns; ++column) sum += value_at(row, column);
             return sum / static_cast<double>(like.columns);
           }};
 }
@@ -38,7 +38,7 @@ void check_codes(Trial& trial, std::string_view what, const QuantizedInput& writ
 }
 
 /// With room for codes, if its width allows them.
-QuantizedInput quantized_of(Trial& trial, const Tensor& values) {
+QuantizedInput with_room_for_codes(Trial& trial, const Tensor& values) {
   if (values.columns % block_size != 0) return {values};
   return {values, trial.blank(values.rows, values.columns, DType::i8), trial.blank(1, values.rows, DType::f32)};
 }
@@ -52,7 +52,7 @@ void check_norm(Trial& trial, int64_t rows, int64_t columns, bool centered, int 
   const auto passes = [&](int64_t row) { return row % period >= weights.rows; };
   const auto weight = [&](int64_t row, int64_t column) { return passes(row) ? 1 : weights(row % period, column); };
   const auto room_for = [&](const Tensor& values) {
-    return period > 1 ? QuantizedInput{values} : quantized_of(trial, values);
+    return period > 1 ? QuantizedInput{values} : with_room_for_codes(trial, values);
   };
   const Matrix x = centred(input, centered);
   const Matrix variance =
@@ -97,7 +97,7 @@ void check_add(Trial& trial, int64_t rows, int64_t columns) {
   trial.backend.add(trial.put(residual), epilogue, sum);
   trial.compare("sum", sum, sum_of(residual, branch));
   trial.backend.apply_epilogue(epilogue);
-  trial.compare("resolved", epilogue.values, branch);
+  trial.compare("epilogue", epilogue.values, branch);
   trial.backend.add(trial.put(residual), {epilogue.values}, sum);
   trial.compare("plain sum", sum, sum_of(residual, trial.get(epilogue.values)));
 }
@@ -114,7 +114,7 @@ void check_gate(Trial& trial, int64_t rows, int64_t width, bool gelu) {
   };
   const Activation activation = gelu ? gelu_tanh : silu;
   const auto [epilogue, finished] = random_epilogue(trial, rows, 2 * width, 4);
-  const QuantizedInput output = quantized_of(trial, trial.blank(rows, width));
+  const QuantizedInput output = with_room_for_codes(trial, trial.blank(rows, width));
   trial.backend.gate(epilogue, activation, true, output);
   trial.compare("forward", output.values, gated(finished));
   trial.compare("kept", epilogue.values, finished);
@@ -122,7 +122,7 @@ void check_gate(Trial& trial, int64_t rows, int64_t width, bool gelu) {
 
   Matrix both = trial.random(rows, 2 * width, 6);
   both(0, 0) = -128;  // its exponential overflows
-  const QuantizedInput stored = quantized_of(trial, trial.put(both));
+  const QuantizedInput stored = with_room_for_codes(trial, trial.put(both));
   trial.backend.gate({stored.values}, activation, false, output);
   trial.compare("plain forward", output.values, gated(both));
   const auto incoming = random_epilogue(trial, rows, width);
@@ -139,11 +139,11 @@ void check_gate(Trial& trial, int64_t rows, int64_t width, bool gelu) {
   check_codes(trial, "backward", stored);
 }
 
-void check_rope(Trial& trial, int64_t rows, HeadShape heads, int64_t turned, bool interleaved) {
-  trial.begin(fmt::format("rotate {} tokens, {} of {} + {} heads of {}", rows, turned, heads.query_heads,
+void check_rope(Trial& trial, int64_t rows, HeadShape heads, int64_t rotary_width, bool interleaved) {
+  trial.begin(fmt::format("RoPE on {} tokens, {} of {} + {} heads of {}", rows, rotary_width, heads.query_heads,
                           heads.key_heads, heads.size));
-  const int64_t pairs = turned / 2;
-  const Matrix table = trial.random(11, turned, 1, DType::f32);
+  const int64_t pairs = rotary_width / 2;
+  const Matrix table = trial.random(11, rotary_width, 1, DType::f32);
   std::vector<int32_t> positions(rows);
   for (int32_t& position : positions) position = trial.random_below(table.rows);
   for (const double sign : {1, -1}) {
@@ -159,7 +159,7 @@ void check_rope(Trial& trial, int64_t rows, HeadShape heads, int64_t turned, boo
         sign > 0 ? "forward" : "backward", input.first.values,
         {rows, qkv.columns, [&](int64_t row, int64_t column) {
            const int64_t within = column % heads.size;
-           if (column >= heads.query_width() + heads.key_width() || within >= turned) return qkv(row, column);
+           if (column >= heads.query_width() + heads.key_width() || within >= rotary_width) return qkv(row, column);
            const int64_t apart = interleaved ? 1 : pairs;
            const int64_t pair = interleaved ? within / 2 : within % pairs;
            const double partner = within / apart % 2 == 0 ? -qkv(row, column + apart) : qkv(row, column - apart);

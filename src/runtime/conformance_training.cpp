@@ -5,8 +5,8 @@
 namespace pptrain {
 namespace {
 
-void check_picking(Trial& trial, int64_t columns) {
-  trial.begin(fmt::format("pick rows of {}", columns));
+void check_gather_and_scatter(Trial& trial, int64_t columns) {
+  trial.begin(fmt::format("gather and scatter rows of {}", columns));
   const std::vector<int32_t> indices{4, -1, 0, 6, -1};
   const Matrix all = trial.random(7, columns);
   const Matrix wanted{std::ssize(indices), columns,
@@ -74,7 +74,13 @@ void check_update(Trial& trial, int64_t count) {
   for (double& variance : variances.values) variance = std::abs(variance);
   TrainedState state{put(weights), put(gradients), put(means), put(variances), {}};
   state.working = trial.precision == DType::f32 ? state.master : trial.blank(1, count);
-  trial.backend.update(state, {0.5F, 0.875F, 0.25F, 0.125F, 0.0625F, 0.75F, 0.03125F});
+  trial.backend.update(state, {.gradient_scale = 0.5F,
+                               .decay = 0.875F,
+                               .mean_rate = 0.25F,
+                               .variance_rate = 0.125F,
+                               .step_size = 0.0625F,
+                               .deviation_bias = 0.75F,
+                               .epsilon = 0.03125F});
   for (int64_t i = 0; i < count; ++i) {
     means(0, i) = 0.75 * means(0, i) + 0.25 * 0.5 * gradients(0, i);
     variances(0, i) = 0.875 * variances(0, i) + 0.125 * std::pow(0.5 * gradients(0, i), 2);
@@ -90,12 +96,12 @@ void check_update(Trial& trial, int64_t count) {
 }  // namespace
 
 void check_loss_and_optimizer(Trial& trial, Depth depth) {
-  check_picking(trial, 72);
+  check_gather_and_scatter(trial, 72);
   check_cross_entropy(trial, 301, 4);
   check_accumulate(trial, 1001);
   check_update(trial, 2056);
   if (depth == Depth::quick) return;
-  check_picking(trial, 4104);
+  check_gather_and_scatter(trial, 4104);
   check_cross_entropy(trial, 3, 1);
   check_cross_entropy(trial, 500, 4, 3);
   check_cross_entropy(trial, 32001, 100);

@@ -46,8 +46,7 @@ std::string virtual_interface_warning() {
   if (local.empty() || real.empty()) return {};
   return fmt::format(
       "{0} has virtual interfaces ({1}) that other hosts cannot reach, and a job on several hosts can hang on them. "
-      "Start "
-      "it with `mpirun --mca btl_tcp_if_include {2} -x NCCL_SOCKET_IFNAME={2}`",
+      "Start it with `mpirun --mca btl_tcp_if_include {2} -x NCCL_SOCKET_IFNAME={2}`",
       host_name(), fmt::join(local, ", "), real.front());
 }
 

@@ -11,7 +11,7 @@ namespace {
 
 /// NCCL reads its variables once a process, so this comes before its first call. The user's own values win.
 void configure_nccl(const World& world, const HardwareSettings& settings) {
-  // Else each algorithm takes its memory at its first use, and a small probe does not use those of a large sum.
+  // Otherwise each algorithm takes its memory at its first use, and a small probe does not use those of a large sum.
   setenv("NCCL_RUNTIME_CONNECT", "0", 0);
   if (!settings.pcie_peer_to_peer) setenv("NCCL_P2P_LEVEL", "NVL", 0);
   if (!settings.share_gpu) return;
@@ -83,7 +83,7 @@ std::vector<Link> links_of(int rank, const std::vector<int>& ring) {
 /// Returns the rate to the next rank, as text.
 std::string probe_ring(const World& world, Device& device, const Tensor& buffer, const std::vector<int>& ring) {
   std::string rate;
-  std::optional<int> corrupted_from;  // told at the end, or the other neighbour would wait out its deadline
+  std::optional<int> corrupted_from;  // reported last, or the other neighbour would wait until its deadline
   for (const auto& [from, to] : links_of(world.rank(), ring)) {
     note_progress(fmt::format("testing the link between ranks {} and {}", from, to));
     const Delivery there = carry(world, device, buffer, from, to);
@@ -110,9 +110,9 @@ void probe_sum(const World& world, Device& device, const Tensor& buffer, const L
   if (content_of(*device.backend, buffer) != sum) fail("a sum over the replicas came out wrong");
 }
 
-/// `connect` may exchange with all ranks; `probe` must not, since it can be given up at any point.
-void prove_transport(World& world, const HardwareSettings& settings, Device& device, Checks& checks,
-                     const std::function<void()>& connect, const std::function<void()>& probe) {
+/// `connect` may exchange with all ranks; `probe` must not, since it can be abandoned at any point.
+void probe_or_fall_back(World& world, const HardwareSettings& settings, Device& device, Checks& checks,
+                        const std::function<void()>& connect, const std::function<void()>& probe) {
   if (device.uses_nccl) {
     std::string problem;
     try {
@@ -124,13 +124,13 @@ void prove_transport(World& world, const HardwareSettings& settings, Device& dev
       device.transport.reset();
     }
     const std::vector<std::string> problems = world.all_gather(problem);
-    // Those that waited for a broken rank have less to tell than it has.
-    const auto telling = std::ranges::max_element(problems, {}, &std::string::size);
-    if (telling->empty()) return;
+    // The broken rank's message is the longest, since the ranks that waited for it only timed out.
+    const auto longest = std::ranges::max_element(problems, {}, &std::string::size);
+    if (longest->empty()) return;
     checks.warn(
         fmt::format("NCCL failed its probe on rank {} ({}). Tensors go over MPI through host memory instead, "
                     "which is slower. hardware.transport = \"mpi\" skips the attempt",
-                    telling - problems.begin(), *telling));
+                    longest - problems.begin(), *longest));
     device.transport.reset();
     device.uses_nccl = false;
   }
@@ -146,7 +146,7 @@ void open_links(World& world, const HardwareSettings& settings, Depth depth, Dev
   if (device.uses_nccl) configure_nccl(world, settings);
   const ProbeBuffer buffer(*device.backend, depth == Depth::full ? 8 * mebibyte : 256 * kibibyte);
   std::string rate;
-  prove_transport(
+  probe_or_fall_back(
       world, settings, device, checks,
       [&] {
         if (device.uses_nccl) device.transport = make_nccl_transport(world, *device.backend);
@@ -163,10 +163,10 @@ void join_replicas(World& world, const HardwareSettings& settings, const Layout&
     for (int stage = 0; stage < layout.stages; ++stage)
       pipeline[stage] = layout.rank_of(layout.replica_of(world.rank()), stage);
     if (layout.stages > 2) {
-      prove_transport(
+      probe_or_fall_back(
           world, settings, device, checks, [] {}, [&] { probe_ring(world, device, buffer.tensor, pipeline); });
     }
-    prove_transport(
+    probe_or_fall_back(
         world, settings, device, checks, [&] { device.transport->join_replicas(layout); },
         [&] { probe_sum(world, device, buffer.tensor, layout); });
   });

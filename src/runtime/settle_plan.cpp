@@ -37,7 +37,7 @@ Plan plan_beside_links(const World& world, PlanRequest request, const Device& de
 Plan settle_plan(World& world, PlanRequest request, Device& device) {
   Plan plan = plan_beside_links(world, request, device);
   if (plan.layout.replicas > 1) {
-    // Which ranks these links join follows from the plan. So the same stages are planned again, with what they leave.
+    // The replicas' links depend on the plan. So open them now, and plan the same stages again in the memory left.
     count_link_memory(world, device, [&] { join_replicas(world, request.settings, plan.layout, device); });
     request.settings.stages = plan.layout.stages;
     plan = plan_beside_links(world, request, device);

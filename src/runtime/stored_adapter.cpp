@@ -15,7 +15,7 @@ StoredAdapter::StoredAdapter(Config job, const World& world, const AdapterChoice
     log("The adapter was trained with model.quantization = \"{}\", and runs here with \"{}\"",
         name_of(*base_.quantization), name_of(config_.model.quantization));
   }
-  // The stored adapter says what it is, whatever [lora] says, and matmuls are exact, as other tools will run them.
+  // The stored adapter's own config overrules [lora]. Matmuls are exact, as they will be in other tools.
   if (adapter.applied) {
     config_.lora.init_from = adapter.folder;
     std::erase_if(config_.given, [](const auto& entry) { return entry.first.starts_with("lora."); });

@@ -17,7 +17,7 @@ Tensor with_margins(const Tensor& tensor) {
   return {tensor.data, tensor.type, tensor.rows, tensor.stride, tensor.stride};
 }
 
-void quantize_input(double value, DType type, std::byte* place) {
+void store_value(double value, DType type, std::byte* place) {
   const auto single = static_cast<float>(value);
   if (type == DType::f64) {
     std::memcpy(place, &value, sizeof value);
@@ -28,7 +28,7 @@ void quantize_input(double value, DType type, std::byte* place) {
   }
 }
 
-double decode(const std::byte* place, DType type) {
+double load_value(const std::byte* place, DType type) {
   if (type == DType::u8 || type == DType::i8) return static_cast<uint8_t>(*place);
   if (type == DType::f64) return *reinterpret_cast<const double*>(place);
   float single = 0;
@@ -36,7 +36,7 @@ double decode(const std::byte* place, DType type) {
   return single;
 }
 
-/// For 32 bits and more, that of a sum of a few hundred terms.
+/// The relative error of one rounding. For 32 bits and more, it allows for a sum of a few hundred values.
 double rounding_error(DType type) {
   if (type == DType::f16) return 0x1p-11 + 4e-6;
   return type == DType::bf16 ? 0x1p-8 : 4e-6;
@@ -52,8 +52,8 @@ Matrix::Matrix(int64_t row_count, int64_t column_count, const std::function<doub
 Matrix Trial::random(int64_t rows, int64_t columns, double size, DType type) {
   return {rows, columns, [&](int64_t, int64_t) {
             alignas(double) std::array<std::byte, sizeof(double)> stored{};
-            quantize_input(next_key().uniform() * size, type, stored.data());
-            return decode(stored.data(), type);
+            store_value(next_key().uniform() * size, type, stored.data());
+            return load_value(stored.data(), type);
           }};
 }
 
@@ -70,7 +70,7 @@ Tensor Trial::put(const Matrix& matrix, DType type) {
   std::vector<std::byte> bytes(with_margins(tensor).bytes(), untouched);
   for (int64_t row = 0; row < matrix.rows; ++row) {
     for (int64_t column = 0; column < matrix.columns; ++column) {
-      quantize_input(matrix(row, column), type, &bytes[(row * tensor.stride + column) * size_of(type)]);
+      store_value(matrix(row, column), type, &bytes[(row * tensor.stride + column) * size_of(type)]);
     }
   }
   backend.upload(bytes.data(), with_margins(tensor));
@@ -96,7 +96,7 @@ Matrix Trial::get(const Tensor& tensor) {
             const std::span line = std::span(bytes).subspan(row * tensor.stride * size, tensor.stride * size);
             const bool overrun = column == 0 && std::ranges::any_of(line.subspan(tensor.columns * size),
                                                                     [](std::byte value) { return value != untouched; });
-            return overrun ? NAN : decode(&line[column * size], tensor.type);
+            return overrun ? NAN : load_value(&line[column * size], tensor.type);
           }};
 }
 

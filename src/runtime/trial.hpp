@@ -17,14 +17,14 @@ struct Matrix {
   std::vector<double> values;
 };
 
-/// Moves the conformance suite's matrices to the device and back, and keeps the score.
+/// Moves the conformance suite's matrices to the device and back, and records the comparisons.
 class Trial {
  public:
   Trial(Backend& device, DType type, uint64_t seed) : backend(device), precision(type), key_{seed} {}
 
   /// `wanted` tokens, or the next count that the device takes.
   int64_t tokens(int64_t wanted) const { return round_up(wanted, traits_of(backend.kind()).row_multiple); }
-  /// The same for operations that read a Epilogue.
+  /// The same for operations that read an Epilogue.
   int64_t tile_rows(int64_t wanted) const { return backend.kind() == DeviceKind::cpu ? wanted : round_up(wanted, 16); }
   int32_t random_below(int64_t limit) { return static_cast<int32_t>(next_key().bits % limit); }
   /// Within `size` of 0, and exact in `type`.
@@ -43,7 +43,7 @@ class Trial {
   void begin(std::string name);
   /// Allows `roundings` times the rounding error of the tensor's type.
   void compare(std::string_view what, const Tensor& got, const Matrix& wanted, double roundings = 1);
-  /// Each value's error counts against its own size plus the typical one.
+  /// Each value's error is relative to its own size plus the tensor's root mean square.
   void compare_within(std::string_view what, const Tensor& got, const Matrix& wanted, double bound);
   void compare_exactly(std::string_view what, const Tensor& got, const Matrix& wanted) {
     compare(what, got, wanted, 0);
@@ -63,7 +63,7 @@ class Trial {
   std::vector<DeviceMemory> memory_;
 };
 
-/// A Pending with integer sums, a bias and adapters' terms, and the result that it stands for.
+/// An Epilogue with int8 accumulators, a bias and LoRA deltas, and the result that it stands for.
 std::pair<Epilogue, Matrix> random_epilogue(Trial& trial, int64_t rows, int64_t columns, double size = 1);
 
 void check_matmuls(Trial& trial, Depth depth);

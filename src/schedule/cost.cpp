@@ -15,6 +15,7 @@ struct RingTimes {
   std::vector<double> gradients;
 };
 
+/// Starts when all resources are free, and holds them for `seconds`.
 void occupy(std::initializer_list<double*> resources, double seconds) {
   double start = 0;
   for (const double* free_at : resources) start = std::max(start, *free_at);

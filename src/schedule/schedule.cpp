@@ -15,8 +15,8 @@ void append(const Action& action, Schedule& schedule) {
   if (action.is_transfer()) schedule[action.counterpart().range % schedule.size()].push_back(action.counterpart());
 }
 
-/// The passes of one direction in one round. Micro-batches go in groups of `stages`: as the last of a group enters a
-/// chunk, the first comes round to the next.
+/// The passes of one direction in one round. Micro-batches go in groups of `stages`, so that a group's first one
+/// reaches the next chunk just after its last one has entered this chunk.
 std::vector<Action> passes_in_round(Kind pass, int round, int stages, int micro_batches, int chunks) {
   const bool forward = pass == Kind::forward;
   const int ranges = stages * chunks;
@@ -34,8 +34,8 @@ std::vector<Action> passes_in_round(Kind pass, int round, int stages, int micro_
 }
 
 /// In each round a stage runs one pass forward and then one backward, and sends each result at once. Unlike in plain
-/// 1F1B, a message has the other direction's pass to travel in.
-Schedule by_rounds(int stages, int micro_batches, int chunks, bool with_backward) {
+/// 1F1B, a transfer overlaps with the pass in the other direction.
+Schedule interleaved_schedule(int stages, int micro_batches, int chunks, bool with_backward) {
   Schedule schedule(stages);
   const int ranges = stages * chunks;
   const auto add_all = [&](Kind pass, Kind send, int last_range, int round) {
@@ -61,9 +61,9 @@ int in_flight(int stages, int range, int ranges) {
 
 /// Stage s runs micro-batch i forward at tick s + 2i, and backward at tick 2 * stages - 1 - s + 2i. Each message then
 /// arrives just before it is used, so two buffers a link are enough. All stages list their transfers in one global
-/// order, which is why none can wait in a circle. Activations go first: a stage can take them in while it still runs
+/// order, which is why they cannot deadlock. Activations go first: a stage can take them in while it still runs
 /// backward.
-Schedule by_ticks(int stages, int micro_batches, bool with_backward) {
+Schedule plain_schedule(int stages, int micro_batches, bool with_backward) {
   Schedule schedule(stages);
   const auto add = [&](Kind kind, int stage, int ticks_since_first) {
     const int micro_batch = ticks_since_first / 2;
@@ -98,11 +98,13 @@ std::string Action::label() const {
 }
 
 Schedule one_forward_one_backward(int stages, int micro_batches, int chunks) {
-  return chunks == 1 ? by_ticks(stages, micro_batches, true) : by_rounds(stages, micro_batches, chunks, true);
+  return chunks == 1 ? plain_schedule(stages, micro_batches, true)
+                     : interleaved_schedule(stages, micro_batches, chunks, true);
 }
 
 Schedule forward_only(int stages, int micro_batches, int chunks) {
-  return chunks == 1 ? by_ticks(stages, micro_batches, false) : by_rounds(stages, micro_batches, chunks, false);
+  return chunks == 1 ? plain_schedule(stages, micro_batches, false)
+                     : interleaved_schedule(stages, micro_batches, chunks, false);
 }
 
 RingSizes::RingSizes(int stages, int range, int ranges)

@@ -7,7 +7,7 @@
 namespace pptrain {
 
 /// Calls `visit(action)` in an order in which the stages could run them, if each transfer blocks both of its ends.
-/// A transfer is visited once. False if the stages come to wait for each other.
+/// A transfer is visited once. Returns false on a deadlock.
 template <class Visit>
 bool walk(const Schedule& schedule, const Visit& visit) {
   std::vector<size_t> done(schedule.size());

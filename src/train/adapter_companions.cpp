@@ -8,13 +8,13 @@
 namespace pptrain {
 namespace {
 
-/// Lines for the start of a template, with which it writes prompts as in the training unless it is told otherwise.
+/// Jinja lines for the start of a template, which make the training's template arguments its defaults.
 std::string as_template_defaults(const std::string& arguments) {
   static const std::regex variable("[A-Za-z_][A-Za-z0-9_]*");
   const nlohmann::ordered_json values = nlohmann::ordered_json::parse(arguments);
   std::string lines;
   for (const auto& [name, value] : values.items()) {
-    // JSON without null, which TOML cannot give, is Jinja too.
+    // JSON is valid Jinja except for null, and TOML has no null.
     if (std::regex_match(name, variable))
       lines += fmt::format("{{% set {0} = {0} if {0} is defined else {1} %}}\n", name, value.dump());
   }

@@ -14,7 +14,7 @@ namespace {
 // Large enough to fill any pipeline, and small enough to send.
 constexpr int64_t eval_batch_tokens = 1 << 20;
 
-Course plan_course(const Dataset& data, const StepPlan& steps, const TrainSettings& settings, int64_t eval_batches) {
+RunShape run_shape_of(const Dataset& data, const StepPlan& steps, const TrainSettings& settings, int64_t eval_batches) {
   const int64_t eval_tokens = data.eval.token_count();
   const int64_t affordable = std::max(divide_up(steps.steps(), 10), divide_up(5 * eval_tokens, steps.most_tokens()));
   const auto targets = static_cast<double>(data.train.targets_in(0, data.train.size()));
@@ -42,11 +42,11 @@ Batches::Batches(const World& world, const Config& config, ModelFiles& files, in
       refuse("{}{}", refusal.what(), legacy_reading_advice(stored, config));
     }
     plan_evaluation();
-    course_ = plan_course(dataset_, steps_.emplace(dataset_.train, config.train, dataset_.mixture()), config.train,
-                          std::ssize(eval_batches_));
-    log("{}\nSteps: {}, of up to {} tokens", summarize(dataset_), course_.steps, course_.workload.step_tokens);
+    run_shape_ = run_shape_of(dataset_, steps_.emplace(dataset_.train, config.train, dataset_.mixture()), config.train,
+                              std::ssize(eval_batches_));
+    log("{}\nSteps: {}, of up to {} tokens", summarize(dataset_), run_shape_.steps, run_shape_.workload.step_tokens);
   }
-  world.broadcast(course_);
+  world.broadcast(run_shape_);
 }
 
 Examples Batches::for_step(int64_t step) { return shared(steps_ ? steps_->batch(step) : Examples{}); }
@@ -73,9 +73,9 @@ SetLosses Batches::losses_by_set(std::span<const double> batch_losses) const {
     const NamedSet& set = *eval_batches_[index].set;
     double sum = 0;
     while (index < eval_batches_.size() && eval_batches_[index].set == &set) sum += batch_losses[index++];
-    const int64_t terms =
-        course_.pairs ? set.eval.end - set.eval.begin : dataset_.eval.targets_in(set.eval.begin, set.eval.end);
-    losses.emplace_back(set.name, sum / static_cast<double>(terms));
+    const int64_t loss_count =
+        run_shape_.pairs ? set.eval.end - set.eval.begin : dataset_.eval.targets_in(set.eval.begin, set.eval.end);
+    losses.emplace_back(set.name, sum / static_cast<double>(loss_count));
   }
   return losses;
 }
@@ -86,7 +86,7 @@ Examples Batches::shared(Examples batch) const {
   world_.broadcast(batch.labels);
   world_.broadcast(batch.ends);
   world_.broadcast(batch.ids);
-  if (!course_.pairs) return batch;
+  if (!run_shape_.pairs) return batch;
   Examples halves;
   for (int64_t i = 0; i < batch.size(); ++i) {
     for (const ExampleView& half : halves_of(batch[i])) halves.add(half);

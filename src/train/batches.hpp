@@ -9,7 +9,7 @@
 namespace pptrain {
 
 /// The numbers that follow from the data. All ranks have them.
-struct Course {
+struct RunShape {
   int64_t steps = 0;
   int64_t eval_every = 0;
   int64_t eval_batches = 0;  ///< 0 without evaluation data
@@ -27,7 +27,7 @@ class Batches {
   Batches(const World& world, const Config& config, ModelFiles& files, int vocabulary, const Identity& stored,
           DataUse use = DataUse::training);
 
-  const Course& course() const { return course_; }
+  const RunShape& run_shape() const { return run_shape_; }
   /// On rank 0.
   const auto& identity() const { return dataset_.identity; }
   /// On rank 0.
@@ -52,7 +52,7 @@ class Batches {
   Dataset dataset_;
   std::optional<StepPlan> steps_;
   std::vector<EvalBatch> eval_batches_;
-  Course course_;
+  RunShape run_shape_;
 };
 
 }  // namespace pptrain

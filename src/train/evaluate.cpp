@@ -11,16 +11,16 @@ namespace {
 /// A test file is not blended with the share that was held out of the training data.
 double headline_loss(const Evaluation& found, const Dataset& dataset) {
   double sum = 0;
-  double terms = 0;
+  double loss_count = 0;
   for (const NamedSet& set : dataset.sets) {
     const auto loss = std::ranges::find(found.by_set, set.name, &SetLosses::value_type::first);
     if (loss == found.by_set.end() || set.train.end > set.train.begin) continue;
     const auto own = static_cast<double>(dataset.has_pairs() ? set.eval.end - set.eval.begin
                                                              : dataset.eval.targets_in(set.eval.begin, set.eval.end));
     sum += own * loss->second;
-    terms += own;
+    loss_count += own;
   }
-  return terms > 0 ? sum / terms : found.loss;
+  return loss_count > 0 ? sum / loss_count : found.loss;
 }
 
 }  // namespace
@@ -30,14 +30,14 @@ void evaluate_adapter(World& world, const Config& given, const AdapterChoice& ad
   const Config& config = stored.config();
   LoadedModel model(world, config);
   const Batches batches(world, config, model.files(), model.setup().spec.vocabulary, {}, DataUse::evaluation);
-  if (batches.course().eval_batches == 0) {
+  if (batches.run_shape().eval_batches == 0) {
     refuse(
         "the config has no evaluation data. Add --set eval_data.path=FILE, or set data.eval_fraction before training");
   }
   world.guard([&] {
-    stored.load(model, model.request(batches.course().workload));
+    stored.load(model, model.request(batches.run_shape().workload));
     Objective objective(world, config, model, batches);
-    if (batches.course().pairs && starts_from_reference(given)) {
+    if (batches.run_shape().pairs && starts_from_reference(given)) {
       const StartingAdapter reference(world, given, model.setup().spec);
       if (!reference.spec().has_form_of(model.setup().adapter)) {
         refuse(

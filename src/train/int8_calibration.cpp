@@ -29,7 +29,7 @@ void report_choice(const TensorTable& tensors, std::vector<double> errors, const
       excluded.empty() ? "" : ". Left exact: ", list_some(excluded, most_named, ", "));
 }
 
-/// The start of the first batch, as far as a micro-batch of any layout holds it.
+/// As many of the first batch's examples as fit one micro-batch in every layout.
 Examples calibration_examples(const Examples& first_batch, int64_t longest_example) {
   Examples chosen;
   for (int64_t i = 0; i < first_batch.size(); ++i) {

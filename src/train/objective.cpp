@@ -42,7 +42,7 @@ StageTotals Objective::train(const Examples& batch, int64_t step, double weight,
   const PassOptions options{.adapter = &model_.stage().adapter(), .dropout = true, .int8_choice = int8_choice};
   std::vector<MicroBatch> micro_batches =
       pack(batch, model_.layout(), model_.replica(), random_key(config_.train.seed, "dropout").with(step));
-  if (!batches_.course().pairs) return model_.stage().train(micro_batches, options, static_cast<float>(weight));
+  if (!batches_.run_shape().pairs) return model_.stage().train(micro_batches, options, static_cast<float>(weight));
   // A pair's weight needs both its answers, which may lie in different micro-batches. So they first pass without a
   // gradient, with the same dropout.
   const std::vector<double> reference = score_reference(micro_batches, batch.size(), int8_choice);
@@ -65,12 +65,12 @@ double Objective::evaluate_pairs(int64_t index, std::span<const MicroBatch> micr
 std::optional<Evaluation> Objective::evaluate(bool adapted) {
   const PassOptions options{.adapter = adapted ? &model_.stage().adapter() : nullptr};
   std::vector<double> batch_losses;
-  int64_t terms = 0;
-  for (int64_t index = 0; index < batches_.course().eval_batches; ++index) {
+  int64_t loss_count = 0;
+  for (int64_t index = 0; index < batches_.run_shape().eval_batches; ++index) {
     const Examples batch = batches_.for_evaluation(index);
     const std::vector<MicroBatch> micro_batches = pack(batch, model_.layout(), model_.replica(), {});
-    const double own = batches_.course().pairs ? evaluate_pairs(index, micro_batches, batch.size(), options)
-                                               : model_.stage().evaluate(micro_batches, options);
+    const double own = batches_.run_shape().pairs ? evaluate_pairs(index, micro_batches, batch.size(), options)
+                                                  : model_.stage().evaluate(micro_batches, options);
     std::array sums{own, stop_requested() ? 1.0 : 0.0};
     world_.sum(sums);
     if (sums[1] > 0) {
@@ -78,9 +78,9 @@ std::optional<Evaluation> Objective::evaluate(bool adapted) {
       return std::nullopt;
     }
     batch_losses.push_back(sums[0]);
-    terms += loss_terms_of(batch);
+    loss_count += loss_count_of(batch);
   }
-  return Evaluation{std::reduce(batch_losses.begin(), batch_losses.end()) / static_cast<double>(terms),
+  return Evaluation{std::reduce(batch_losses.begin(), batch_losses.end()) / static_cast<double>(loss_count),
                     batches_.losses_by_set(batch_losses)};
 }
 

@@ -23,11 +23,11 @@ class Objective {
 
   /// From here on, DPO's reference is the adapter as it is now, and not the model without one.
   void freeze_reference() { reference_ = model_.stage().adapter().parameters().snapshot(model_.backend()); }
-  /// How many terms the mean has.
-  int64_t loss_terms_of(const Examples& batch) const {
-    return batches_.course().pairs ? batch.size() / 2 : batch.targets();
+  /// How many losses the mean is over: one for each target, or for each pair.
+  int64_t loss_count_of(const Examples& batch) const {
+    return batches_.run_shape().pairs ? batch.size() / 2 : batch.targets();
   }
-  /// This rank's share of the terms' sum. It leaves that sum's gradient, times `weight`.
+  /// Returns this rank's share of the summed losses, and leaves that sum's gradient, times `weight`, in the stage.
   StageTotals train(const Examples& batch, int64_t step, double weight, const Int8Choice& int8_choice) const;
   /// Empty if a stop was requested.
   std::optional<Evaluation> evaluate(bool adapted = true);
@@ -35,7 +35,7 @@ class Objective {
  private:
   struct Preferences {
     double loss = 0;
-    std::vector<float> slopes;  ///< of the loss, by each example's own
+    std::vector<float> slopes;  ///< the derivative of DPO's loss by each example's cross-entropy
   };
   /// From this rank's share of each example's loss, without and with the adapter.
   Preferences compare(std::span<const double> reference, std::span<const double> own) const;

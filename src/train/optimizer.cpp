@@ -8,7 +8,7 @@ namespace pptrain {
 namespace {
 
 /// From 1 at the start to 0 at the end.
-double half_wave(double progress) { return (1 + std::cos(std::numbers::pi * progress)) / 2; }
+double cosine_decay(double progress) { return (1 + std::cos(std::numbers::pi * progress)) / 2; }
 
 double share_of_peak(RateSchedule schedule, const RateCurve& curve, int64_t step) {
   const int64_t warmup = curve.warmup_steps;
@@ -20,13 +20,13 @@ double share_of_peak(RateSchedule schedule, const RateCurve& curve, int64_t step
   if (step <= warmup) {
     share = static_cast<double>(step) / static_cast<double>(warmup);
   } else if (schedule != RateSchedule::constant) {
-    share = schedule == RateSchedule::cosine ? half_wave(progress()) : 1 - progress();
+    share = schedule == RateSchedule::cosine ? cosine_decay(progress()) : 1 - progress();
   }
-  // A lengthened run glides from the rate that it had onto the longer schedule. Staying below that rate instead
+  // A lengthened run blends from the rate that it had into the longer schedule. Staying below that rate instead
   // would leave nothing to learn with after a finished decay.
-  const double glided =
+  const double blend_progress =
       2 * static_cast<double>(step - curve.lengthened_at) / static_cast<double>(curve.steps + 2 - curve.lengthened_at);
-  return share * std::lerp(1.0, curve.share_there, half_wave(std::min(1.0, glided)));
+  return share * std::lerp(1.0, curve.share_there, cosine_decay(std::min(1.0, blend_progress)));
 }
 
 }  // namespace
@@ -46,28 +46,28 @@ double learning_rate_at(const OptimizerSettings& settings, const RateCurve& curv
   return settings.learning_rate * share_of_peak(settings.schedule, curve, step);
 }
 
-bool lower(LossScale& scale) {
+bool lower_after_overflow(LossScale& scale) {
   scale = {scale.factor / 4, 0};
   return scale.factor >= 0x1p-12;
 }
 
-void note_steady(LossScale& scale) {
+void note_step_without_overflow(LossScale& scale) {
   constexpr int64_t steps_before_growth = 200;
-  constexpr double largest = 0x1p15;  // a logit's gradient reaches the scale itself
+  constexpr double largest = 0x1p15;  // a logit's gradient can equal the scale, and must fit fp16
   if (++scale.steady_steps == steps_before_growth) scale = {std::min(2 * scale.factor, largest), 0};
 }
 
 AdamWStep adamw_step(const OptimizerSettings& settings, int64_t step, double learning_rate, double gradient_norm,
-                     double unit) {
+                     double unscale) {
   const auto [beta1, beta2] = settings.betas;
   const double clipping = settings.clip_norm > 0 ? std::min(1.0, settings.clip_norm / (gradient_norm + 1e-6)) : 1.0;
-  return {static_cast<float>(clipping * unit),
-          static_cast<float>(1 - learning_rate * settings.weight_decay),
-          static_cast<float>(1 - beta1),
-          static_cast<float>(1 - beta2),
-          static_cast<float>(learning_rate / (1 - std::pow(beta1, step))),
-          static_cast<float>(std::sqrt(1 - std::pow(beta2, step))),
-          static_cast<float>(settings.epsilon)};
+  return {.gradient_scale = static_cast<float>(clipping * unscale),
+          .decay = static_cast<float>(1 - learning_rate * settings.weight_decay),
+          .mean_rate = static_cast<float>(1 - beta1),
+          .variance_rate = static_cast<float>(1 - beta2),
+          .step_size = static_cast<float>(learning_rate / (1 - std::pow(beta1, step))),
+          .deviation_bias = static_cast<float>(std::sqrt(1 - std::pow(beta2, step))),
+          .epsilon = static_cast<float>(settings.epsilon)};
 }
 
 }  // namespace pptrain

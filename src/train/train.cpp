@@ -36,20 +36,21 @@ class Trainer {
       const bool improved = evaluation_is_due() && evaluate();
       if (stopping_ || is_finished()) break;
       if (improved || save_is_due()) save();
-      turn < 2 ? observe_step() : train_step();  // the first step is slow, but the second may be a long way off
+      // The report shows the first step's timeline early on, and then the second's, which is more typical.
+      turn < 2 ? observe_step() : train_step();
     }
     if (unsaved_) save();
     if (folder_) close();
   }
 
  private:
-  const Course& course() const { return batches_.course(); }
+  const RunShape& run_shape() const { return batches_.run_shape(); }
 
   bool evaluation_is_due() const {
-    return course().eval_batches > 0 && progress_.evaluated_step < progress_.step &&
-           (progress_.step % course().eval_every == 0 || progress_.step == course().steps);
+    return run_shape().eval_batches > 0 && progress_.evaluated_step < progress_.step &&
+           (progress_.step % run_shape().eval_every == 0 || progress_.step == run_shape().steps);
   }
-  bool is_finished() const { return progress_.step == course().steps && !evaluation_is_due(); }
+  bool is_finished() const { return progress_.step == run_shape().steps && !evaluation_is_due(); }
   bool save_is_due() const {
     const std::optional<int64_t> every = config_.checkpoint.every_steps;
     return unsaved_ && (due_by_clock_ || (every && progress_.step % *every == 0));
@@ -65,13 +66,13 @@ class Trainer {
       if (const auto& date = batches_.dataset().template_date) identity[template_date_key] = *date;
       const Identity stored = folder_->stored_identity();  // a run keeps the reference that it began with
       start_is_reference_ =
-          course().pairs && starts_from_reference(config_) && (stored.empty() || stored.contains(reference_key));
+          run_shape().pairs && starts_from_reference(config_) && (stored.empty() || stored.contains(reference_key));
       if (start_is_reference_) identity[reference_key] = "lora.init_from";
       usage_.emplace(batches_.dataset(), model_.files(), model_.setup().spec.vocabulary);
-      progress_ = folder_->find_start(identity, model_.setup(), course().steps, course().eval_batches > 0);
+      progress_ = folder_->find_start(identity, model_.setup(), run_shape().steps, run_shape().eval_batches > 0);
       progress_.curve = folder_->resumed()
-                            ? lengthened(config_.optimizer, progress_.curve, progress_.step, course().steps)
-                            : new_curve(config_.optimizer, course().steps);
+                            ? lengthened(config_.optimizer, progress_.curve, progress_.step, run_shape().steps)
+                            : new_curve(config_.optimizer, run_shape().steps);
       if (folder_->resumed()) int8_choice_ = folder_->resumed()->record().int8_choice;
       same_revision = folder_->resumed() && shares_revision(folder_->resumed()->record().identity, identity);
     }
@@ -97,16 +98,16 @@ class Trainer {
           (config_.output_dir / "checkpoints" / checkpoint_name(progress_.step)).string());
     }
     folder_->open(adapter_companions(model_.files(), model_.setup(), batches_.dataset(), *usage_), model_.setup(),
-                  course().steps);
+                  run_shape().steps);
     if (is_finished() && Watching::shows_finished(config_.output_dir)) return;
     const std::string split = is_finished() ? "" : "\n" + model_.plan().summary();
     world_.on_failure(
-        [watching = folder_->metrics().watch({config_.output_dir, config_.model.path + split, course().steps})](
+        [watching = folder_->metrics().watch({config_.output_dir, config_.model.path + split, run_shape().steps})](
             const std::string& message) { watching->end(RunState::failed, message); });
   }
 
   void load() {
-    PlanRequest request = model_.request(course().workload);
+    PlanRequest request = model_.request(run_shape().workload);
     if (progress_.step > 0) request.int8_matmul = !int8_choice_.empty();
     const Identity tensors = model_.load(request, [&](WeightSource& weights) {
       check_tokens_are_trained(world_, model_, weights, usage_,
@@ -129,11 +130,11 @@ class Trainer {
 
   void calibrate_int8() {
     if (int8_choice_.empty())
-      int8_choice_ = choose_int8_matmuls(world_, model_, batches_.for_step(1), course().workload.longest_example);
+      int8_choice_ = choose_int8_matmuls(world_, model_, batches_.for_step(1), run_shape().workload.longest_example);
     int8_share_ = int8_share_of(model_.setup().spec.tensors, int8_choice_);
   }
 
-  /// Adds up the ranks' totals. With them travels all else that the ranks must decide alike.
+  /// Adds up the ranks' totals. The same sum carries the requests to stop and to save, so that all ranks agree.
   StageTotals agree_on(const StageTotals& own) {
     std::array<double, 5> sums{own.loss, own.gradient_squares, own.abandoned ? 1.0 : 0.0, stop_requested() ? 1.0 : 0.0,
                                folder_ && folder_->save_is_due() ? 1.0 : 0.0};
@@ -148,25 +149,26 @@ class Trainer {
     if (folder_) folder_->metrics().show_progress(progress_.step);
     const Stopwatch clock;
     const Examples batch = batches_.for_step(step);
-    const auto terms = static_cast<double>(objective_.loss_terms_of(batch));
+    const auto loss_count = static_cast<double>(objective_.loss_count_of(batch));
     const bool scaled = model_.layout().precision == DType::f16;
-    const double weight = scaled ? progress_.loss_scale.factor : 1 / terms;
+    const double weight = scaled ? progress_.loss_scale.factor : 1 / loss_count;
     const StageTotals totals = agree_on(objective_.train(batch, step, weight, int8_choice_));
     if (totals.abandoned) return;
-    const double loss = totals.loss / terms;
-    const double unit = scaled ? 1 / (weight * terms) : 1;
-    const double norm = std::sqrt(totals.gradient_squares) * unit;
+    const double loss = totals.loss / loss_count;
+    const double unscale = scaled ? 1 / (weight * loss_count) : 1;
+    const double norm = std::sqrt(totals.gradient_squares) * unscale;
     // The step then runs again, so that an overflow costs no data.
-    if (scaled && std::isfinite(loss) && !std::isfinite(norm) && lower(progress_.loss_scale))
+    if (scaled && std::isfinite(loss) && !std::isfinite(norm) && lower_after_overflow(progress_.loss_scale))
       return model_.stage().discard_gradient();
-    if (scaled) note_steady(progress_.loss_scale);
+    if (scaled) note_step_without_overflow(progress_.loss_scale);
     if (!std::isfinite(loss) || !std::isfinite(norm)) {
       save_and_fail(fmt::format("the {} at step {} is not finite. {}", std::isfinite(loss) ? "gradient" : "loss", step,
                                 explain_non_finite(world_, model_, batches_, batch)));
     }
     const double rate = learning_rate_at(config_.optimizer, progress_.curve, step);
-    model_.stage().update({adamw_step(config_.optimizer, step, rate, norm, unit),
-                           adamw_step(config_.optimizer, step, rate * config_.optimizer.loraplus_ratio, norm, unit)});
+    model_.stage().update(
+        {adamw_step(config_.optimizer, step, rate, norm, unscale),
+         adamw_step(config_.optimizer, step, rate * config_.optimizer.loraplus_ratio, norm, unscale)});
     progress_.step = step;
     progress_.examples += batch.size();
     unsaved_ = true;
@@ -215,7 +217,8 @@ class Trainer {
     folder_.reset();
     if (!is_finished() && progress_.step == 0) throw Stopped(std::string(nothing_to_save));
     if (!is_finished())
-      throw Stopped(fmt::format("step {} of {} is saved. The same command continues", progress_.step, course().steps));
+      throw Stopped(
+          fmt::format("step {} of {} is saved. The same command continues", progress_.step, run_shape().steps));
     log("The adapter is in {}", (config_.output_dir / "adapter").string());
     if (!regression.empty()) log("pptrain: warning: {}", regression);
   }

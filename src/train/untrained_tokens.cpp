@@ -72,7 +72,7 @@ class RowInspector {
   double usual_norm_ = 0;
 };
 
-/// The tokens that give the data its form. One that some text happens to have does the model no harm.
+/// The tokens that structure the data, such as chat tokens. An untrained token that is rare in the text does no harm.
 std::vector<int32_t> structural_tokens(const TokenUsage& usage, double (TokenUsage::*share)(int32_t) const) {
   std::vector<int32_t> tokens;
   for (int32_t token = 0; token < usage.vocabulary(); ++token) {
@@ -123,13 +123,12 @@ void check_tokens_are_trained(const World& world, const LoadedModel& model, Weig
   if (!usage || untrained.empty()) return;
   const std::string fault = fmt::format(
       "the data depends on tokens that this model has never trained: {}. LoRA leaves the embedding and the head as "
-      "they "
-      "are, so the model could not learn to use them, nor to stop at one",
+      "they are, so the model could not learn to use them, nor to stop at one",
       names_of(untrained, usage->tokenizer()));
   if (tolerated) return log("pptrain: warning: {}", fault);
   refuse(
       "{}. Use the model's instruct version, or a data.chat_template without these tokens that ends each answer with "
-      "eos_token. lora.train_tokens = \"none\" trains all the same",
+      "eos_token. lora.train_tokens = \"none\" trains anyway",
       fault);
 }
 

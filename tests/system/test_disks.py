@@ -36,7 +36,7 @@ def test_a_fault_at_any_write_sync_or_rename_loses_nothing(job, tmp_path, fault)
                     assert status == 1 and f"cannot write {output}" in the_error(faulty), faulty.stderr
             if attempt == 0:
                 highest = max(highest, saved_step(output))
-                assert saved_step(output) >= highest - 1  # the training races the saving by a step
+                assert saved_step(output) >= highest - 1  # training can be one step ahead of the save
             assert not (output / "adapter").exists() or adapter_in(output)
         assert "damaged" not in job.run(output_dir=output, env=faulty_disk(output)).stderr
         assert_identical(output, unbroken)

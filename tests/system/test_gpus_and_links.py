@@ -27,7 +27,7 @@ pytestmark = needs_simulator
         ({"GPUSIM_CARDS": "2*130:24576"}, "no code for the GPU's architecture"),
         ({"GPUSIM_CARDS": "86:24576,86:24576:24500"}, "another process has filled or locked GPU 1"),
         ({"GPUSIM_CARDS": "86:24576,86:24576:23900"}, "other processes hold about 23.2"),
-        ({"GPUSIM_SKIP_KERNEL": "rotating"}, "gives a wrong result for rotate"),
+        ({"GPUSIM_SKIP_KERNEL": "rotating"}, "gives a wrong result for RoPE"),
     ],
 )
 def test_a_gpu_that_cannot_be_used_is_never_replaced_by_the_cpu(job, weightless, env, cause):
@@ -74,7 +74,7 @@ def test_ranks_share_a_card_when_asked_to(job):
 )
 def test_a_run_goes_on_over_mpi_when_nccl_fails_its_probe(job, fault, cause):
     options = {"ranks": 4, "device": "cuda", "hardware__stages": 2}
-    if fault.startswith(("hang", "error")):  # in which some rank waits out the probe's deadline
+    if fault.startswith(("hang", "error")):  # with these, a rank waits until the probe's deadline
         options["hardware__timeout_seconds"] = 12
     printed = job.run(env={"GPUSIM_LINK": fault}, **options).stderr
     assert printed.count("NCCL failed its probe") == 1 and cause in printed

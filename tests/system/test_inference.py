@@ -57,7 +57,7 @@ def sample(job, question, count, *flags, **options):
 def test_greedy_samples_equal_peft(tmp_path, decodable_model, ranks, stages):
     job, adapted = adapted_job(tmp_path, decodable_model)
     options = {"ranks": ranks, "hardware__stages": stages}
-    question = QUESTION * (60 if ranks == 3 else 1)  # which passes in several pieces
+    question = QUESTION * (60 if ranks == 3 else 1)  # a long prompt is prefilled in several micro-batches
     after = printed(decodable_model, greedy(adapted, decodable_model, question, 40)[0])
     with adapted.disable_adapter():
         before = printed(decodable_model, greedy(adapted, decodable_model, question, 40)[0])

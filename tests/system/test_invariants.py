@@ -1,4 +1,4 @@
-"""The hardware never changes the result, and examples never affect each other."""
+"""The layout changes the result only by rounding, and examples never affect each other."""
 
 import pytest
 import torch

@@ -48,7 +48,7 @@ def test_a_rank_that_mpirun_pinned_takes_its_share_of_the_cores(job):
 
 
 @needs_namespaces
-def test_a_small_dev_shm_is_named_with_its_cure(job):
+def test_a_small_dev_shm_is_named_with_its_remedy(job):
     printed = in_namespace("--mount", "mount -t tmpfs -o size=64M shm /dev/shm", job.command(ranks=2)).stderr
     assert printed.count("/dev/shm has") == 1 and "--shm-size" in printed
 

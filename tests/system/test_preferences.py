@@ -102,7 +102,7 @@ def test_pairs_do_not_mix_with_other_records(job, chat_model):
 
 
 @needs_shared
-def test_real_pairs_train_from_the_loss_of_indifference(job, chat_model):
+def test_real_pairs_start_from_a_loss_of_log_2(job, chat_model):
     data = SHARED / "data/datasets/dpo_en_demo.json"
     job.settings.update({"model.path": chat_model, "data.path": data, "train.max_length": 16384})
     tokenizer, dumped = AutoTokenizer.from_pretrained(chat_model), job.dump()

@@ -13,7 +13,7 @@ TEST_CASE("the CPU backend conforms") {
   }
 }
 
-TEST_CASE("the CPU's 8-bit product is exact, for usual codes and for the largest") {
+TEST_CASE("the CPU's int8 matmul is exact, for usual codes and for the largest") {
   std::mt19937 chance(3);
   const auto backend = make_cpu_backend(1);
   for (int trial = 0; trial < 60; ++trial) {
@@ -29,19 +29,19 @@ TEST_CASE("the CPU's 8-bit product is exact, for usual codes and for the largest
       for (std::byte& code : bytes) code = static_cast<std::byte>(sign * between(chance, least, most) + offset);
       return bytes;
     };
-    std::vector<std::byte> quantized = codes(rows, 127, 128);
+    std::vector<std::byte> input = codes(rows, 127, 128);
     std::vector<std::byte> weights = codes(columns, 63, 0);
     std::vector<int32_t> wanted(rows * columns);
     for (int64_t i = 0; i < rows * columns; ++i) {
       for (int64_t k = 0; k < depth; ++k) {
-        wanted[i] += (std::to_integer<int>(quantized[i / columns * depth + k]) - 128) *
+        wanted[i] += (std::to_integer<int>(input[i / columns * depth + k]) - 128) *
                      static_cast<int8_t>(weights[i % columns * depth + k]);
       }
     }
-    std::vector<int32_t> sums(wanted.size(), -1);
-    backend->matmul(Tensor{quantized.data(), DType::i8, rows, depth, depth},
+    std::vector<int32_t> result(wanted.size(), -1);
+    backend->matmul(Tensor{input.data(), DType::i8, rows, depth, depth},
                     transpose({weights.data(), DType::i8, columns, depth, depth}), 1,
-                    {reinterpret_cast<std::byte*>(sums.data()), DType::i32, rows, columns, columns}, Write::replace);
-    CHECK((sums == wanted));
+                    {reinterpret_cast<std::byte*>(result.data()), DType::i32, rows, columns, columns}, Write::replace);
+    CHECK((result == wanted));
   }
 }

@@ -17,8 +17,8 @@ struct DeviceTraits {
   int64_t row_multiple;        ///< operations take token counts that are multiples of this
   int64_t reserved_bytes;      ///< memory that a rank uses outside its arena
   int64_t micro_batch_tokens;  ///< past this size, a micro-batch gains little speed
-  int64_t dequantized_bytes;   ///< scratch for a slice of expanded weights
-  float weight_levels;         ///< in 8-bit products. AVX2 adds pairs of products in 16 bits, which leaves one side 7.
+  int64_t dequantized_bytes;   ///< scratch for a slice of dequantized weights
+  float weight_levels;         ///< the weights' largest int8 code. AVX2's 16-bit sums allow only 7 bits.
 };
 DeviceTraits traits_of(DeviceKind kind);
 
@@ -26,7 +26,7 @@ using DeviceMemory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>
 
 using Timestamp = std::function<double()>;
 
-/// Copies between one device buffer and pinned host memory, beside the operations.
+/// Copies between one device buffer and pinned host memory, concurrently with the backend's operations.
 class CopyStream {
  public:
   CopyStream() = default;
@@ -36,7 +36,7 @@ class CopyStream {
 
   /// Starts after the operations and the copies so far. Both tensors are dense.
   virtual void copy(const Tensor& from, const Tensor& to) = 0;
-  /// Operations from here on wait for this shuttle's copies.
+  /// Operations from here on wait for this stream's copies.
   virtual void acquire() = 0;
 };
 
@@ -78,20 +78,22 @@ class Backend {
   virtual void dequantize(const FrozenMatrix& matrix, const Tensor& weights) = 0;
   /// Fills the matrix's `absmax` for that direction.
   virtual void measure_int8_absmax(const FrozenMatrix& matrix, Direction direction) = 0;
-  /// Writes [the result's columns, the sum's terms].
+  /// Dequantizes, applies the Hadamard transform and rounds. `codes` is [the result's columns, the summed dimension].
   virtual void requantize_to_int8(const FrozenMatrix& matrix, Direction direction, const Tensor& codes) = 0;
-  /// `result` may be f32 on any device. An operand's codes times a matrix's, transposed, give i32.
+  /// `result` may be f32 on any device. For int8 codes it is i32, and only `right` is transposed.
   virtual void matmul(const MatmulOperand& left, const MatmulOperand& right, float scale, const Tensor& result,
                       Write write) = 0;
   /// Forward: input x matrix^T. Backward: input x matrix.
   Epilogue frozen_matmul(const QuantizedInput& input, const FrozenMatrix& matrix, Direction direction,
                          const MatmulScratch& scratch, const Tensor& result);
-  /// For at least one term, each of which was added to the result times `scale`. By default, two products for each.
+  /// The gradients of one or more LoRA deltas, each of which was added to the result times `scale`. By default, two
+  /// matmuls for each.
   virtual void lora_backward(const Tensor& result_gradient, std::span<const LoraGradients> deltas, float scale);
 
-  /// Makes the codes, if there are any, from the values. Operations that write an QuantizedInput do that themselves.
+  /// Fills the codes, if there are any, from the values. Operations that write a QuantizedInput do that themselves.
   virtual void quantize_input(const QuantizedInput& quantized) = 0;
-  /// Leaves the result in `values`. Operations that read a Epilogue may leave anything there, unless they say so.
+  /// Leaves the result in `values`. Other operations that take an Epilogue leave `values` undefined, unless they say
+  /// otherwise.
   virtual void apply_epilogue(const Epilogue& epilogue) = 0;
 
   virtual void add(const Tensor& residual, const Epilogue& branch, const Tensor& sum) = 0;
@@ -100,7 +102,7 @@ class Backend {
   virtual void normalize_backward(const Tensor& input, const Norm& norm, const Tensor& output_gradient,
                                   const QuantizedInput& input_gradient, Write write) = 0;
 
-  /// Leaves the result in `values`, with the queries and keys rotated; backward, their gradients.
+  /// Leaves the result in `values`, with RoPE applied to the queries and keys; backward, to their gradients.
   virtual void apply_rope(const Epilogue& qkv, const Rope& rope, Direction direction) = 0;
   virtual void attend(const Attention& attention) = 0;
   virtual void attend_backward(const Attention& attention, const AttentionGradients& gradients) = 0;
@@ -108,18 +110,18 @@ class Backend {
   /// Over the keys and values in `cache`, whose rows are positions. The queries belong to that one sequence.
   virtual void attend_cached(const Attention& attention, const Tensor& cache) = 0;
 
-  /// activation(left half) * right half. With `keep`, it also resolves `gate_up`.
+  /// activation(left half) * right half. With `keep`, it also leaves the epilogue's result in `gate_up.values`.
   virtual void gate(const Epilogue& gate_up, Activation activation, bool keep, const QuantizedInput& output) = 0;
   /// Replaces `gate_up` by its gradient.
   virtual void gate_backward(const Epilogue& output_gradient, Activation activation, const QuantizedInput& gate_up) = 0;
 
   virtual void drop(const Tensor& input, const Dropout& dropout, const Tensor& output) = 0;
 
-  /// From the norms of the rows of weights + change.
+  /// DoRA's gains, from the row norms of weights + change.
   virtual void find_gains(const Tensor& weights, const Tensor& change, const Gains& gains) = 0;
   /// Multiplies each column by its factor.
   virtual void amplify(const Tensor& input, const Tensor& factors, const Tensor& output) = 0;
-  /// Adds the dot product of each two columns, times its factor.
+  /// sums[i] += dot(column i of left, column i of right) * factors[i]
   virtual void add_column_dots(const Tensor& left, const Tensor& right, const Tensor& factors, const Tensor& sums) = 0;
 
   /// picked[i] = all[indices[i]], or zeros where the index is negative.
@@ -133,7 +135,7 @@ class Backend {
   /// Also refreshes the working weights and clears the gradient.
   virtual void update(const TrainedState& state, const AdamWStep& step) = 0;
 
-  Profile* profile = nullptr;  ///< the one that times it now
+  Profile* profile = nullptr;  ///< null unless the backend is being profiled
 };
 
 std::vector<float> download_floats(Backend& backend, const Tensor& source);

@@ -3,8 +3,8 @@
 // Matmuls with frozen weights. The operation before one writes its input, quantized if the matmul runs in int8. The
 // matmul leaves an epilogue, which the operation after it applies as it reads the result.
 //
-// In int8, both sides first pass a block Hadamard transform along the summed dimension. That spreads outliers, and
-// leaves the result as it is. Each row is then scaled by its absmax and rounded.
+// In int8, the input and the weights first pass a block Hadamard transform along the summed dimension. That spreads
+// outliers, and leaves the result as it is. Each row is then scaled by its absmax and rounded.
 
 #include <algorithm>
 #include <array>
@@ -56,7 +56,7 @@ struct QuantizedInput {
 };
 
 /// low x factor^T, which is added to the result's columns from `first_column` on. Forward, these are LoRA's xA and B;
-/// backward, their gradient and A.
+/// backward, the gradient of xA, and A.
 struct LoraDelta {
   Tensor low;     ///< [tokens, rank]
   Tensor factor;  ///< [columns, rank]

@@ -1,6 +1,6 @@
 #pragma once
 
-// 8-bit storage: NF4's blocks and scales, with even levels from -127 to 127. A scale for each 64 weights keeps the
+// int8 storage: NF4's blocks and scales, with uniform levels from -127 to 127. A scale for each 64 weights keeps the
 // accuracy that one scale for a whole row loses on models with outliers, such as Llama 3 70B.
 
 #include <cmath>

@@ -10,9 +10,9 @@ namespace pptrain {
 /// What a layer holds between its forward and its backward pass, from the fastest to the most frugal.
 enum class RecomputePolicy : uint8_t {
   keep,       ///< every activation
-  cheap,      ///< the products' results; the norms and the gate run again
+  cheap,      ///< the results of matmuls and attention; the norms and the gate run again
   recompute,  ///< only its input
-  offload,    ///< only its input, in host memory. Never a range's first layer, whose input lies in a mailbox.
+  offload,    ///< only its input, in host memory. Never a range's first layer, whose input stays in its receive buffer.
 };
 
 /// Consecutive decoder layers that one stage runs without a transfer.
@@ -25,27 +25,27 @@ struct LayerRange {
 /// The ways to save memory that hold for a whole stage.
 struct MemoryOptions {
   bool optimizer_on_host = false;
-  int64_t dequantized_bytes = 0;  ///< scratch for a slice of expanded weights
-  int64_t mlp_tokens = 0;         ///< at a time. Below the token capacity only if every layer is recomputed.
+  int64_t dequantized_bytes = 0;  ///< scratch for a slice of dequantized weights
+  int64_t mlp_tokens = 0;         ///< the MLP's slice; below the token capacity only if every layer is recomputed
 };
 
-/// Where everything runs. It changes speed and memory, and results only by rounding, which in 8 bits is coarse.
+/// Where everything runs. It changes speed and memory, and results only by rounding, which is coarse in int8.
 struct Layout {
   DeviceKind device = DeviceKind::cpu;
   int stages = 1;
   int replicas = 1;
   int chunks = 1;                             ///< ranges of each stage
   DType precision = DType::f32;               ///< of activations and unquantized weights
-  bool int8_matmul = false;                   ///< whether there is room for frozen products in 8 bits
-  int64_t attention_length = INT32_MAX;       ///< at which an example's attention takes as long as the rest of it
-  std::vector<int> ranks;                     ///< replica by replica, and in each stage by stage
+  bool int8_matmul = false;                   ///< whether the buffers for int8 matmuls exist
+  int64_t attention_length = INT32_MAX;       ///< the length at which attention is half of an example's time
+  std::vector<int> ranks;                     ///< ordered by replica, then by stage
   std::vector<LayerRange> ranges;             ///< in the model's order; a stage runs all that name it
   std::vector<RecomputePolicy> recompute;     ///< one for each layer
   std::vector<MemoryOptions> memory_options;  ///< one for each stage
-  int64_t micro_batch_tokens = 0;             ///< what a micro-batch is filled to
-  int64_t token_capacity = 0;                 ///< what it can hold, which is at least the longest example
-  int64_t token_multiple = 1;                 ///< what it is rounded up to, so that all shapes are known at start-up
-  int64_t cache_tokens = 0;                   ///< whose keys and values each layer has room for, when sampling
+  int64_t micro_batch_tokens = 0;             ///< the size that a micro-batch is packed to
+  int64_t token_capacity = 0;                 ///< its largest size, which is at least the longest example
+  int64_t token_multiple = 1;                 ///< sizes are rounded up to this, so start-up knows every shape
+  int64_t cache_tokens = 0;                   ///< the length of each layer's key-value cache, when sampling
 
   /// An interleaved schedule has gaps unless its groups of micro-batches are full.
   int micro_batch_multiple() const { return chunks > 1 ? stages : 1; }

@@ -1,6 +1,6 @@
 #pragma once
 
-// The NF4 format of bitsandbytes: blocks of 64 weights, scaled by their largest magnitude.
+// The NF4 format of bitsandbytes: blocks of 64 weights, scaled by their absmax.
 // A byte holds two codes, the even column in its high half.
 
 #include <cfloat>

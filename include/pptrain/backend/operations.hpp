@@ -8,7 +8,7 @@ namespace pptrain {
 
 enum class Write : uint8_t { replace, add };
 
-/// One side of a matrix product.
+/// One input of a matmul.
 struct MatmulOperand {
   MatmulOperand(const Tensor& stored, bool is_transposed = false) : matrix(stored), transposed(is_transposed) {}
   int64_t rows() const { return transposed ? matrix.columns : matrix.rows; }
@@ -21,7 +21,7 @@ inline MatmulOperand transpose(const Tensor& matrix) { return {matrix, true}; }
 
 void check_matmul_shapes(const MatmulOperand& left, const MatmulOperand& right, const Tensor& result);
 
-/// Where the gradients of a term's two factors go.
+/// Where the gradients of a LoRA delta's two matrices go.
 struct LoraGradients {
   LoraDelta delta;  ///< without a mask
   Tensor low;       ///< is replaced
@@ -52,7 +52,7 @@ struct HeadShape {
 struct Rope {
   HeadShape heads;
   Tensor table_rows;         ///< [1, tokens] i32
-  Tensor table;              ///< f32: the cosines, then the sines. It turns as many of a head's columns as it is wide.
+  Tensor table;              ///< f32: the cosines, then the sines. Its width is how many of a head's columns rotate.
   bool interleaved = false;  ///< neighbouring columns form the pairs, instead of the two halves
 };
 
@@ -65,7 +65,7 @@ struct Attention {
   Tensor positions;  ///< [1, tokens] i32; each 0 starts a sequence, and no token sees past it
   Tensor qkv;
   Tensor output;           ///< [tokens, query width]
-  Tensor log_sum_exp;      ///< [query heads, tokens] f32: each softmax's log of its denominator
+  Tensor log_sum_exp;      ///< [query heads, tokens] f32, of each query's scores
   int window = no_window;  ///< the most keys that a query sees, its own included
   float cap = 0;           ///< if set, a score becomes cap x tanh(score / cap)
 };
@@ -105,7 +105,7 @@ struct CrossEntropy {
 struct Gains {
   Tensor magnitudes;
   Tensor inverse_norms;
-  Tensor factors;  ///< the product of the two
+  Tensor factors;  ///< magnitudes * inverse_norms
 };
 
 enum class Summand : uint8_t { values, squares };
@@ -116,7 +116,7 @@ struct TrainedState {
   Tensor gradient;  ///< f32
   Tensor mean;      ///< f32
   Tensor variance;  ///< f32
-  Tensor working;   ///< what the products read; it may be the same memory as `master`
+  Tensor working;   ///< what the matmuls read; it may be the same memory as `master`
 
   TrainedState part(int64_t first, int64_t count) const {
     return {master.column_range(first, count), gradient.column_range(first, count), mean.column_range(first, count),

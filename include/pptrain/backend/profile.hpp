@@ -34,7 +34,7 @@ struct TimedPass {
 
 struct LabelTime {
   int64_t calls = 0;
-  double seconds = 0;  ///< without the scopes within it
+  double seconds = 0;  ///< not counting nested scopes
 };
 
 /// Times a backend's work for as long as it lives. Its results wait for the device.

@@ -5,7 +5,8 @@
 
 namespace pptrain {
 
-/// A device buffer that transfers and operations take turns on. Neither waits for the other unless they meet here.
+/// A send or receive buffer on the device. Transfers and the backend's operations run concurrently, and wait for each
+/// other only through `acquire` and `release`.
 class TransferBuffer {
  public:
   explicit TransferBuffer(const Tensor& buffer) : buffer_(buffer) {}

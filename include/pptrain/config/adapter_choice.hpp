@@ -8,7 +8,7 @@ namespace pptrain {
 struct AdapterChoice {
   fs::path folder;
   bool applied = true;
-  bool on_other_weights = false;  ///< than it was trained on
+  bool on_other_weights = false;  ///< accept weights that it was not trained on
 };
 
 }  // namespace pptrain

@@ -98,7 +98,7 @@ struct Config {
   HardwareSettings hardware;
 
   std::map<std::string, std::string, std::less<>> given;  ///< the keys that the user set, as written
-  std::map<std::string, std::string> settled;  ///< every key outside the lists of data, with one spelling a value
+  std::map<std::string, std::string> settled;  ///< every key outside [[data]] and [[eval_data]], in canonical form
 };
 
 /// Reads a TOML file, then applies `--set` arguments of the form table.key=value.

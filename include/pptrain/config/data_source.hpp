@@ -24,8 +24,8 @@ struct DataSource {
 
   std::optional<FileType> file_type;
   std::optional<RecordForm> format;
-  std::map<std::string, std::string> columns;  ///< by pptrain's name for a field, the user's
-  std::map<std::string, std::string> formats;  ///< by pptrain's name for a field, the format string that makes it
+  std::map<std::string, std::string> columns;  ///< pptrain's name for a field -> the user's name
+  std::map<std::string, std::string> formats;  ///< pptrain's name for a field -> the format string that makes it
   std::vector<std::string> ignored_fields;
 
   std::optional<bool> as_chat;
@@ -37,7 +37,7 @@ struct DataSource {
   std::optional<LongExamples> long_examples;
   bool skip_bad_records{};
   std::optional<fs::path> cache_dir;
-  bool legacy{};  ///< read as by the versions that passed over unknown fields and splits
+  bool legacy{};  ///< ignore unknown fields and splits, as earlier versions did
 
   bool maps(const std::string& field) const { return columns.contains(field) || formats.contains(field); }
 };

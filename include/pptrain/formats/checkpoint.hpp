@@ -9,12 +9,12 @@
 
 namespace pptrain {
 
-/// The learning rate's course, apart from what [optimizer] says.
+/// The learning rate's schedule, apart from what [optimizer] says.
 struct RateCurve {
   int64_t steps = 0;
   int64_t warmup_steps = 0;
   int64_t lengthened_at = 0;  ///< the step after which the run was last made longer
-  double share_there = 1;     ///< the rate of that step, over what the longer run's schedule has there
+  double share_there = 1;     ///< that step's rate, divided by the longer schedule's rate for it
 };
 
 /// In fp16, what the gradient of each target's loss is multiplied by, so that it does not underflow.
@@ -45,7 +45,7 @@ struct RunRecord {
   Progress progress;
   Identity identity;
   std::string metrics;                 ///< the content of metrics.jsonl
-  std::vector<uint8_t> int8_choice{};  ///< by layer, product and direction; empty if the run is exact
+  std::vector<uint8_t> int8_choice{};  ///< by matmul and direction; empty if the run is exact
 };
 
 /// What is stored for each tensor of the adapter. The best adapter is there only if it is an earlier one.

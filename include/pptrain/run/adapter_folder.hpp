@@ -13,7 +13,7 @@ class AdapterFolder {
 
   /// Before the first `show`. Sets aside what the run cannot have written, or what has been damaged or edited since.
   void inspect(const CheckpointFolder& checkpoints, const CheckpointReader& latest);
-  /// The folder appears whole or not at all, and its weights change at one stroke.
+  /// The folder appears whole or not at all, and its weights change atomically.
   void show(const CheckpointReader& latest, const std::function<void()>& on_work);
 
  private:

@@ -21,10 +21,10 @@ class CheckpointFolder {
   const std::optional<RunRecord>& local_record() const { return local_record_; }
   const std::optional<RunRecord>& fetched_record() const { return fetched_record_; }
 
-  /// Of both. Null if there is none at all. `accept` refuses the record of another run.
+  /// Among the local and the fetched checkpoints. Null if there is none. `accept` refuses the record of another run.
   std::unique_ptr<CheckpointReader> open_newest_intact(const std::vector<AdapterTensor>& tensors,
                                                        const std::function<void(const RunRecord&)>& accept);
-  /// Renames the damaged checkpoints, so that they never count as kept, and takes in `resumed` if it was fetched.
+  /// Renames the damaged checkpoints, so that they never count as kept, and moves `resumed` here if it was fetched.
   void settle(std::unique_ptr<CheckpointReader>& resumed);
   void remove_old() const;
 

@@ -7,8 +7,8 @@
 
 namespace pptrain {
 
-/// Keeps other jobs out of a folder for as long as this one lives. On one host a lock says that. Across hosts a lock
-/// may be missing, local, or left behind by a host that died, so there a file that keeps changing says it.
+/// Keeps other jobs out of a folder for as long as this one lives. On one host it uses a file lock. Across hosts a
+/// lock may be unsupported, local to a host, or left behind by a host that died, so it also writes a heartbeat file.
 class Claim {
  public:
   /// Makes the folder. Refuses one that a live job has claimed.
@@ -21,15 +21,15 @@ class Claim {
   void confirm() const;
 
  private:
-  fs::path pulse_path() const { return folder_ / ".claim"; }
-  std::string read_pulse() const;
+  fs::path heartbeat_path() const { return folder_ / ".claim"; }
+  std::string read_heartbeat() const;
   bool is_taken();
-  void beat(const std::stop_token& stop) const;
+  void write_heartbeats(const std::stop_token& stop) const;
 
   fs::path folder_;
   File lock_;
   std::string owner_;
-  std::jthread heart_;
+  std::jthread heartbeat_thread_;
 };
 
 }  // namespace pptrain

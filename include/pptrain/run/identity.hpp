@@ -13,8 +13,8 @@ inline constexpr const char* template_date_key = "the chat template's date";
 
 /// All but the data, lora.init_from and the frozen weights.
 Identity identity_of(const Config& config, ModelFiles& files, const ModelSetup& model);
-/// In words; empty if there are none. It passes over the stored digests of the frozen weights unless `current` has them
-/// too.
+/// The differences as text; empty if there are none. It ignores the stored digests of the frozen weights unless
+/// `current` has them too.
 std::string changes_between(const Identity& stored, const Identity& current, const Config& config);
 void require_same_run(const Identity& stored, const Identity& current, const Config& config);
 bool shares_revision(const Identity& stored, const Identity& current);

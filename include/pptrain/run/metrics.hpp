@@ -43,7 +43,7 @@ class Metrics {
   /// The sets are named only if there are several.
   void record_evaluation(int64_t step, double loss, const std::vector<std::pair<std::string, double>>& sets);
   void finish();
-  /// In words, if the last evaluation is worse than that of step 0, which was of `start`. Else empty.
+  /// A warning if the last evaluation is worse than step 0's, and otherwise empty. `start` names the model at step 0.
   std::string regression_from(std::string_view start) const;
   void show_end(RunState state, std::string alert) {
     if (watching_) watching_->end(state, std::move(alert));

@@ -21,13 +21,13 @@ class RunFolder {
   const CheckpointReader* resumed() const { return resumed_.get(); }
   void add_identity(const Identity& more);
   /// Up to here nothing of the run was changed. This sets the folder back to its checkpoint.
-  /// `companions` are to stand beside the adapters' weights.
+  /// `companions` are the files to write beside the adapters' weights.
   void open(FileTexts companions, const ModelSetup& model, int64_t steps);
 
   Metrics& metrics() { return *metrics_; }
   Saver& saver() { return *saver_; }
   void record(const StepResult& result);
-  /// By the clock. A slow disk or copy postpones that, and does not hold up the training.
+  /// By checkpoint.every_minutes. A slow disk or copy postpones the save, instead of holding up the training.
   bool save_is_due();
   void begin_saving(const Progress& progress, const std::vector<uint8_t>& int8_choice, bool keep_old);
   void close(RunState state, const std::string& alert);

@@ -20,8 +20,8 @@ class Saver {
         FileTexts companions, std::unique_ptr<CheckpointReader> latest);
 
   bool is_busy();
-  /// After it, `add` takes the values: part by part, and in each tensor by tensor.
-  /// With `keep_old`, no older checkpoint goes.
+  /// Then `add` takes the values, ordered by StatePart and then by tensor.
+  /// With `keep_old`, no older checkpoint is deleted.
   void begin(RunRecord record, bool keep_old);
   /// Waits only if the values would take too much of the host's memory.
   void add(std::vector<float> values);
@@ -50,7 +50,7 @@ class Saver {
   std::deque<std::vector<float>> queue_;
   std::atomic<int64_t> queued_bytes_;
   int64_t room_bytes_ = 0;
-  /// Counts as the rank's progress only while that waits for it, so that it hides no hang of the training.
+  /// Counts as the rank's progress only while the rank waits for the saver, so that it cannot hide a hang in training.
   std::atomic<uint64_t> work_done_;
   std::atomic<bool> copy_is_outdated_;
   std::atomic<int64_t> step_in_copy_;  ///< 0 unless checkpoint.copy_command runs

@@ -19,7 +19,7 @@ struct AdapterExchange {
   void scatter(StatePart part, const std::function<std::vector<float>(const AdapterTensor&)>& values_of) const;
   /// `take` runs on rank 0, with the first replica's values.
   void gather(StatePart part, const std::function<void(std::vector<float>)>& take) const;
-  /// As a new adapter.
+  /// Writes the initial values of a new adapter.
   void initialize(uint64_t seed) const;
 };
 

@@ -12,16 +12,16 @@ struct Device {
   std::unique_ptr<Transport> transport;
   bool uses_nccl = false;
   int sharing_ranks = 1;   ///< on this rank's GPU
-  int64_t link_bytes = 0;  ///< of that GPU's memory, which this rank's transport holds
+  int64_t link_bytes = 0;  ///< the GPU memory that this rank's transport holds
   Machines machines;       ///< with the GPUs' memory as it was before the links took theirs
   DType precision = DType::f32;
 };
 
 /// Comes before MPI starts, since MPI's first message is what would hang.
 void warn_of_virtual_interfaces();
-/// Gives each rank a device and links that have shown that they work, and says which they are.
+/// Gives each rank a device and links that have passed their checks, and logs which they are.
 Device open_device(World& world, const Config& config);
-/// Plans the job, says how, and links its replicas. That may replace the transport, so no mailbox may be open.
+/// Makes and logs the plan, and links the replicas. That may replace the transport, so no TransferBuffer may be open.
 Plan settle_plan(World& world, PlanRequest request, Device& device);
 void require_same_model(const World& world, ModelFiles& files);
 

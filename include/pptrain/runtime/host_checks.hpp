@@ -5,7 +5,7 @@
 
 namespace pptrain {
 
-/// The MPI world is as large as the launcher's, and all ranks run one binary with one config.
+/// Checks that the MPI world is as large as the launcher's, and all ranks run one binary with one config.
 void check_launch(const World& world, const Config& config);
 void check_shared_memory(const World& world, Checks& checks);
 /// Empty if the host has no interface that MPI or NCCL could pick by mistake, or the user has chosen one.

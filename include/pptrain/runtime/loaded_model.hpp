@@ -6,7 +6,7 @@
 
 namespace pptrain {
 
-/// The model, spread over the ranks. All ranks make each call. Building it checks all that is quick to check.
+/// The model, spread over the ranks. All ranks make each call. The constructor runs the quick checks.
 class LoadedModel {
  public:
   LoadedModel(World& world, const Config& config);
@@ -19,7 +19,7 @@ class LoadedModel {
   /// Plans, and reads the frozen weights. Returns their digests. `inspect` sees the weights before that.
   Identity load(PlanRequest request, const std::function<void(WeightSource&)>& inspect = nullptr);
 
-  // These are there after `load`.
+  // These are valid only after `load`.
   const Plan& plan() const { return plan_; }
   const Layout& layout() const { return plan_.layout; }
   Stage& stage() { return *stage_; }

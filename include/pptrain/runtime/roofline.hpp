@@ -4,7 +4,7 @@
 
 namespace pptrain {
 
-/// The best that the device does on one large product and on one large sum.
+/// The device's measured peaks: on one large matmul, and on one large elementwise sum.
 struct Roofline {
   double flops_per_second = 0;
   double bytes_per_second = 0;

@@ -11,7 +11,7 @@ class StoredAdapter {
  public:
   StoredAdapter(Config job, const World& world, const AdapterChoice& adapter);
 
-  /// The job's, changed so that its model starts from the adapter.
+  /// The job's config, changed so that its model starts from the adapter.
   const Config& config() const { return config_; }
   /// Refuses weights that the adapter was not trained on.
   void load(LoadedModel& model, const PlanRequest& request) const;

@@ -4,7 +4,7 @@
 
 namespace pptrain {
 
-/// Of pptrain and what it runs on, in one line.
+/// The versions of pptrain, CUDA, NCCL and MPI, in one line.
 std::string versions();
 
 }  // namespace pptrain

@@ -30,8 +30,8 @@ using Schedule = std::vector<ActionList>;
 Schedule one_forward_one_backward(int stages, int micro_batches, int chunks = 1);
 Schedule forward_only(int stages, int micro_batches, int chunks = 1);
 
-/// How many buffers a range has. Micro-batches take them in turn, and a transfer uses a spare one while others are in
-/// work.
+/// How many buffers a range has. Micro-batches take them in turn, and a transfer uses a spare one while passes use
+/// the others.
 struct RingSizes {
   RingSizes(int stages, int range, int ranges);
 
@@ -48,7 +48,8 @@ struct RangeCost {
   double forward = 0;
   double backward = 0;
 };
-/// When the last stage ends, if a stage's transfers run one at a time beside its passes, and meet them at the buffers.
+/// The time until all stages have ended. A stage's transfers run one at a time, concurrently with its passes, and a
+/// transfer and a pass wait for each other only if they use the same buffer.
 double seconds_of(const Schedule& schedule, std::span<const RangeCost> ranges, double transfer_seconds);
 
 }  // namespace pptrain

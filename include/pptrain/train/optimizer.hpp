@@ -6,18 +6,18 @@
 namespace pptrain {
 
 RateCurve new_curve(const OptimizerSettings& settings, int64_t steps);
-/// The curve of a run that has done `done` steps, and now shall have `steps`.
+/// The curve of a run that has done `done` steps, and is now lengthened to `steps`.
 RateCurve lengthened(const OptimizerSettings& settings, const RateCurve& curve, int64_t done, int64_t steps);
 
-/// `step` counts from 1 in both.
+/// `step` counts from 1, here and in adamw_step.
 double learning_rate_at(const OptimizerSettings& settings, const RateCurve& curve, int64_t step);
-/// After a step whose gradient overflowed. False once no smaller scale can help.
-bool lower(LossScale& scale);
-/// After any other step.
-void note_steady(LossScale& scale);
+/// Returns false once no smaller scale can help.
+bool lower_after_overflow(LossScale& scale);
+/// Doubles the scale after enough such steps in a row.
+void note_step_without_overflow(LossScale& scale);
 
-/// `unit` turns what the stages hold into the gradient, whose norm is given.
+/// `unscale` turns the stages' loss-scaled gradient into the true one. `gradient_norm` is already unscaled.
 AdamWStep adamw_step(const OptimizerSettings& settings, int64_t step, double learning_rate, double gradient_norm,
-                     double unit = 1);
+                     double unscale = 1);
 
 }  // namespace pptrain
