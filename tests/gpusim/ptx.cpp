@@ -7,6 +7,7 @@
 #include <device/launch.cuh>
 #include <device/ptx.cuh>
 
+#include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
 #include "fault.hpp"
@@ -88,7 +89,37 @@ void multiply_all(const std::array<void*, lanes>& all) {
   }
 }
 
+template <bool is_f16>
+uint32_t rounded_pair(float low, float high) {
+  const auto bits = [](float value) -> uint32_t {
+    return is_f16 ? __half_raw(__float2half_rn(value)).x : __nv_bfloat16_raw(__float2bfloat16_rn(value)).x;
+  };
+  return bits(low) | bits(high) << 16U;
+}
+
+/// The manual promises sums in at least half precision. These are rounded once, at the end.
+template <int depth>
+void multiply_to_f16(uint32_t (&pairs)[2], const uint32_t* a, uint32_t b0, uint32_t b1) {
+  float sums[4];
+  for (int i = 0; i < 4; ++i) sums[i] = element_of<true>(pairs, i);
+  Product own{sums, a, {b0, b1}};
+  gpusim::join_warp(multiply_all<true, depth>, &own);
+  pairs[0] = rounded_pair<true>(sums[0], sums[1]);
+  pairs[1] = rounded_pair<true>(sums[2], sums[3]);
+}
+
+/// Not 0, so that an offset which is mistaken for an address misses.
+constexpr uint32_t first_shared_address = 1024;
+
 }  // namespace
+
+uint32_t shared_address(const void* pointer) {
+  return first_shared_address + (static_cast<const char*>(pointer) - static_cast<char*>(gpusim::shared_block()));
+}
+
+void* shared_pointer(uint32_t address) {
+  return static_cast<char*>(gpusim::shared_block()) + (int64_t{address} - first_shared_address);
+}
 
 bool is_turing() { return gpusim::current_card().architecture < 80; }
 
@@ -98,8 +129,37 @@ void copy_async(void* shared, const void* global) {
 }
 
 void wait_for_copies() {
+  commit_copies();
+  wait_for_groups(0);
+}
+
+void commit_copies() {
   require_ampere("cp.async");
-  gpusim::finish_async_copies();
+  gpusim::commit_async_copies();
+}
+
+void wait_for_groups(int pending) {
+  require_ampere("cp.async");
+  gpusim::finish_async_copies(pending);
+}
+
+void store_if(bool condition, void* global, uint2 value) {
+  if (!condition) return;
+  if (reinterpret_cast<uintptr_t>(global) % sizeof(value) != 0) gpusim::fault("a misaligned store");
+  *static_cast<uint2*>(global) = value;
+}
+
+uint32_t transpose(uint32_t matrix) {
+  const auto transpose_all = [](const std::array<void*, lanes>& all) {
+    uint16_t rows[8][8];
+    for (int i = 0; i < 64; ++i) rows[i / 8][i % 8] = *static_cast<uint32_t*>(all[i / 2]) >> (16 * (i % 2));
+    for (int lane = 0; lane < lanes; ++lane) {
+      const int pair = 2 * (lane % 4);
+      *static_cast<uint32_t*>(all[lane]) = rows[pair][lane / 4] | uint32_t{rows[pair + 1][lane / 4]} << 16U;
+    }
+  };
+  gpusim::join_warp(transpose_all, &matrix);
+  return matrix;
 }
 
 void exchange(float (&values)[8], int distance) {
@@ -128,6 +188,37 @@ void mma_k8(float (&sums)[4], uint32_t a0, uint32_t a1, uint32_t b) {
   Product own{sums, a, {b, 0}};
   gpusim::join_warp(multiply_all<true, 8>, &own);
 }
+
+void mma_to_f16(uint32_t (&sums)[2], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  require_ampere("mma.m16n8k16");
+  multiply_to_f16<16>(sums, a, b0, b1);
+}
+
+void mma_k8_to_f16(uint32_t (&sums)[2], uint32_t a0, uint32_t a1, uint32_t b) {
+  const uint32_t a[] = {a0, a1};
+  multiply_to_f16<8>(sums, a, b, 0);
+}
+
+uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t result = 0;
+  for (unsigned i = 0; i < 4; ++i) {
+    const uint32_t choice = selector >> (4 * i);
+    const uint32_t byte = (uint64_t{high} << 32U | low) >> (8 * (choice & 7U)) & 0xffU;
+    result |= ((choice & 8U) != 0 ? (byte >> 7U) * 0xffU : byte) << (8 * i);
+  }
+  return result;
+}
+
+template <bool is_f16>
+uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  if (!is_f16) require_ampere("fma.bf16x2");
+  const auto product = [&](int i) { return element_of<is_f16>(&a, i) * element_of<is_f16>(&b, i); };
+  return rounded_pair<is_f16>(product(0), product(1));
+}
+template uint32_t multiply_pairs<false>(uint32_t, uint32_t);
+template uint32_t multiply_pairs<true>(uint32_t, uint32_t);
+
+uint32_t warp_max(uint32_t value) { return gpusim::largest_in_warp(value); }
 
 float exp2(float x) {
   const float result = std::exp2(x);

@@ -25,12 +25,19 @@ constexpr size_t vector_bytes = 16;
 
 enum class State : uint8_t { in_warp_operation, at_barrier, ended };
 
+struct AsyncCopy {
+  void* to;
+  const void* from;
+  int64_t group;
+};
+
 struct Thread {
   fiber resume;
   State state = State::ended;
   WarpOperation operation = nullptr;
   void* operands = nullptr;
-  std::vector<std::pair<void*, const void*>> copies;
+  std::vector<AsyncCopy> copies;
+  int64_t committed_groups = 0;
 };
 
 // Never destroyed: a fiber that is destroyed unwinds, which a process that ends need not wait for.
@@ -130,6 +137,16 @@ void join_warp(WarpOperation operation, void* operands) {
   current->operation = nullptr;
 }
 
+uint32_t largest_in_warp(uint32_t value) {
+  const auto share_largest = [](const std::array<void*, lanes>& all) {
+    uint32_t largest = 0;
+    for (void* own : all) largest = std::max(largest, *static_cast<uint32_t*>(own));
+    for (void* own : all) *static_cast<uint32_t*>(own) = largest;
+  };
+  join_warp(share_largest, &value);
+  return value;
+}
+
 void* shared_block() { return shared->data(); }
 
 void require_shared_vector(const void* address) {
@@ -143,12 +160,17 @@ void start_async_copy(void* to, const void* from) {
   if (reinterpret_cast<uintptr_t>(from) % vector_bytes != 0) fault("a misaligned cp.async");
   // The data may arrive at any moment up to the wait, so until then neither the old nor the new may be read.
   std::memset(to, poison, vector_bytes);
-  current->copies.emplace_back(to, from);
+  current->copies.push_back({to, from, current->committed_groups});
 }
 
-void finish_async_copies() {
-  for (const auto& [to, from] : current->copies) std::memcpy(to, from, vector_bytes);
-  current->copies.clear();
+void commit_async_copies() { ++current->committed_groups; }
+
+void finish_async_copies(int pending) {
+  std::erase_if(current->copies, [&](const AsyncCopy& copy) {
+    const bool due = copy.group < current->committed_groups - pending;
+    if (due) std::memcpy(copy.to, copy.from, vector_bytes);
+    return due;
+  });
 }
 
 }  // namespace gpusim

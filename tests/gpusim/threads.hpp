@@ -31,10 +31,13 @@ void wait_at_barrier();
 using WarpOperation = void (*)(const std::array<void*, lanes>&);
 /// Returns once all lanes have called it with the same operation, and that has run.
 void join_warp(WarpOperation operation, void* operands);
+uint32_t largest_in_warp(uint32_t value);
 
 void* shared_block();
 void require_shared_vector(const void* address);
 void start_async_copy(void* shared, const void* global);
-void finish_async_copies();
+void commit_async_copies();
+/// Of all committed groups but the latest `pending`.
+void finish_async_copies(int pending);
 
 }  // namespace gpusim

@@ -6,9 +6,11 @@
 
 namespace pptrain::cuda::ptx {
 
+/// A place in shared memory as a number, which is cheaper to compute with than a pointer.
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
+__device__ __forceinline__ void* shared_pointer(uint32_t address) { return __cvta_shared_to_generic(address); }
 
 /// sm_75 lacks cp.async, bf16 and products of depth 16.
 __device__ __forceinline__ bool is_turing() {
@@ -31,6 +33,22 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global) {
 /// Waits for the calling thread's copies only.
 __device__ __forceinline__ void wait_for_copies() { PPTRAIN_SINCE_AMPERE("cp.async.wait_all;" ::: "memory"); }
 
+/// Makes a group of the thread's copies since the last group. An empty group counts too.
+__device__ __forceinline__ void commit_copies() { PPTRAIN_SINCE_AMPERE("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits for all of the thread's groups but the latest `pending`.
+template <int pending>
+__device__ __forceinline__ void wait_for_groups() {
+  PPTRAIN_SINCE_AMPERE("cp.async.wait_group %0;" ::"n"(pending) : "memory");
+}
+
+/// A predicated store to global memory, where a plain `if` would become a branch.
+__device__ __forceinline__ void store_if(bool condition, void* global, uint2 value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(int{condition}),
+               "l"(__cvta_generic_to_global(global)), "r"(value.x), "r"(value.y)
+               : "memory");
+}
+
 /// Trades eight values with the lane whose number differs by the bit `distance`.
 __device__ __forceinline__ void exchange(float (&values)[8], int distance) {
 #pragma unroll
@@ -50,6 +68,12 @@ __device__ __forceinline__ void load_matrices_transposed(uint32_t (&matrices)[4]
                : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
                : "r"(shared_address(row))
                : "memory");
+}
+
+/// Transposes an 8 x 8 matrix of 16-bit values that is spread over the warp as ldmatrix leaves it.
+__device__ __forceinline__ uint32_t transpose(uint32_t matrix) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
+  return matrix;
 }
 
 // clang-format off
@@ -75,6 +99,51 @@ __device__ __forceinline__ void mma_k8(float (&sums)[4], uint32_t a0, uint32_t a
   asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
                : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
                : "r"(a0), "r"(a1), "r"(b));
+}
+
+/// sums (16 x 8, pairs of fp16) += a (16 x 16, fp16) x b (16 x 8, fp16)
+__device__ __forceinline__ void mma_to_f16(uint32_t (&sums)[2], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  PPTRAIN_SINCE_AMPERE(
+      "mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0, %1}, {%2, %3, %4, %5}, {%6, %7}, {%0, %1};"
+      : "+r"(sums[0]), "+r"(sums[1])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+/// sums (16 x 8, pairs of fp16) += a (16 x 8, fp16) x b (8 x 8, fp16)
+__device__ __forceinline__ void mma_k8_to_f16(uint32_t (&sums)[2], uint32_t a0, uint32_t a1, uint32_t b) {
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {%0, %1}, {%2, %3}, {%4}, {%0, %1};"
+               : "+r"(sums[0]), "+r"(sums[1])
+               : "r"(a0), "r"(a1), "r"(b));
+}
+
+/// Nibble i of `selector` picks byte i of the result from the eight of (low, high). With its top bit set, the byte is
+/// filled with the picked byte's sign.
+__device__ __forceinline__ uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
+/// Multiplies two pairs of fp16 or bf16.
+template <bool is_f16>
+__device__ __forceinline__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  if constexpr (is_f16) {
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    // mul.bf16x2 needs sm_90. Adding -0 changes nothing.
+    PPTRAIN_SINCE_AMPERE("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000U));
+  }
+  return a;
+}
+
+/// The largest of the warp's values, for every lane.
+__device__ __forceinline__ uint32_t warp_max(uint32_t value) {
+#if __CUDA_ARCH__ < 800
+  for (int distance = 16; distance > 0; distance /= 2) value = max(value, __shfl_xor_sync(~0U, value, distance));
+  return value;
+#else
+  return __reduce_max_sync(~0U, value);
+#endif
 }
 
 /// 2^x in one instruction, to 2 ulp.

@@ -2,6 +2,8 @@
 
 #include <doctest/doctest.h>
 
+#include <algorithm>
+
 #include "device.hpp"
 #include "vectors.cuh"
 
@@ -52,6 +54,41 @@ void mma_k8_kernel(float* result) {
   for (int i = 0; i < 4; ++i) result[place_in_c(lane(), i).row * 8 + place_in_c(lane(), i).column] = sums[i];
 }
 
+/// With sums in fp16, register i holds the elements 2 i and 2 i + 1.
+template <int depth>
+void mma_to_f16_kernel(float* result) {
+  const auto a = [&](int i) { return pack(a_at(place_in_a(lane(), i)), a_at(place_in_a(lane(), i + 1)), true); };
+  const auto b = [&](int i) { return pack(b_at(place_in_b(lane(), i)), b_at(place_in_b(lane(), i + 1)), true); };
+  uint32_t sums[2] = {pack(5, 5, true), pack(5, 5, true)};
+  depth == 16 ? ptx::mma_to_f16(sums, {a(0), a(2), a(4), a(6)}, b(0), b(2))
+              : ptx::mma_k8_to_f16(sums, a(0), a(2), b(0));
+  for (int i = 0; i < 4; ++i) {
+    result[place_in_c(lane(), i).row * 8 + place_in_c(lane(), i).column] = widen(sums[i / 2] >> (16 * (i % 2)), true);
+  }
+}
+
+/// Three groups, of which the second is empty, and a copy that is in none.
+void copy_groups_kernel(float* out) {
+  if (threadIdx.x > 0) return;
+  float* shared = shared_memory<float>();
+  const auto arrived = [&] { return static_cast<float>(std::count(shared, shared + 12, 7.0F)) / 4; };
+  std::fill_n(out, 4, 7.0F);
+  ptx::copy_async(shared, out);
+  ptx::commit_copies();
+  ptx::commit_copies();
+  ptx::copy_async(shared + 4, out);
+  ptx::commit_copies();
+  ptx::copy_async(ptx::shared_pointer(ptx::shared_address(shared) + 32), out);
+  ptx::wait_for_groups<3>();
+  out[4] = arrived();
+  ptx::wait_for_groups<2>();
+  out[5] = arrived();
+  ptx::wait_for_groups<0>();
+  out[6] = arrived();
+  ptx::wait_for_copies();
+  out[7] = arrived();
+}
+
 void check_matmul_shapes(void (*kernel)(float*), int depth, float start) {
   CAPTURE(depth);
   const std::vector<float> result = Device(128).run(kernel, 32);
@@ -83,6 +120,38 @@ std::vector<float> of_lane(const std::vector<float>& all, std::ptrdiff_t lane) {
 TEST_CASE("mma multiplies fragments that are laid out as the manual says") {
   check_matmul_shapes(mma_kernel, 16, 1000);
   check_matmul_shapes(mma_k8_kernel, 8, 0);
+  check_matmul_shapes(mma_to_f16_kernel<16>, 16, 5);
+  check_matmul_shapes(mma_to_f16_kernel<8>, 8, 5);
+}
+
+TEST_CASE("cp.async.wait_group leaves the latest groups, and copies that are in no group") {
+  CHECK(Device(8).run(copy_groups_kernel, 32, 48) == std::vector<float>{7, 7, 7, 7, 0, 1, 2, 3});
+}
+
+TEST_CASE("movmatrix gives four lanes a column") {
+  const auto kernel = [](float* out) {
+    const uint32_t digits = 10 * group_id(lane()) + 2 * thread_in_group(lane());
+    const uint32_t pair = ptx::transpose(digits | (digits + 1) << 16U);
+    reinterpret_cast<float2*>(out)[lane()] = {static_cast<float>(pair & 0xffffU), static_cast<float>(pair >> 16U)};
+  };
+  CHECK(of_lane(Device(64).run(kernel, 32), 3) == std::vector<float>{3, 13, 23, 33, 43, 53, 63, 73});
+}
+
+TEST_CASE("instructions on packed values") {
+  CHECK(ptx::permute_bytes(0x33221100, 0xf7665544, 0xabc4061) == 0x44006611);
+  CHECK(ptx::permute_bytes(0x33221100, 0xf7665544, 0x7f93) == 0xf7ff0033);
+  CHECK(__dp4a(0x01ff0304U, 0x02020100U, 1000U) == 1000 + 2 + 510 + 3);
+  CHECK(ptx::multiply_pairs<true>(pack(3, 47, true), pack(-0.5F, 45, true)) == pack(-1.5F, 2116, true));
+  CHECK(ptx::multiply_pairs<false>(pack(3, 17, false), pack(-0.5F, 19, false)) == pack(-1.5F, 324, false));
+}
+
+TEST_CASE("a vote, a maximum and a broadcast each stay within their warp") {
+  const auto kernel = [](float* out) {
+    const uint32_t vote = __any_sync(~0U, threadIdx.x == 40) ? 10000 : 0;
+    const uint32_t sum = vote + 100 * ptx::warp_max(threadIdx.x ^ 9U) + __shfl_sync(~0U, threadIdx.x, 35);
+    ptx::store_if(lane() == 7, out + 2 * size_t{threadIdx.x / 32}, {__float_as_uint(static_cast<float>(sum)), 0});
+  };
+  CHECK(Device(4).run(kernel, 64) == std::vector<float>{3103, 0, 16335, 0});
 }
 
 TEST_CASE("ldmatrix gives four lanes a row, and with .trans a column") {

@@ -2,6 +2,7 @@
 
 // The twin of kernels/cuda/device/launch.cuh, with the intrinsics that nvcc would supply.
 
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <type_traits>
@@ -25,23 +26,42 @@ inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(va
 inline float __fdividef(float dividend, float divisor) { return dividend / divisor; }
 inline void atomicMax(uint32_t* address, uint32_t value) { *address = std::max(*address, value); }
 #define rsqrtf(value) (1.0F / std::sqrt(value))
+inline int __popc(uint32_t bits) { return std::popcount(bits); }
+inline uint32_t __dp4a(uint32_t a, uint32_t b, uint32_t sum) {
+  for (unsigned shift = 0; shift < 32; shift += 8) sum += (a >> shift & 0xffU) * (b >> shift & 0xffU);
+  return sum;
+}
 
 template <class T>
-T __shfl_xor_sync(unsigned mask, T value, int distance) {
+T __shfl_sync(unsigned mask, T value, unsigned source) {
   struct Operands {
     T offered;
-    int distance;
+    unsigned source;
     T taken;
-  } own{value, distance, {}};
+  } own{value, source % gpusim::lanes, {}};
   if (mask != 0xffffffffU) gpusim::fault("a shuffle of only some lanes is not simulated");
   const auto exchange = [](const std::array<void*, gpusim::lanes>& all) {
-    for (size_t lane = 0; lane < all.size(); ++lane) {
-      auto* taker = static_cast<Operands*>(all[lane]);
-      taker->taken = static_cast<Operands*>(all.at(lane ^ taker->distance))->offered;
+    for (void* operands : all) {
+      auto* taker = static_cast<Operands*>(operands);
+      taker->taken = static_cast<Operands*>(all[taker->source])->offered;
     }
   };
   gpusim::join_warp(exchange, &own);
   return own.taken;
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int distance) {
+  return __shfl_sync(mask, value, threadIdx.x ^ distance);
+}
+
+inline bool __any_sync(unsigned mask, bool vote) {
+  if (mask != 0xffffffffU) gpusim::fault("a vote of only some lanes is not simulated");
+  return gpusim::largest_in_warp(vote ? 1 : 0) != 0;
+}
+
+inline void __syncwarp() {
+  gpusim::join_warp([](const std::array<void*, gpusim::lanes>& /*all*/) {}, nullptr);
 }
 // NOLINTEND(bugprone-reserved-identifier)
 

@@ -2,19 +2,37 @@
 
 // The twin of kernels/cuda/device/ptx.cuh.
 
+#include <vector_types.h>
+
 #include <cstdint>
 
 namespace pptrain::cuda::ptx {
 
+uint32_t shared_address(const void* pointer);
+void* shared_pointer(uint32_t address);
 bool is_turing();
 void exchange(float (&values)[8], int distance);
 void copy_async(void* shared, const void* global);
 void wait_for_copies();
+void commit_copies();
+void wait_for_groups(int pending);
+template <int pending>
+void wait_for_groups() {
+  wait_for_groups(pending);
+}
+void store_if(bool condition, void* global, uint2 value);
+uint32_t transpose(uint32_t matrix);
 void load_matrices(uint32_t (&matrices)[4], const void* row);
 void load_matrices_transposed(uint32_t (&matrices)[4], const void* row);
 template <bool is_f16>
 void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
 void mma_k8(float (&sums)[4], uint32_t a0, uint32_t a1, uint32_t b);
+void mma_to_f16(uint32_t (&sums)[2], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
+void mma_k8_to_f16(uint32_t (&sums)[2], uint32_t a0, uint32_t a1, uint32_t b);
+uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector);
+template <bool is_f16>
+uint32_t multiply_pairs(uint32_t a, uint32_t b);
+uint32_t warp_max(uint32_t value);
 float exp2(float x);
 
 }  // namespace pptrain::cuda::ptx
