@@ -1,6 +1,6 @@
 // Attention for sampling. A warp takes one head of one query and walks the cache; the weights take far longer.
 
-#include "attention_tiles.cuh"
+#include "attention_input.cuh"
 #include "cuda_backend.hpp"
 
 namespace pptrain::cuda {
@@ -19,13 +19,13 @@ __global__ void attend_cached_kernel(AttentionInput input, Rows<const Half> cach
   Vector result{};
   const int last = input.positions[0][query];
   for (int key = last - input.reach(query); key <= last; ++key) {
-    const float score =
-        input.score(reduce_lanes<warp_size>(sum_of(own * head_in(cache[key], head / input.group())), Sum()));
-    const float grown = fmaxf(largest, score);
-    const float shrink = exponential(largest - grown);
-    const float weight = exponential(score - grown);
+    const float product = reduce_lanes<warp_size>(sum_of(own * head_in(cache[key], head / input.group)), Sum());
+    const float exponent = (input.squash_factor == 0 ? product : input.squashed(product)) * input.score_to_exponent;
+    const float grown = fmaxf(largest, exponent);
+    const float shrink = ptx::exp2(largest - grown);
+    const float weight = ptx::exp2(exponent - grown);
     sum = sum * shrink + weight;
-    result = result * shrink + head_in(cache[key], input.key_heads + head / input.group()) * weight;
+    result = result * shrink + head_in(cache[key], input.key_heads + head / input.group) * weight;
     largest = grown;
   }
   if (column < input.head_size) store(output[query] + (head * input.head_size + column), result * (1 / sum));

@@ -1,71 +1,110 @@
-#include "attention_tiles.cuh"
-#include "cuda_backend.hpp"
+#include "attention_queries.cuh"
 
 namespace pptrain::cuda {
 namespace {
 
-/// fp16 must also fit the 64 KiB of sm_75.
-template <int size, bool is_f16>
-using ForwardStream = TileStream<size, 1, size == 256 ? 16 : (size == 128 && is_f16 ? 32 : 64)>;
+/// Softmax over keys that come a few at a time. A weight is 2^(exponent - reference).
+template <class Scores>
+struct RunningSoftmax {
+  static constexpr int rows = Scores::own_rows;
+  /// Rescaling is lazy: the references follow the rows' maxima only once a weight in the warp would exceed 2^this.
+  static constexpr float most_excess = 8;
 
-template <int size, bool is_f16>
-__global__ void __launch_bounds__(most_attention_threads, 1)
-    attend_kernel(AttentionInput input, Rows<Half> output, Rows<float> log_sum_exp) {
-  using Stream = ForwardStream<size, is_f16>;
-  using Scores = Accumulator<Stream::rows, is_f16>;
-  const QueryBlock block(input);
-  const Tile<size> queries = Stream::resident_tile(0);
-  queries.start_loading(input.qkv, block.first, resident_rows(), block.head, input.head_size);
-
-  // Scores are kept as powers of 2. The largest starts finite, so that a row that has seen no key yet makes no NaN.
-
-  float largest[2] = {-1e30F, -1e30F};
-  float sums[2] = {0, 0};
-  Accumulator<size, is_f16> result;
-  block.stream_keys<Stream>(input, [&](int first_key, const Tile<size>& keys, const Tile<size>& values) {
-    Scores scores;
-    scores.add_scores(queries.from(first_row_of_warp()), keys);
-    float grown[2] = {largest[0], largest[1]};
-    scores.for_each([&](float& score, int part, int i) {
-      score = block.sees(i / 2, first_key + Scores::column_of(part, i)) ? input.score(score) * log2_e : -INFINITY;
-      grown[i / 2] = fmaxf(grown[i / 2], score);
-    });
-    float shrink[2];
+  PPTRAIN_DEVICE RunningSoftmax() {
+    // Finite, so that a row that has seen no key yet makes no NaN.
 #pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      grown[side] = reduce_lanes<4>(grown[side], Max());
-      shrink[side] = ptx::exp2(largest[side] - grown[side]);
-      largest[side] = grown[side];
-      sums[side] *= shrink[side];
+    for (float& reference : references) reference = -1e30F;
+  }
+
+  /// The maxima skip a NaN, but its weight is NaN all the same.
+  template <class Result>
+  PPTRAIN_DEVICE void make_room(Scores& scores, float to_exponent, Result& result) {
+    float largest[rows] = {};
+    scores.for_each(
+        [&](float score, int row, int column) { largest[row] = column == 0 ? score : fmaxf(largest[row], score); });
+    bool exceeds = false;
+#pragma unroll
+    for (int row = 0; row < rows; ++row) {
+      largest[row] *= to_exponent;
+      exceeds |= largest[row] > references[row] + most_excess;
     }
-    scores.for_each([&](float& score, int /*part*/, int i) {
-      score = ptx::exp2(score - largest[i / 2]);
-      sums[i / 2] += score;
-    });
-    result.for_each([&](float& value, int /*part*/, int i) { value *= shrink[i / 2]; });
-    result.add_weighted(scores, values);
+    if (!__any_sync(all_lanes, exceeds)) return;
+    float shrink[rows];
+#pragma unroll
+    for (int row = 0; row < rows; ++row) {
+      const float grown =
+          reduce_lanes<4>(fmaxf(references[row], largest[row]), [](float a, float b) { return fmaxf(a, b); });
+      shrink[row] = ptx::exp2(references[row] - grown);
+      references[row] = grown;
+      totals[row] *= shrink[row];
+    }
+    result.for_each([&](float& value, int row, int /*column*/) { value *= shrink[row]; });
+  }
+
+  float references[rows];
+  float totals[rows] = {};  ///< of the lane's own weights
+};
+
+template <class Tiling>
+__global__ void __launch_bounds__(Tiling::threads, Tiling::blocks)
+    attend_kernel(const AttentionInput input, Rows<const int32_t> tile_order, Rows<Half> output,
+                  Rows<float> log_sum_exp) {
+  using Warp = QueryWarp<Tiling>;
+  using Scores = typename Warp::Scores;
+  if (!Tiling::Kind::runs_here()) return;
+  Warp own(input, tile_order);
+  auto queries = own.start_loading(0, input.qkv);
+  own.start_loading_first_keys();
+  queries.settle();
+
+  RunningSoftmax<Scores> softmax;
+  typename Warp::Result result;
+  own.stream_keys(queries, [&](Scores& scores, const auto& /*keys*/, const auto& values) {
+    softmax.make_room(scores, input.score_to_exponent, result);
+    const auto weigh = [&](int row, int column) {
+      const float weight = ptx::exp2(scores.at(row, column) * input.score_to_exponent - softmax.references[row]);
+      softmax.totals[row] += weight;
+      return weight;
+    };
+#pragma unroll
+    for (int key = 0; key < Tiling::keys; key += fragment_rows) {
+      result.add_weighted(Scores::rounded(key, weigh), values, key);
+    }
   });
 
-  float inverse[2];
+  float inverses[Scores::own_rows];
 #pragma unroll
-  for (int side = 0; side < 2; ++side) {
-    const float sum = reduce_lanes<4>(sums[side], Sum());
-    inverse[side] = 1.0F / sum;
-    if (lane() % 4 == 0) log_sum_exp[block.head][block.query(side)] = largest[side] / log2_e + logf(sum);
+  for (int row = 0; row < Scores::own_rows; ++row) {
+    const float total = reduce_lanes<4>(softmax.totals[row], Sum());
+    inverses[row] = ptx::reciprocal(total);
+    if (lane() % 4 == 0)
+      log_sum_exp[own.head][own.query(row)] = (softmax.references[row] + log2f(total)) * (1 / log2_e);
   }
-  result.for_each([&](float& value, int /*part*/, int i) { value *= inverse[i / 2]; });
-  result.store_head(output, block.warp_first, block.head, input.head_size, 1);
+  result.for_each([&](float& value, int row, int /*column*/) { value *= inverses[row]; });
+  own.store(result, 1, output, queries);
 }
 
 }  // namespace
 
-void CudaBackend::attend(const Attention& attention) {
-  const AttentionInput input(attention);
-  visit_tile_types(attention, [&](auto size, auto is_f16) {
-    using Stream = ForwardStream<decltype(size)::value, decltype(is_f16)::value>;
-    launch(attend_kernel<decltype(size)::value, decltype(is_f16)::value>,
-           Stream::shape("attending", stream(), input.query_heads, input.tokens, most_shared_bytes()), input,
-           attention.output, attention.log_sum_exp);
+void find_output(const AttentionCard& card, const Attention& attention, const TileOrder& order) {
+  const auto run = [&]<class Tiling>(Tiling) {
+    launch(attend_kernel<Tiling>, Tiling::template shape<1>("attending", card.stream, attention),
+           AttentionInput(attention), order.query_tiles, attention.output, attention.log_sum_exp);
+  };
+  visit_head_kind(attention, [&]<class Kind>(Kind) {
+    if constexpr (std::is_same_v<Kind, HeadKind<128, false, false>>) {
+      if (card.is_roomy) return run(QueryTiling<Kind, 32, 64, Kept::in_shared, 2>());
+    }
+    if constexpr (Kind::width == 64) {
+      run(QueryTiling<Kind, 32, 64, Kept::in_registers, 2>());
+    } else if constexpr (Kind::width == 128) {
+      constexpr int blocks = Kind::is_f16 ? 2 : 3;
+      run(QueryTiling<Kind, 16, 32, Kept::in_registers, blocks>());
+    } else if constexpr (Kind::is_f16) {
+      run(QueryTiling<Kind, 16, 16, Kept::in_shared, 2>());
+    } else {
+      run(QueryTiling<Kind, 16, 32, Kept::in_registers, 2>());
+    }
   });
 }
 

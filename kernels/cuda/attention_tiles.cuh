@@ -1,136 +1,295 @@
 #pragma once
 
-// The parts that the attention kernels share. They follow FlashAttention-2: a block keeps up to 128 tokens of one head,
-// 16 for each warp, and streams the other side past them through shared memory.
-//
-// Tiles lie on the micro-batch's own grid, across the borders of sequences, and a mask keeps the sequences apart.
-// So short sequences fill tiles as well as long ones, and no row needs a bounds check. Tiles are 64, 128 or 256 wide,
-// and narrower heads are filled up with zeros.
+// What a warp of an attention kernel does with tiles. It keeps some rows, queries or keys, and the other side streams
+// past them through shared memory, as in FlashAttention-2.
 
-#include "pptrain/backend/operations.hpp"
-#include "reductions.cuh"
-#include "tiles.cuh"
+#include "attention_input.cuh"
 
 namespace pptrain::cuda {
 
-constexpr int most_resident_rows = 128;
-constexpr int most_attention_threads = most_resident_rows / warp_rows * warp_size;
+/// What is fixed at compile time. Heads that are narrower than `width` are filled up with zeros.
+template <int tile_width, bool f16, bool cap>
+struct HeadKind {
+  static constexpr int width = tile_width;
+  static constexpr int row_bytes = 2 * width;
+  static constexpr bool is_f16 = f16;
+  static constexpr bool is_capped = cap;
+  /// fp16 is for sm_75, so its tiles are smaller on every card.
+  static constexpr int most_shared_bytes = (is_f16 ? 64 : 99) * 1024;
 
-PPTRAIN_DEVICE int resident_rows() { return static_cast<int>(blockDim.x) / warp_size * warp_rows; }
-
-/// What every attention kernel reads.
-struct AttentionInput {
-  explicit AttentionInput(const Attention& attention)
-      : qkv(attention.qkv),
-        positions(attention.positions),
-        tokens(static_cast<int>(attention.qkv.rows)),
-        query_heads(attention.heads.query_heads),
-        key_heads(attention.heads.key_heads),
-        head_size(attention.heads.size),
-        window(attention.window),
-        scale(attention.scale),
-        cap(attention.cap) {}
-
-  PPTRAIN_DEVICE int group() const { return query_heads / key_heads; }
-  /// How many earlier keys a query sees.
-  PPTRAIN_DEVICE int reach(int query) const { return positions[0][query] < window ? positions[0][query] : window - 1; }
-  PPTRAIN_DEVICE int first_key(int query) const { return query - reach(query); }
-  PPTRAIN_DEVICE float score(float product) const { return capped(product * scale, cap); }
-  /// The gradient of a score before its cap, which follows from its weight and so needs no registers of its own.
-  PPTRAIN_DEVICE float uncapped(float gradient, float weight, float log_sum) const {
-    return cap == 0 || weight == 0 ? gradient : gradient * slope_of_cap(logf(weight) + log_sum, cap);
-  }
-
-  Rows<const Half> qkv;
-  Rows<const int32_t> positions;
-  int tokens;
-  int query_heads;
-  int key_heads;
-  int head_size;
-  int window;
-  float scale;
-  float cap;
+  /// Saves compiling bf16 for sm_75, which never runs it.
+  static PPTRAIN_DEVICE bool runs_here() { return is_f16 || !ptx::is_turing(); }
 };
 
-/// Shared memory for two pairs of `streamed` rows that are loaded and used in turn, and `resident` tiles that stay.
-template <int size, int resident, int streamed>
-struct TileStream {
-  static constexpr int rows = streamed;
+/// Calls `visit` with the HeadKind. No model caps heads of 64, so they need no kernels of their own.
+template <class Visitor>
+void visit_head_kind(const Attention& attention, const Visitor& visit) {
+  const int size = attention.heads.size;
+  const auto with_type = [&](auto type) {
+    constexpr bool is_f16 = decltype(type)::value;
+    if (attention.cap != 0) {
+      return size <= 128 ? visit(HeadKind<128, is_f16, true>()) : visit(HeadKind<256, is_f16, true>());
+    }
+    if (size <= 64) return visit(HeadKind<64, is_f16, false>());
+    size <= 128 ? visit(HeadKind<128, is_f16, false>()) : visit(HeadKind<256, is_f16, false>());
+  };
+  attention.qkv.type == DType::f16 ? with_type(std::true_type()) : with_type(std::false_type());
+}
 
-  /// With as many resident rows as the card's shared memory holds.
-  static LaunchShape shape(const char* name, cudaStream_t stream, int blocks_across, int tokens, size_t most_shared) {
-    const auto bytes = [](int kept) { return sizeof(Half) * size * (resident * kept + 4 * rows); };
-    expect(tokens % most_resident_rows == 0, "whole tiles of tokens");
-    int kept = most_resident_rows;
-    while (bytes(kept) > most_shared && kept > rows) kept /= 2;
-    return {name, stream, dim3(blocks_across, tokens / kept), static_cast<unsigned>(kept / warp_rows * warp_size),
-            bytes(kept)};
+constexpr int fragment_rows = 16;
+constexpr int vector_bytes = 16;
+
+/// Tells the compiler that all lanes hold the same value, so that it may take a uniform register.
+PPTRAIN_DEVICE int uniform(int value) { return __shfl_sync(all_lanes, value, 0); }
+
+PPTRAIN_DEVICE uint32_t start_of_shared() { return ptx::shared_address(shared_memory<char>()); }
+template <class T>
+PPTRAIN_DEVICE T& in_shared(uint32_t address) {
+  return *static_cast<T*>(ptx::shared_pointer(address));
+}
+
+// sm_75 copies through registers, and has nothing to wait for.
+
+PPTRAIN_DEVICE void start_copy(uint32_t to, const void* from, bool exists = true) {
+  if (ptx::is_turing()) {
+    in_shared<uint4>(to) = exists ? load_bits(from) : uint4{};
+  } else {
+    ptx::copy_async_or_zero(to, from, exists);
+  }
+}
+PPTRAIN_DEVICE void commit_copies() {
+  if (!ptx::is_turing()) ptx::commit_copies();
+}
+template <int pending = 0>
+PPTRAIN_DEVICE void await_copies() {
+  if (!ptx::is_turing()) ptx::wait_for_groups<pending>();
+}
+
+/// The low or the high value of a packed pair.
+template <bool is_f16>
+PPTRAIN_DEVICE float half_of(uint32_t pair, int high) {
+  if (is_f16) return widen(pair >> (16 * high), true);
+  return __uint_as_float(high == 0 ? pair << 16U : pair & 0xffff0000U);
+}
+
+/// One head of a tensor, from some token on.
+template <class T>
+struct HeadRows {
+  PPTRAIN_DEVICE HeadRows(const Rows<T>& tensor, int token, int head, int head_size)
+      : stride(static_cast<unsigned>(tensor.stride)),
+        size(head_size),
+        data(tensor.data + (uint64_t{static_cast<unsigned>(token)} * stride + static_cast<unsigned>(head * size))) {}
+
+  unsigned stride;
+  int size;
+  T* data;
+};
+
+/// Rows of one head in shared memory, at a multiple of 128 bytes. Vectors trade places within a row, so that ldmatrix
+/// meets no bank conflict.
+template <class Kind>
+struct HeadTile {
+  uint32_t address;
+
+  PPTRAIN_DEVICE uint32_t vector(int row, int index) const {
+    return address + (row * Kind::row_bytes + (index ^ (row & 7)) * vector_bytes);
   }
 
-  static PPTRAIN_DEVICE Tile<size> resident_tile(int index) {
-    return Tile<size>{shared_memory<Half>()}.from(4 * rows + index * resident_rows());
+  /// Each group of `threads` neighbours loads a tile.
+  template <int rows, int threads>
+  PPTRAIN_DEVICE void start_loading(const HeadRows<const Half>& source) const {
+    constexpr int step = threads / 8;
+    static_assert(rows % step == 0);
+    const auto own_row = static_cast<int>(threadIdx.x % threads / 8);
+    const auto index = static_cast<int>(threadIdx.x % 8);
+    const Half* from = source.data + (own_row * source.stride + index * vector_size);
+#pragma unroll
+    for (int row = 0; row < rows; row += step) {
+#pragma unroll
+      for (int column = 0; column < Kind::width; column += 64) {
+        start_copy((vector(own_row, index) ^ (row % 8 * vector_bytes)) + row * Kind::row_bytes + 2 * column,
+                   from + static_cast<uint64_t>(row) * source.stride + column,
+                   column + index * vector_size < source.size);
+      }
+    }
   }
 
-  /// Calls `load` and `use` with (turn, first tile, second tile). Each load runs under the use before it.
-  template <class Load, class Use>
-  static PPTRAIN_DEVICE void run(int turns, const Load& load, const Use& use) {
-    const auto tile = [](int turn, int which) {
-      return Tile<size>{shared_memory<Half>()}.from((turn % 2 * 2 + which) * rows);
-    };
-    load(0, tile(0, 0), tile(0, 1));
-    for (int turn = 0; turn < turns; ++turn) {
-      await_tiles();  // this pair has arrived, and nobody still uses the other
-      if (turn + 1 < turns) load(turn + 1, tile(turn + 1, 0), tile(turn + 1, 1));
-      use(turn, tile(turn, 0), tile(turn, 1));
+  /// Each loads the 16 x 16 fragment at a row and column, as a factor of mma. A right factor fills two of them.
+  PPTRAIN_DEVICE void load_left(uint32_t (&a)[4], int row, int column) const {
+    ptx::load_matrices(a, moved(vector(lane() % 16, lane() / 16), row, column));
+  }
+  PPTRAIN_DEVICE void load_right(uint32_t (&b)[4], int row, int column) const {
+    ptx::load_matrices_transposed(b, moved(vector(lane() % 16, lane() / 16), row, column));
+  }
+  PPTRAIN_DEVICE void load_right_transposed(uint32_t (&b)[4], int row, int column) const {
+    ptx::load_matrices(b, moved(vector(lane() % 8 + lane() / 16 * 8, lane() / 8 % 2), row, column));
+  }
+
+ private:
+  /// In this form, four registers and constant offsets reach the whole tile.
+  static PPTRAIN_DEVICE const void* moved(uint32_t in_first_fragment, int row, int column) {
+    return ptx::shared_pointer((in_first_fragment ^ (column % 64 * 2)) + column / 64 * 128 + row * Kind::row_bytes);
+  }
+};
+
+/// 16 columns of a warp's rows, as left factors of mma. A register holds the two columns that a lane has of a row.
+template <int rows>
+struct LeftFactors {
+  uint32_t fragments[rows / fragment_rows][4];
+
+  PPTRAIN_DEVICE uint32_t& pair(int row, int half) { return fragments[row / 2][2 * half + row % 2]; }
+};
+
+/// A warp's fp32 values, spread over its lanes as mma leaves them. A lane has every eighth row, and two of every
+/// eight columns. Both are numbered from 0 within the lane.
+template <class Kind, int rows, int columns>
+struct Sums {
+  static constexpr int own_rows = rows / 8;
+  static constexpr int own_columns = columns / 4;
+
+  float values[rows / fragment_rows][columns / 8][4] = {};
+
+  static PPTRAIN_DEVICE int row_in_warp(int row) { return 8 * row + lane() / 4; }
+  static PPTRAIN_DEVICE int column_in_warp(int column) { return lane() % 4 * 2 + (column / 2 * 8 + column % 2); }
+
+  PPTRAIN_DEVICE float& at(int row, int column) { return values[row / 2][column / 2][row % 2 * 2 + column % 2]; }
+
+  /// Calls `body(value, row, column)`.
+  template <class Body>
+  PPTRAIN_DEVICE void for_each(const Body& body) {
+#pragma unroll
+    for (int column = 0; column < own_columns; ++column) {
+#pragma unroll
+      for (int row = 0; row < own_rows; ++row) body(at(row, column), row, column);
+    }
+  }
+
+  /// Rounds `value_at(row, column)` for the 16 columns from `first` on. Sums are laid out like left factors, so they
+  /// stay in their lanes.
+  template <bool to_f16 = Kind::is_f16, class Function>
+  static PPTRAIN_DEVICE LeftFactors<rows> rounded(int first, const Function& value_at) {
+    LeftFactors<rows> factors;
+#pragma unroll
+    for (int i = 0; i < 2 * own_rows; ++i) {
+      const int row = i % own_rows;
+      const int column = first / 4 + i / own_rows * 2;
+      const float low = value_at(row, column);
+      factors.pair(row, i / own_rows) = pack(low, value_at(row, column + 1), to_f16);
+    }
+    return factors;
+  }
+
+  /// Adds left x right to the 16 columns from `first` on.
+  PPTRAIN_DEVICE void add(int first, const LeftFactors<rows>& left, const uint32_t (&right)[4]) {
+#pragma unroll
+    for (int i = 0; i < rows / fragment_rows; ++i) {
+      mma<Kind::is_f16>(values[i][first / 8], left.fragments[i], right[0], right[1]);
+      mma<Kind::is_f16>(values[i][first / 8 + 1], left.fragments[i], right[2], right[3]);
+    }
+  }
+
+  /// Adds weights x the 16 rows of `tile` from `first_row` on.
+  PPTRAIN_DEVICE void add_weighted(const LeftFactors<rows>& weights, const HeadTile<Kind>& tile, int first_row) {
+#pragma unroll
+    for (int column = 0; column < columns; column += fragment_rows) {
+      uint32_t right[4];
+      tile.load_right(right, first_row, column);
+      add(column, weights, right);
+    }
+  }
+
+  /// Leaves a row only the columns from `first` to `first + reach`, and makes the others -infinity.
+  PPTRAIN_DEVICE void mask(int row, int first, int reach) {
+#pragma unroll
+    for (int column = 0; column < own_columns; ++column) {
+      // One unsigned comparison tests both ends.
+      if (static_cast<unsigned>(column_in_warp(column) - first) > static_cast<unsigned>(reach)) {
+        at(row, column) = -INFINITY;
+      }
+    }
+  }
+
+  /// Goes through a tile that is the warp's own, so that each lane stores 16 bytes at a time.
+  PPTRAIN_DEVICE void store(const HeadRows<Half>& output, float factor, const HeadTile<Kind>& tile) {
+    __syncwarp();
+    for_each([&](float value, int row, int column) {
+      if (column % 2 == 1) return;
+      in_shared<uint32_t>(tile.vector(row_in_warp(row), column / 2) + lane() % 4 * 4) =
+          pack(value * factor, at(row, column + 1) * factor, Kind::is_f16);
+    });
+    __syncwarp();
+    constexpr int per_row = columns / vector_size;
+    const int index = lane() % per_row;
+    if (index * vector_size >= output.size) return;
+#pragma unroll
+    for (int first = 0; first < rows; first += warp_size / per_row) {
+      const int row = first + lane() / per_row;
+      store_bits(output.data + (row * output.stride + index * vector_size), in_shared<uint4>(tile.vector(row, index)));
     }
   }
 };
 
-/// The queries of a block that keeps them. Late ones see the most keys, so their blocks start first.
-struct QueryBlock {
-  PPTRAIN_DEVICE explicit QueryBlock(const AttentionInput& input)
-      : head(static_cast<int>(blockIdx.x)),
-        first(static_cast<int>(gridDim.y - 1 - blockIdx.y) * resident_rows()),
-        warp_first(first + first_row_of_warp()),
-        starts{input.first_key(query(0)), input.first_key(query(1))} {}
-
-  PPTRAIN_DEVICE int query(int side) const { return warp_first + Accumulator<8, false>::row_of(side); }
-  PPTRAIN_DEVICE bool sees(int side, int key) const { return key >= starts[side] && key <= query(side); }
-
-  /// Calls `use(first key, keys, values)` for each tile in which the warp's queries see a key.
-  template <class Stream, class Use>
-  PPTRAIN_DEVICE void stream_keys(const AttentionInput& input, const Use& use) const {
-    constexpr int rows = Stream::rows;
-    const int first_key = input.first_key(first) / rows * rows;
-    const int warp_start = input.first_key(warp_first);
-    const int key_head = input.query_heads + head / input.group();
-    Stream::run((first + resident_rows() - first_key) / rows,
-                [&](int turn, const auto& keys, const auto& values) {
-                  keys.start_loading(input.qkv, first_key + turn * rows, rows, key_head, input.head_size);
-                  values.start_loading(input.qkv, first_key + turn * rows, rows, key_head + input.key_heads,
-                                       input.head_size);
-                },
-                [&](int turn, const auto& keys, const auto& values) {
-                  const int key = first_key + turn * rows;
-                  if (key < warp_first + warp_rows && key + rows > warp_start) use(key, keys, values);
-                });
+/// The rows that a warp keeps. They arrive in `tile`, and either stay there or move on into registers.
+template <class Kind, int rows, bool in_registers>
+class KeptRows {
+ public:
+  PPTRAIN_DEVICE KeptRows(uint32_t address, const HeadRows<const Half>& source) : tile{address} {
+    tile.template start_loading<rows, warp_size>(source);
   }
 
-  int head;
-  int first;
-  int warp_first;
-  int starts[2];
+  /// Waits for all of the thread's committed copies, if the rows go into registers.
+  PPTRAIN_DEVICE void settle() {
+    if constexpr (in_registers) {
+      await_copies();
+      __syncwarp();
+#pragma unroll
+      for (int column = 0; column < Kind::width; column += fragment_rows) held_[column / fragment_rows] = load(column);
+    }
+  }
+
+  /// The products with each of the first `count` rows of `other`.
+  template <int count>
+  PPTRAIN_DEVICE Sums<Kind, rows, count> times(const HeadTile<Kind>& other) const {
+    Sums<Kind, rows, count> products;
+#pragma unroll
+    for (int column = 0; column < Kind::width; column += fragment_rows) {
+      const LeftFactors<rows> left = in_registers ? held_[in_registers ? column / fragment_rows : 0] : load(column);
+#pragma unroll
+      for (int row = 0; row < count; row += fragment_rows) {
+        uint32_t right[4];
+        other.load_right_transposed(right, row, column);
+        products.add(row, left, right);
+      }
+    }
+    return products;
+  }
+
+  template <int count>
+  PPTRAIN_DEVICE Sums<Kind, rows, count> scores(const AttentionInput& input, const HeadTile<Kind>& other) const {
+    Sums<Kind, rows, count> products = times<count>(other);
+    if constexpr (Kind::is_capped) {
+      products.for_each([&](float& product, int /*row*/, int /*column*/) { product = input.squashed(product); });
+    }
+    return products;
+  }
+
+  HeadTile<Kind> tile;
+
+ private:
+  PPTRAIN_DEVICE LeftFactors<rows> load(int column) const {
+    LeftFactors<rows> left;
+#pragma unroll
+    for (int i = 0; i < rows / fragment_rows; ++i) tile.load_left(left.fragments[i], i * fragment_rows, column);
+    return left;
+  }
+
+  LeftFactors<rows> held_[in_registers ? Kind::width / fragment_rows : 1];
 };
 
-/// Calls `visit` with the tile's width and whether the type is fp16, both as constants.
-template <class Visitor>
-void visit_tile_types(const Attention& attention, const Visitor& visit) {
-  const auto with_size = [&](auto is_f16) {
-    if (attention.heads.size <= 64) return visit(std::integral_constant<int, 64>(), is_f16);
-    if (attention.heads.size <= 128) return visit(std::integral_constant<int, 128>(), is_f16);
-    visit(std::integral_constant<int, 256>(), is_f16);
-  };
-  attention.qkv.type == DType::f16 ? with_size(std::true_type()) : with_size(std::false_type());
+/// The slope of tanh, from its result. It is 0 for a masked score, where 0 x infinity would make a NaN.
+template <class Kind>
+PPTRAIN_DEVICE float slope_at(float score) {
+  return Kind::is_capped ? __saturatef(1 - score * score) : 1;
 }
 
 }  // namespace pptrain::cuda

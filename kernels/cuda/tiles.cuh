@@ -61,70 +61,15 @@ struct Accumulator {
   static PPTRAIN_DEVICE int row_of(int side) { return lane() / 4 + 8 * side; }
   static PPTRAIN_DEVICE int column_of(int block, int i) { return 8 * block + 2 * (lane() % 4) + i % 2; }
 
-  /// Calls `body(value, block, i)`; the value lies in row_of(i / 2) and column_of(block, i).
-  template <class Body>
-  PPTRAIN_DEVICE void for_each(const Body& body) {
-#pragma unroll
-    for (int block = 0; block < columns / 8; ++block) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) body(values[block][i], block, i);
-    }
-  }
-
-  /// Adds left x right^T, for 16 rows of `left` and `columns` rows of `right`.
-  template <int size>
-  PPTRAIN_DEVICE void add_scores(const Tile<size>& left, const Tile<size>& right) {
-#pragma unroll 8
-    for (int step = 0; step < size / 16; ++step) {
-      uint32_t a[4];
-      ptx::load_matrices(a, left.vector(lane() % 16, 2 * step + lane() / 16));
-#pragma unroll
-      for (int block = 0; block < columns / 8; block += 2) {
-        uint32_t b[4];
-        ptx::load_matrices(b, right.vector(8 * block + lane() % 8 + lane() / 16 * 8, 2 * step + lane() / 8 % 2));
-        mma<is_f16>(values[block], a, b[0], b[1]);
-        mma<is_f16>(values[block + 1], a, b[2], b[3]);
-      }
-    }
-  }
-
   /// Adds a x 16 rows of a tile.
   template <int size>
-  PPTRAIN_DEVICE void add_rows(const uint32_t (&a)[4], const Tile<size>& rows, int first_row, int first_column = 0) {
+  PPTRAIN_DEVICE void add_rows(const uint32_t (&a)[4], const Tile<size>& rows, int first_row) {
 #pragma unroll
     for (int block = 0; block < columns / 8; block += 2) {
       uint32_t b[4];
-      ptx::load_matrices_transposed(b, rows.vector(first_row + lane() % 16, first_column / 8 + block + lane() / 16));
+      ptx::load_matrices_transposed(b, rows.vector(first_row + lane() % 16, block + lane() / 16));
       mma<is_f16>(values[block], a, b[0], b[1]);
       mma<is_f16>(values[block + 1], a, b[2], b[3]);
-    }
-  }
-
-  /// Adds weights x rows, from the column `first_column` on. Two neighbouring blocks of sums are laid out like mma's
-  /// left factor, so they stay in registers.
-  template <int count, int size>
-  PPTRAIN_DEVICE void add_weighted(const Accumulator<count, is_f16>& weights, const Tile<size>& rows,
-                                   int first_column = 0) {
-#pragma unroll
-    for (int first = 0; first < count / 8; first += 2) {
-      const float(&low)[4] = weights.values[first];
-      const float(&high)[4] = weights.values[first + 1];
-      const uint32_t a[4] = {pack(low[0], low[1], is_f16), pack(low[2], low[3], is_f16), pack(high[0], high[1], is_f16),
-                             pack(high[2], high[3], is_f16)};
-      add_rows(a, rows, 8 * first, first_column);
-    }
-  }
-
-  PPTRAIN_DEVICE void store_head(const Rows<Half>& output, int first_row, int head, int head_size, float factor,
-                                 int first_column = 0) const {
-#pragma unroll
-    for (int block = 0; block < columns / 8; ++block) {
-      if (first_column + 8 * block >= head_size) break;
-#pragma unroll
-      for (int i = 0; i < 4; i += 2) {
-        Half& pair = output[first_row + row_of(i / 2)][head * head_size + first_column + column_of(block, i)];
-        reinterpret_cast<uint32_t&>(pair) = pack(values[block][i] * factor, values[block][i + 1] * factor, is_f16);
-      }
     }
   }
 };

@@ -58,7 +58,21 @@ struct AttentionReference {
   double cap;
 };
 
-void check_case(Trial& trial, HeadShape heads, std::vector<int32_t> lengths, int window = no_window, float cap = 0) {
+/// Spreads the rise over the first 16 columns of each head, in sixteenths, which every type holds exactly.
+void add_rise(const HeadShape& heads, double rise, Matrix& qkv) {
+  const double last_key = rise * std::sqrt(heads.size) / 32;
+  for (int64_t token = 0; token < qkv.rows; ++token) {
+    const double share = static_cast<double>(token) / static_cast<double>(qkv.rows) - 0.5;
+    for (int64_t column = 0; column < heads.query_width() + heads.key_width(); ++column) {
+      if (column % heads.size >= 16) continue;
+      qkv(token, column) = column < heads.query_width() ? 2 : std::round(16 * last_key * share) / 16;
+    }
+  }
+}
+
+/// With a `rise`, scores grow by that much from the first key to the last, so that a running softmax must rescale.
+void check_case(Trial& trial, HeadShape heads, std::vector<int32_t> lengths, int window = no_window, float cap = 0,
+                double rise = 0) {
   const int64_t given = std::reduce(lengths.begin(), lengths.end());
   const int64_t tokens = trial.tokens(given);
   trial.begin(fmt::format("attention {} tokens in {} sequences, {} + {} heads of {}", given, lengths.size(),
@@ -68,7 +82,8 @@ void check_case(Trial& trial, HeadShape heads, std::vector<int32_t> lengths, int
   for (const int32_t length : lengths) {
     for (int32_t position = 0; position < length; ++position) positions.push_back(position);
   }
-  const Matrix qkv = trial.random(tokens, heads.qkv_width(), 2);
+  Matrix qkv = trial.random(tokens, heads.qkv_width(), 2);
+  if (rise > 0) add_rise(heads, rise, qkv);
   const Matrix incoming = trial.random(tokens, heads.query_width());
   const float scale = 1.0F / std::sqrt(static_cast<float>(heads.size));
   const AttentionReference reference(heads, scale, window, cap, positions, qkv, incoming);
@@ -114,6 +129,7 @@ void check_attention(Trial& trial, Depth depth) {
   check_case(trial, {2, 1, 64}, {70, 1, 30});
   check_case(trial, {1, 1, 128}, {17, 66, 40});
   check_case(trial, {1, 1, 256}, {9, 40}, 19, 2);
+  check_case(trial, {8, 1, 16}, {128});  // so many heads for so few keys that a GPU splits their sums
   if (depth == Depth::quick) return;
   check_case(trial, {2, 1, 256}, {150, 70, 30});
   check_case(trial, {2, 2, 96}, {3, 300}, 130);
@@ -127,6 +143,14 @@ void check_attention(Trial& trial, Depth depth) {
   std::vector<int32_t> short_ones(60);
   for (int32_t& length : short_ones) length = 1 + trial.random_below(12);
   check_case(trial, {2, 2, 64}, short_ones);
+  for (int size = 16; size <= 256; size += 16)
+    check_case(trial, {1, 1, size}, {size / 4 + 20, 40}, 50, size % 48 == 0 ? 4 : 0);
+  // Windows that end just before, at and after the edge of a tile.
+  for (const int window : {31, 64, 129}) check_case(trial, {1, 1, 128}, {33, 223}, window);
+  check_case(trial, {7, 1, 80}, {290, 15});
+  check_case(trial, {8, 2, 32}, {250}, 200, 5);
+  check_case(trial, {1, 1, 64}, {256}, no_window, 0, 16);
+  check_case(trial, {1, 1, 128}, {256}, no_window, 0, 16);
 }
 
 }  // namespace pptrain

@@ -128,6 +128,11 @@ void copy_async(void* shared, const void* global) {
   gpusim::start_async_copy(shared, global);
 }
 
+void copy_async_or_zero(uint32_t shared, const void* global, bool exists) {
+  require_ampere("cp.async");
+  gpusim::start_async_copy(shared_pointer(shared), exists ? std::optional(global) : std::nullopt);
+}
+
 void wait_for_copies() {
   commit_copies();
   wait_for_groups(0);
@@ -142,6 +147,8 @@ void wait_for_groups(int pending) {
   require_ampere("cp.async");
   gpusim::finish_async_copies(pending);
 }
+
+void meet_other_warps() { gpusim::wait_at_barrier(); }
 
 void store_if(bool condition, void* global, uint2 value) {
   if (!condition) return;
@@ -219,6 +226,11 @@ template uint32_t multiply_pairs<false>(uint32_t, uint32_t);
 template uint32_t multiply_pairs<true>(uint32_t, uint32_t);
 
 uint32_t warp_max(uint32_t value) { return gpusim::largest_in_warp(value); }
+
+float reciprocal(float x) {
+  const auto flushed = [](float value) { return std::abs(value) < FLT_MIN ? std::copysign(0.0F, value) : value; };
+  return flushed(1 / flushed(x));
+}
 
 float exp2(float x) {
   const float result = std::exp2(x);

@@ -66,8 +66,17 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int index) {
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int index) {
-  if (attribute != cudaDevAttrKernelExecTimeout) fault("this attribute of a device is not simulated");
-  *value = setting("GPUSIM_DISPLAY_CARD") == std::to_string(visible_cards().at(index).number) ? 1 : 0;
+  const Card& card = visible_cards().at(index);
+  const bool is_hopper = card.architecture == 90;
+  if (attribute == cudaDevAttrKernelExecTimeout) {
+    *value = setting("GPUSIM_DISPLAY_CARD") == std::to_string(card.number) ? 1 : 0;
+  } else if (attribute == cudaDevAttrMultiProcessorCount) {
+    *value = is_hopper ? 132 : 82;  // of an H100 and an RTX 3090
+  } else if (attribute == cudaDevAttrMaxSharedMemoryPerMultiprocessor) {
+    *value = 1024 * (card.architecture == 75 ? 64 : card.architecture == 80 ? 164 : is_hopper ? 228 : 100);
+  } else {
+    fault("this attribute of a device is not simulated");
+  }
   return cudaSuccess;
 }
 

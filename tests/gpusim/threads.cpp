@@ -154,9 +154,11 @@ void require_shared_vector(const void* address) {
   if (reinterpret_cast<uintptr_t>(address) % vector_bytes != 0) fault("a misaligned access to shared memory");
 }
 
-void start_async_copy(void* to, const void* from) {
+void start_async_copy(void* to, std::optional<const void*> global) {
+  alignas(vector_bytes) static constexpr std::array<std::byte, vector_bytes> zeros{};
+  const void* from = global.value_or(zeros.data());
   require_shared_vector(to);
-  require_device_memory(from, vector_bytes);
+  if (global) require_device_memory(from, vector_bytes);
   if (reinterpret_cast<uintptr_t>(from) % vector_bytes != 0) fault("a misaligned cp.async");
   // The data may arrive at any moment up to the wait, so until then neither the old nor the new may be read.
   std::memset(to, poison, vector_bytes);

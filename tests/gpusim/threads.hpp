@@ -7,6 +7,7 @@
 
 #include <array>
 #include <functional>
+#include <optional>
 
 #include "fault.hpp"
 
@@ -35,7 +36,8 @@ uint32_t largest_in_warp(uint32_t value);
 
 void* shared_block();
 void require_shared_vector(const void* address);
-void start_async_copy(void* shared, const void* global);
+/// Without a source, it brings zeros.
+void start_async_copy(void* shared, std::optional<const void*> global);
 void commit_async_copies();
 /// Of all committed groups but the latest `pending`.
 void finish_async_copies(int pending);

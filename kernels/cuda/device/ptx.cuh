@@ -30,6 +30,14 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global) {
                        : "memory");
 }
 
+/// The same, or 16 zeros if the source does not `exist`.
+__device__ __forceinline__ void copy_async_or_zero(uint32_t shared, const void* global, bool exists) {
+  PPTRAIN_SINCE_AMPERE(
+      "{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(shared),
+      "l"(__cvta_generic_to_global(global)), "r"(int{exists})
+      : "memory");
+}
+
 /// Waits for the calling thread's copies only.
 __device__ __forceinline__ void wait_for_copies() { PPTRAIN_SINCE_AMPERE("cp.async.wait_all;" ::: "memory"); }
 
@@ -41,6 +49,9 @@ template <int pending>
 __device__ __forceinline__ void wait_for_groups() {
   PPTRAIN_SINCE_AMPERE("cp.async.wait_group %0;" ::"n"(pending) : "memory");
 }
+
+/// A barrier for the whole block. Unlike __syncthreads, its warps may reach it at different places in the code.
+__device__ __forceinline__ void meet_other_warps() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
 /// A predicated store to global memory, where a plain `if` would become a branch.
 __device__ __forceinline__ void store_if(bool condition, void* global, uint2 value) {
@@ -144,6 +155,12 @@ __device__ __forceinline__ uint32_t warp_max(uint32_t value) {
 #else
   return __reduce_max_sync(~0U, value);
 #endif
+}
+
+/// 1 / x in one instruction, to 1 ulp.
+__device__ __forceinline__ float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 /// 2^x in one instruction, to 2 ulp.

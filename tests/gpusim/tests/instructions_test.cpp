@@ -118,14 +118,38 @@ std::vector<float> of_lane(const std::vector<float>& all, std::ptrdiff_t lane) {
 }  // namespace
 
 TEST_CASE("mma multiplies fragments that are laid out as the manual says") {
-  check_matmul_shapes(mma_kernel, 16, 1000);
   check_matmul_shapes(mma_k8_kernel, 8, 0);
-  check_matmul_shapes(mma_to_f16_kernel<16>, 16, 5);
   check_matmul_shapes(mma_to_f16_kernel<8>, 8, 5);
+  if (ptx::is_turing()) return;
+  check_matmul_shapes(mma_kernel, 16, 1000);
+  check_matmul_shapes(mma_to_f16_kernel<16>, 16, 5);
 }
 
 TEST_CASE("cp.async.wait_group leaves the latest groups, and copies that are in no group") {
+  if (ptx::is_turing()) return;
   CHECK(Device(8).run(copy_groups_kernel, 32, 48) == std::vector<float>{7, 7, 7, 7, 0, 1, 2, 3});
+}
+
+TEST_CASE("cp.async brings zeros in place of a source that it is told to ignore") {
+  if (ptx::is_turing()) return;
+  const auto kernel = [](float* out) {
+    if (threadIdx.x > 0) return;
+    const uint32_t shared = ptx::shared_address(shared_memory<float>());
+    std::fill_n(out, 8, 7.0F);
+    ptx::copy_async_or_zero(shared, out, true);
+    ptx::copy_async_or_zero(shared + 16, nullptr, false);
+    ptx::wait_for_copies();
+    std::copy_n(shared_memory<float>(), 8, out);
+  };
+  CHECK(Device(8).run(kernel, 32, 32) == std::vector<float>{7, 7, 7, 7, 0, 0, 0, 0});
+}
+
+TEST_CASE("rcp flushes subnormal numbers, and saturation turns NaN into 0") {
+  CHECK(ptx::reciprocal(-4) == -0.25F);
+  CHECK(ptx::reciprocal(0x1p127F) == 0);
+  CHECK(ptx::reciprocal(-0x1p-127F) == -INFINITY);
+  CHECK(__saturatef(NAN) == 0);
+  CHECK(__saturatef(3) == 1);
 }
 
 TEST_CASE("movmatrix gives four lanes a column") {
@@ -142,6 +166,7 @@ TEST_CASE("instructions on packed values") {
   CHECK(ptx::permute_bytes(0x33221100, 0xf7665544, 0x7f93) == 0xf7ff0033);
   CHECK(__dp4a(0x01ff0304U, 0x02020100U, 1000U) == 1000 + 2 + 510 + 3);
   CHECK(ptx::multiply_pairs<true>(pack(3, 47, true), pack(-0.5F, 45, true)) == pack(-1.5F, 2116, true));
+  if (ptx::is_turing()) return;
   CHECK(ptx::multiply_pairs<false>(pack(3, 17, false), pack(-0.5F, 19, false)) == pack(-1.5F, 324, false));
 }
 

@@ -65,6 +65,7 @@ TEST_CASE("a missing barrier gives NaN") {
 }
 
 TEST_CASE("fresh memory, and a copy that was not waited for, read as NaN") {
+  if (ptx::is_turing()) return;
   const std::vector<float> result = Device(8).run(early_read_kernel, 32, 16);
   CHECK(std::isnan(result[4]));
   CHECK(result[5] == 7);
@@ -101,7 +102,8 @@ TEST_CASE("bad accesses fault") {
   check_kernel_fault([](float* out) { *reinterpret_cast<float4*>(out + 1) = float4{}; }, "misaligned");
   check_kernel_fault([](float* out) { *reinterpret_cast<uint4*>(out) = *reinterpret_cast<uint4*>(out + 6); },
                      "misaligned");
-  check_kernel_fault([](float* out) { ptx::copy_async(shared_memory<float>(), out + 1); }, "misaligned");
+  check_kernel_fault([](float* out) { ptx::copy_async(shared_memory<float>(), out + 1); },
+                     ptx::is_turing() ? "needs sm_80" : "misaligned");
   check_fault([] { *static_cast<volatile float*>(Device(4).data()) = 1; }, "from the host");
   check_fault(
       [] {

@@ -24,6 +24,7 @@ inline void __syncthreads() { gpusim::wait_at_barrier(); }
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
 inline float __fdividef(float dividend, float divisor) { return dividend / divisor; }
+inline float __saturatef(float value) { return std::fmin(std::fmax(value, 0.0F), 1.0F); }
 inline void atomicMax(uint32_t* address, uint32_t value) { *address = std::max(*address, value); }
 #define rsqrtf(value) (1.0F / std::sqrt(value))
 inline int __popc(uint32_t bits) { return std::popcount(bits); }

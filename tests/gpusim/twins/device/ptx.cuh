@@ -13,6 +13,7 @@ void* shared_pointer(uint32_t address);
 bool is_turing();
 void exchange(float (&values)[8], int distance);
 void copy_async(void* shared, const void* global);
+void copy_async_or_zero(uint32_t shared, const void* global, bool exists);
 void wait_for_copies();
 void commit_copies();
 void wait_for_groups(int pending);
@@ -20,6 +21,7 @@ template <int pending>
 void wait_for_groups() {
   wait_for_groups(pending);
 }
+void meet_other_warps();
 void store_if(bool condition, void* global, uint2 value);
 uint32_t transpose(uint32_t matrix);
 void load_matrices(uint32_t (&matrices)[4], const void* row);
@@ -33,6 +35,7 @@ uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector);
 template <bool is_f16>
 uint32_t multiply_pairs(uint32_t a, uint32_t b);
 uint32_t warp_max(uint32_t value);
+float reciprocal(float x);
 float exp2(float x);
 
 }  // namespace pptrain::cuda::ptx
