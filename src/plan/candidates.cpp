@@ -61,10 +61,15 @@ std::vector<int64_t> micro_batch_sizes(const PlanRequest& request, int replicas)
   const Workload& work = request.workload;
   // Whole examples rarely add up evenly, so a step that is to be one micro-batch needs some room.
   const int64_t whole_step = std::min(work.step_tokens, divide_up(work.step_tokens, replicas) + work.longest_example);
-  std::vector sizes{std::min(whole_step, traits_of(request.machines.device).micro_batch_tokens)};
+  const int64_t usual = traits_of(request.machines.device).micro_batch_tokens;
+  std::vector sizes{std::min(whole_step, usual)};
   // Below the longest example a smaller size saves no memory, and below the usual one it changes nothing.
   const int64_t least = std::min(work.longest_example, std::max(work.mean_example, smallest_micro_batch));
   while (sizes.back() > least) sizes.push_back(std::max(least, sizes.back() / 2));
+  // A GPU prepares its weights once for each micro-batch, so larger ones can still pay.
+  for (int64_t size = usual; request.machines.device == DeviceKind::cuda && size < std::min(whole_step, 4 * usual);
+       size *= 2)
+    sizes.push_back(std::min(whole_step, 2 * size));
   return sizes;
 }
 

@@ -11,28 +11,26 @@ namespace {
 constexpr int64_t process_bytes = 256 * mebibyte;  // on the host beside a GPU: the pinned copy buffer, and a batch
 
 // The cost model's assumptions.
-constexpr double matmul_efficiency = 0.8;  // of the data sheet's peak
-constexpr double attention_efficiency = 0.45;
-constexpr double memory_efficiency = 0.8;
-constexpr double seconds_per_launch = 5e-6;     // with the idle end of the kernel
+constexpr double embedding_seconds_per_value = 2.5e-9;
+constexpr double seconds_per_launch = 7e-6;     // with the idle end of the kernel
 constexpr double link_bytes_per_second = 1e10;  // PCIe, to the host or another card
 constexpr double exposed_share = 0.05;          // of a copy that runs beside the computation
 
 double flops_per_second(Arithmetic arithmetic, const Speed& speed) {
   switch (arithmetic) {
     case Arithmetic::matmul:
-      return matmul_efficiency * speed.flops_per_second;
+      return speed.efficiency.matmul * speed.flops_per_second;
     case Arithmetic::int8_matmul:
-      return matmul_efficiency * speed.flops_per_second * speed.int8_gain;
+      return speed.efficiency.int8_matmul * speed.flops_per_second;
     case Arithmetic::attention:
-      return attention_efficiency * speed.flops_per_second;
+      return speed.efficiency.attention * speed.flops_per_second;
   }
   broken_promise("a known arithmetic");
 }
 
 double operation_seconds(const OperationCost& cost, const Speed& speed) {
   return std::max(cost.flops / flops_per_second(cost.arithmetic, speed),
-                  cost.bytes / (memory_efficiency * speed.bytes_per_second)) +
+                  cost.bytes / (speed.efficiency.memory * speed.bytes_per_second)) +
          cost.launches * seconds_per_launch;
 }
 
@@ -270,13 +268,14 @@ double CostModel::seconds(const StageChoice& choice) const {
   return sum;
 }
 
-double CostModel::summing_seconds() const {
+double CostModel::seconds_between_steps() const {
   const double stage_bytes = static_cast<double>(gradient_bytes_) / candidate_.stages;
-  return 2 * stage_bytes * (candidate_.replicas - 1) / candidate_.replicas / link_bytes_per_second;
+  const double summing = 2 * stage_bytes * (candidate_.replicas - 1) / candidate_.replicas / link_bytes_per_second;
+  return summing + embedding_seconds_per_value * static_cast<double>(tokens_ * request_.model.spec.hidden);
 }
 
 double CostModel::step_seconds(double slowest_stage_seconds) const {
-  return static_cast<double>(micro_batches_ + candidate_.stages - 1) * slowest_stage_seconds + summing_seconds();
+  return static_cast<double>(micro_batches_ + candidate_.stages - 1) * slowest_stage_seconds + seconds_between_steps();
 }
 
 double CostModel::step_seconds(std::span<const RangeCost> ranges) const {
@@ -290,7 +289,7 @@ double CostModel::step_seconds(std::span<const RangeCost> ranges) const {
   const double seconds = seconds_for(walked);
   return seconds +
          (further > 0 ? static_cast<double>(further) * (seconds - seconds_for(walked - candidate_.stages)) : 0) +
-         summing_seconds();
+         seconds_between_steps();
 }
 
 }  // namespace pptrain

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cmath>
 #include <regex>
 #include <sstream>
 
@@ -15,43 +16,61 @@ namespace {
 
 constexpr int most_gpus = 1024;
 
+// Hopper's shares are fitted to timings on an H200. The others are assumed, with int8's gain from published GEMM
+// timings: GeForce cards halve their 16-bit rate when they sum in f32, so they gain more.
+constexpr Efficiency hopper{.matmul = 0.87, .int8_matmul = 1.48, .attention = 0.16, .memory = 0.32};
+constexpr Efficiency geforce{.matmul = 0.8, .int8_matmul = 2.24, .attention = 0.45, .memory = 0.8};
+constexpr Efficiency professional{.matmul = 0.8, .int8_matmul = 1.28, .attention = 0.45, .memory = 0.8};
+constexpr Efficiency cpu{.matmul = 0.8, .int8_matmul = 1.6, .attention = 0.45, .memory = 0.8};
+
 struct Card {
   std::string_view name;
   const char* in_driver;  ///< a pattern; the first card that matches counts
   int architecture;
-  int64_t gibibytes;
-  Speed speed;  ///< 16 bits with 32-bit sums, dense
+  double gibibytes;  ///< that CUDA offers on Linux, which is less than the box says
+  Speed speed;
 };
 
-constexpr std::array<Card, 9> cards{{{"rtx3060", "RTX 3060", 86, 12, {25e12, 360e9}},
-                                     {"rtx3090", "RTX 3090", 86, 24, {71e12, 936e9}},
-                                     {"rtx4090", "RTX 4090", 89, 24, {165e12, 1008e9}},
-                                     {"rtx5090", "RTX 5090", 120, 32, {210e12, 1792e9}},
-                                     {"t4", "Tesla T4", 75, 15, {65e12, 320e9}},
-                                     {"a100-80gb", "A100.*80GB", 80, 80, {312e12, 1935e9}},
-                                     {"a100", "A100(?!0)", 80, 40, {312e12, 1555e9}},
-                                     {"h100", "H100", 90, 80, {989e12, 3350e9}},
-                                     {"h200", "H200", 90, 139, {989e12, 4800e9}}}};
+constexpr std::array<Card, 20> cards{{{"rtx3060", "RTX 3060", 86, 11.6, {25e12, 360e9, geforce}},
+                                      {"rtx3090", "RTX 3090", 86, 23.55, {71e12, 936e9, geforce}},
+                                      {"rtx4060ti-16gb", "RTX 4060 Ti", 89, 15.55, {44e12, 288e9, geforce}},
+                                      {"rtx4070ti-super", "RTX 4070 Ti SUPER", 89, 15.55, {88e12, 672e9, geforce}},
+                                      {"rtx4080", "RTX 4080", 89, 15.55, {97e12, 717e9, geforce}},
+                                      {"rtx4090", "RTX 4090", 89, 23.5, {165e12, 1008e9, geforce}},
+                                      {"rtx5060ti-16gb", "RTX 5060 Ti", 120, 15.45, {47e12, 448e9, geforce}},
+                                      {"rtx5070ti", "RTX 5070 Ti", 120, 15.45, {88e12, 896e9, geforce}},
+                                      {"rtx5080", "RTX 5080", 120, 15.45, {113e12, 960e9, geforce}},
+                                      {"rtx5090", "RTX 5090", 120, 31.35, {210e12, 1792e9, geforce}},
+                                      {"t4", "Tesla T4", 75, 14.55, {65e12, 320e9, professional}},
+                                      {"l4", "NVIDIA L4$", 89, 22, {121e12, 300e9, professional}},
+                                      {"l40s", "L40S", 89, 44.3, {362e12, 864e9, professional}},
+                                      {"a10", "NVIDIA A10$", 86, 22, {125e12, 600e9, professional}},
+                                      {"a6000", "RTX A6000", 86, 47.4, {155e12, 768e9, professional}},
+                                      {"rtx-pro-6000", "RTX PRO 6000", 120, 94.9, {504e12, 1792e9, professional}},
+                                      {"a100-80gb", "A100.*80GB", 80, 79.1, {312e12, 1935e9, professional}},
+                                      {"a100", "A100(?!0)", 80, 39.35, {312e12, 1555e9, professional}},
+                                      {"h100", "H100", 90, 79.1, {989e12, 3350e9, hopper}},
+                                      {"h200", "H200", 90, 139.7, {989e12, 4800e9, hopper}}}};
 
-/// From published timings of int8 against bf16 products; sm_75 counts like the A100, whose peaks have the same ratio.
-/// Other architectures get no gain until one is known.
-double int8_gain_of(int architecture) {
-  static const std::map<int, double> gains{{75, 1.6}, {80, 1.6}, {86, 2.8}, {89, 2.8}, {90, 1.6}, {120, 2.8}};
-  return gains.contains(architecture) ? gains.at(architecture) : 1;
+/// For a card that the table lacks. On a new architecture, int8 gains nothing until that is known.
+Efficiency efficiency_of(int architecture) {
+  const auto* alike = std::ranges::find(cards, architecture, &Card::architecture);
+  if (alike != cards.end()) return alike->speed.efficiency;
+  return {geforce.matmul, geforce.matmul, geforce.attention, geforce.memory};
 }
 
+/// So that "3090", "RTX 3090" and "rtx3090" are one name.
 std::string plain(std::string_view name) {
   std::string letters;
   for (const unsigned char letter : name) {
     if (std::isalnum(letter) != 0) letters += static_cast<char>(std::tolower(letter));
   }
-  return letters;
+  return std::regex_replace(letters, std::regex("^(nvidia|geforce|tesla|rtx)+"), "");
 }
 
 RankDevice read_card(const std::string& text) {
-  const auto* named = std::ranges::find(cards, plain(text) == "teslat4" ? "t4" : plain(text),
-                                        [](const Card& card) { return plain(card.name); });
-  if (named != cards.end()) return {named->gibibytes * gibibyte, named->speed, {}, named->architecture};
+  const auto* named = std::ranges::find(cards, plain(text), [](const Card& card) { return plain(card.name); });
+  if (named != cards.end()) return {std::llround(named->gibibytes * gibibyte), named->speed, {}, named->architecture};
   if (const auto bytes = parse_bytes(text)) return {*bytes, std::nullopt, {}};
   std::vector<std::string_view> names;
   names.reserve(cards.size());
@@ -66,9 +85,10 @@ bool Machines::speeds_known() const {
 }
 
 Speed Machines::speed_of(int rank) const {
-  Speed speed = device == DeviceKind::cpu ? Speed{120e9, 10e9} : *speed_of_card("RTX 4090");
-  if (speeds_known()) speed = *ranks[rank].speed;
-  speed.int8_gain = device == DeviceKind::cpu ? 2 : int8_gain_of(ranks[rank].architecture);
+  if (device == DeviceKind::cpu) return {120e9, 10e9, cpu};
+  if (speeds_known()) return *ranks[rank].speed;
+  Speed speed = *speed_of_card("RTX 4090");
+  speed.efficiency = efficiency_of(ranks[rank].architecture);
   return speed;
 }
 

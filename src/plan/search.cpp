@@ -237,12 +237,32 @@ PricedLayout with_best_chunks(const PlanRequest& request, const std::vector<Pric
   return *best;
 }
 
+/// Drops the layouts of some kind, unless the best of them is `least_gain` times as fast as the best other one.
+template <class IsOfKind>
+void require_gain(std::vector<PricedLayout>& layouts, double least_gain, const IsOfKind& is_of_kind) {
+  std::array<double, 2> best{INFINITY, INFINITY};
+  for (const PricedLayout& layout : layouts) {
+    double& cost = best[is_of_kind(layout.model.candidate()) ? 1 : 0];
+    cost = std::min(cost, layout.cost);
+  }
+  if (least_gain * best[1] < best[0]) return;
+  std::vector<PricedLayout> others;
+  std::ranges::remove_copy_if(layouts, std::back_inserter(others),
+                              [&](const PricedLayout& layout) { return is_of_kind(layout.model.candidate()); });
+  layouts.swap(others);
+}
+
 }  // namespace
 
 Plan find_plan(const PlanRequest& request) {
   for (int64_t host_bytes = modest_host_bytes;; host_bytes = INT64_MAX) {
     std::vector<PricedLayout> plain;
     for (const Layout& candidate : candidate_layouts(request)) plain.push_back(price(request, candidate, host_bytes));
+    // int8 costs a little accuracy, and large micro-batches cost memory and padding.
+    require_gain(plain, 1.1, [](const Layout& layout) { return layout.int8_matmul; });
+    require_gain(plain, 1.02, [](const Layout& layout) {
+      return layout.micro_batch_tokens > traits_of(layout.device).micro_batch_tokens;
+    });
     const PricedLayout& best = *std::ranges::min_element(plain, {}, &PricedLayout::cost);
     if (best.cost < does_not_fit) return to_plan(request, with_best_chunks(request, plain, best, host_bytes));
     if (host_bytes == INT64_MAX) return to_plan(request, best);

@@ -165,4 +165,17 @@ TEST_CASE("cards are known by the names that their drivers give") {
   CHECK(speed_of_card("NVIDIA A100-SXM4-80GB")->bytes_per_second == 1935e9);
   CHECK(speed_of_card("NVIDIA A100-PCIE-40GB")->bytes_per_second == 1555e9);
   CHECK_FALSE(speed_of_card("NVIDIA RTX A1000"));
+  CHECK(speed_of_card("NVIDIA L4")->bytes_per_second == 300e9);
+  CHECK(speed_of_card("NVIDIA L40S")->bytes_per_second == 864e9);
+  CHECK(speed_of_card("NVIDIA A10")->bytes_per_second == 600e9);
+}
+
+TEST_CASE("a named card has the memory that CUDA offers, however its name is written") {
+  const Machines machines = describe_machines("3090,2x3090,RTX 3090,GeForce RTX3090", 1, std::nullopt);
+  REQUIRE(machines.ranks.size() == 5);
+  for (const RankDevice& rank : machines.ranks) {
+    CHECK(rank.architecture == 86);
+    CHECK(rank.capacity_bytes > 23 * gibibyte);
+    CHECK(rank.capacity_bytes < 24 * gibibyte);
+  }
 }

@@ -103,7 +103,8 @@ class CostModel {
   int64_t find_attention_length() const;
   RingSizes rings_of(const StageChoice& choice, size_t chunk) const;
   double copy_seconds() const;
-  double summing_seconds() const;
+  /// Replicas sum their gradients, and the host looks up the first micro-batch.
+  double seconds_between_steps() const;
 
   const PlanRequest& request_;
   Layout candidate_;

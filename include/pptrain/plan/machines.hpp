@@ -9,11 +9,19 @@
 
 namespace pptrain {
 
+/// The rates that kernels sustain, as multiples of the peaks in Speed.
+struct Efficiency {
+  double matmul = 0;
+  double int8_matmul = 0;
+  double attention = 0;
+  double memory = 0;
+};
+
 /// A device's peak, from its data sheet. A table and not a timing, so that plans repeat.
 struct Speed {
-  double flops_per_second = 0;
+  double flops_per_second = 0;  ///< 16 bits with 32-bit sums, dense
   double bytes_per_second = 0;
-  double int8_gain = 1;  ///< how many times faster products run in 8 bits
+  Efficiency efficiency{};
 };
 
 struct RankDevice {
