@@ -77,8 +77,10 @@ class StepTimer {
     std::map<std::string, OperationTime> operations;
     for (const auto& [label, time] : profile.operations()) operations[label] = {time.calls, time.seconds};
     for (const OperationCost& cost : step_cost(true)) {
+      const double rate =
+          cost.arithmetic == Arithmetic::int8_matmul ? roofline.int8_operations_per_second : roofline.flops_per_second;
       operations[std::string(cost.label)].floor_seconds +=
-          std::max(cost.flops / roofline.flops_per_second, cost.bytes / roofline.bytes_per_second);
+          std::max(cost.flops / rate, cost.bytes / roofline.bytes_per_second);
     }
     std::erase_if(operations, [](const auto& entry) { return entry.second.floor_seconds == 0; });
     return operations;

@@ -52,9 +52,10 @@ std::string BenchReport::table() const {
   text += '\n';
   for (size_t rank = 0; rank < ranks.size(); ++rank) {
     const RankTimes& times = ranks[rank];
-    text += fmt::format("Rank {}, {}: peak {:.3g} TFLOP/s and {:.3g} GB/s; memory {} planned, {} used\n", rank,
-                        times.device, times.roofline.flops_per_second / 1e12, times.roofline.bytes_per_second / 1e9,
-                        format_bytes(times.planned_bytes), format_bytes(times.used_bytes));
+    text += fmt::format(
+        "Rank {}, {}: peak {:.3g} TFLOP/s, {:.4g} TOP/s in int8 and {:.4g} GB/s; memory {} planned, {} used\n", rank,
+        times.device, times.roofline.flops_per_second / 1e12, times.roofline.int8_operations_per_second / 1e12,
+        times.roofline.bytes_per_second / 1e9, format_bytes(times.planned_bytes), format_bytes(times.used_bytes));
   }
   return text + fmt::format(
                     "\nA step of {} tokens at length {} takes {:.3f} s: {:.0f} tokens/s, {:.0f}% of peak, "

@@ -25,7 +25,7 @@ struct RankTimes {
   std::vector<TimedPass> step{};  ///< the passes of one step, in seconds from its start
 };
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Roofline, flops_per_second, bytes_per_second)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Roofline, flops_per_second, bytes_per_second, int8_operations_per_second)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(OperationTime, calls, seconds, floor_seconds)
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankTimes, device, roofline, planned_bytes, used_bytes, operations, step)

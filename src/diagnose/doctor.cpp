@@ -21,7 +21,8 @@ void check_speed(const World& world, const Device& device, Checks& checks) {
   Roofline own;
   const bool measured = checks.run("speed", [&] {
     own = measure_roofline(*device.backend, device.precision);
-    checks.note(fmt::format("matmuls {:.3g} TFLOP/s, memory {:.3g} GB/s", own.flops_per_second / 1e12,
+    checks.note(fmt::format("matmuls {:.3g} TFLOP/s, in int8 {:.4g} TOP/s, memory {:.4g} GB/s",
+                            own.flops_per_second / 1e12, own.int8_operations_per_second / 1e12,
                             own.bytes_per_second / 1e9));
   });
   if (!measured || device.backend->kind() == DeviceKind::cpu) return;

@@ -52,11 +52,21 @@ Roofline measure_roofline(Backend& backend, DType precision) {
     backend.matmul(squares[0], transpose(squares[1]), 1, squares[2], Write::replace);
     return 2 * std::pow(squares[0].rows, 3);
   };
-  const auto add = [&](const Squares& squares) {
-    backend.add(squares[0], {squares[1]}, squares[2]);
-    return static_cast<double>(3 * squares[0].bytes());
+  // The CPU's copy has one thread, so its sum shows more of the memory's rate.
+  const auto move_bytes = [&](const Squares& squares) {
+    const bool adds = backend.kind() == DeviceKind::cpu;
+    adds ? backend.add(squares[0], {squares[1]}, squares[2]) : backend.copy(squares[0], squares[2]);
+    return static_cast<double>((adds ? 3 : 2) * squares[0].bytes());
   };
-  return {rate_of(backend, precision, matmul), rate_of(backend, precision, add)};
+  // The bytes of random floats serve as codes, and a square of f32 as the i32 result.
+  const auto int8_matmul = [&](const Squares& squares) {
+    const int64_t side = squares[0].rows;
+    backend.matmul(squares[0].reshaped(side, side, DType::i8), transpose(squares[1].reshaped(side, side, DType::i8)), 1,
+                   squares[2].reshaped(side, side, DType::i32), Write::replace);
+    return 2 * std::pow(side, 3);
+  };
+  return {rate_of(backend, precision, matmul), rate_of(backend, precision, move_bytes),
+          rate_of(backend, DType::f32, int8_matmul)};
 }
 
 }  // namespace pptrain
