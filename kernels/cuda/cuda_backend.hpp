@@ -21,6 +21,7 @@ class CudaBackend final : public Backend {
   DeviceMemory allocate_pinned(int64_t bytes) override { return pin_host_memory(bytes); }
   std::unique_ptr<CopyStream> make_copy_stream() override;
   void upload(const void* source, const Tensor& destination) override;
+  void upload_scaled(const void* source, DType source_type, float scale, const Tensor& destination) override;
   void download(const Tensor& source, void* destination) override;
   void finish() override;
   Timestamp stamp() override;

@@ -101,7 +101,23 @@ __global__ void drop_kernel(Cells cells, Rows<const Half> input, DropoutMask mas
   if (exists) store(output[row] + column, load(input[row] + column) * mask_factors(mask, token_keys[0][row], column));
 }
 
+__global__ void scale_kernel(Cells cells, Rows<const Half> input, float scale, Rows<Half> output) {
+  const auto [row, column, exists] = cells.mine();
+  if (exists) store(output[row] + column, load(input[row] + column) * scale);
+}
+
 }  // namespace
+
+void CudaBackend::upload_scaled(const void* source, DType source_type, float scale, const Tensor& destination) {
+  // Only values of the same size can be converted in place.
+  if (size_of(source_type) != size_of(destination.type))
+    return Backend::upload_scaled(source, source_type, scale, destination);
+  const Tensor stored = destination.reshaped(destination.rows, destination.columns, source_type);
+  upload(source, stored);
+  if (source_type == destination.type && scale == 1) return;
+  const Cells cells(destination);
+  launch(scale_kernel, cells.shape("scaling", stream()), cells, stored, scale, destination);
+}
 
 void CudaBackend::add(const Tensor& residual, const Epilogue& branch, const Tensor& sum) {
   const WarpTiles tiles(sum);

@@ -35,6 +35,13 @@ void Backend::lora_backward(const Tensor& result_gradient, std::span<const LoraG
   }
 }
 
+void Backend::upload_scaled(const void* source, DType source_type, float scale, const Tensor& destination) {
+  std::vector<float> values(destination.count());
+  convert(source, source_type, values.data(), DType::f32, destination.count());
+  for (float& value : values) value *= scale;
+  upload_as(*this, values.data(), DType::f32, destination);
+}
+
 std::vector<float> download_floats(Backend& backend, const Tensor& source) {
   std::vector<std::byte> bytes(source.bytes());
   backend.download(source, bytes.data());

@@ -1,5 +1,7 @@
 #include "pptrain/model/embedding.hpp"
 
+#include <algorithm>
+
 namespace pptrain {
 
 Embedding::Embedding(WeightSource& source, const ModelSpec& spec)
@@ -8,15 +10,16 @@ Embedding::Embedding(WeightSource& source, const ModelSpec& spec)
       table_(stored_.read_rows(0, stored_.rows)) {}
 
 void Embedding::look_up(Backend& backend, std::span<const int32_t> tokens, const Tensor& output) {
-  const int64_t row_bytes = output.columns * size_of(output.type);
-  rows_.resize(output.bytes());
-  std::vector<float> values(output.columns);
-  for (int64_t row = 0; row < std::ssize(tokens); ++row) {
-    convert(&table_[tokens[row] * stored_.row_bytes()], stored_.type, values.data(), DType::f32, output.columns);
-    for (float& value : values) value *= scale_;
-    convert(values.data(), DType::f32, &rows_[row * row_bytes], output.type, output.columns);
+  // A piece that stays in the host's cache crosses to the device while the next is gathered.
+  const int64_t row_bytes = stored_.row_bytes();
+  const int64_t piece_rows = divide_up(mebibyte, row_bytes);
+  rows_.resize(piece_rows * row_bytes);
+  for (int64_t first = 0; first < std::ssize(tokens); first += piece_rows) {
+    const int64_t count = std::min(piece_rows, std::ssize(tokens) - first);
+    for (int64_t row = 0; row < count; ++row)
+      std::copy_n(&table_[tokens[first + row] * row_bytes], row_bytes, &rows_[row * row_bytes]);
+    backend.upload_scaled(rows_.data(), stored_.type, scale_, output.row_range(first, count));
   }
-  backend.upload(rows_.data(), output);
 }
 
 }  // namespace pptrain

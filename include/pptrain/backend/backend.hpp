@@ -63,6 +63,8 @@ class Backend {
 
   /// `source` may be reused as soon as this returns. Copies and `zero` take dense tensors.
   virtual void upload(const void* source, const Tensor& destination) = 0;
+  /// The same for floats of any type, which it multiplies by `scale`. By default, the host converts them.
+  virtual void upload_scaled(const void* source, DType source_type, float scale, const Tensor& destination);
   /// Waits for all earlier operations.
   virtual void download(const Tensor& source, void* destination) = 0;
   virtual void finish() = 0;
