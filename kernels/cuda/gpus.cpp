@@ -57,12 +57,16 @@ std::vector<Gpu> visible_gpus() {
   for (int index = 0; index < count; ++index) {
     cudaDeviceProp card{};
     cuda::check(cudaGetDeviceProperties(&card, index), "reading a GPU's properties");
-    int limits_kernel_time = 0;  // which the driver does where a desktop must stay responsive
-    cuda::check(cudaDeviceGetAttribute(&limits_kernel_time, cudaDevAttrKernelExecTimeout, index),
-                "reading a GPU's properties");
+    const auto attribute = [&](cudaDeviceAttr name) {
+      int value = 0;
+      cuda::check(cudaDeviceGetAttribute(&value, name, index), "reading a GPU's properties");
+      return value;
+    };
+    const bool limits_kernel_time = attribute(cudaDevAttrKernelExecTimeout) != 0;  // to keep a desktop responsive
     const std::span uuid(reinterpret_cast<const uint8_t*>(card.uuid.bytes), sizeof card.uuid.bytes);
     gpus.push_back({index, card.name, fmt::format("{:02x}", fmt::join(uuid, "")), 10 * card.major + card.minor,
-                    static_cast<int64_t>(card.totalGlobalMem), limits_kernel_time != 0});
+                    static_cast<int64_t>(card.totalGlobalMem), limits_kernel_time,
+                    attribute(cudaDevAttrMultiProcessorCount), attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor)});
     require_toolkit_for(gpus.back());
   }
   return gpus;

@@ -1,40 +1,91 @@
 #pragma once
 
-// The Hadamard rotation and the rounding that both sides of an 8-bit product pass.
+// The Hadamard transform and the rounding that both sides of an int8 matmul pass.
 
 #include "pptrain/backend/frozen_matmul.hpp"
 #include "reductions.cuh"
 
 namespace pptrain::cuda {
 
-/// The transform of blocks of `size`, which neighbouring lanes hold, without its factor of 1 / sqrt(size).
-/// The whole warp calls it.
-PPTRAIN_DEVICE Vector hadamard(Vector own, int size) {
+/// A vector in bf16 or fp16, two values to a word.
+using Pairs = uint32_t[vector_size / 2];
+
+/// The transform of blocks of 64, 128 or 256 in Sylvester order, without its factor of 1 / sqrt(size).
+///
+/// Lane l holds values 8 l to 8 l + 7 of 256, before and after. The transform treats all bits of that index alike, so
+/// one pair of MMAs sums over four of them and a second pair over the other four. The first pair's accumulators are
+/// already laid out as the second's operands, so no value changes lanes.
+class Hadamard {
+ public:
+  PPTRAIN_DEVICE Hadamard(int size, bool is_f16) : is_f16_(is_f16) {
+    // The first stage takes means, which cannot overflow in fp16. The second restores the factor.
+    fill(first_, 16, 1.0F / 16);
+    fill(second_, size / 16, 16);
+  }
+
+  /// The whole warp calls it.
+  PPTRAIN_DEVICE Vector operator()(const Pairs& values) const {
+    return is_f16_ ? transform<true>(values) : transform<false>(values);
+  }
+
+ private:
+  /// An MMA's left operand that transforms groups of `mixed` indices: 4, 8 or all 16. Bit 3 is always summed over.
+  PPTRAIN_DEVICE void fill(uint32_t (&matrix)[4], int mixed, float magnitude) const {
+    const uint32_t bits = mixed / 2 - 1;
+    const uint32_t row = lane() / 4;
+    const uint32_t column = lane() % 4 * 2;
+    const float even = ((row ^ column) & ~bits) != 0          ? 0
+                       : __popc(row & column & bits) % 2 == 0 ? magnitude
+                                                              : -magnitude;
+    const uint32_t quarter = pack(even, row % 2 == 0 ? even : -even, is_f16_);
+    // Three quarters are equal. Made to look different (threadIdx.y is 0), they each stay in a register, where ptxas
+    // would otherwise copy them before every MMA.
 #pragma unroll
-  for (int distance = 1; distance < vector_size; distance *= 2) {
-    own = make_vector(
-        [&](int i) { return (i & distance) == 0 ? own[i] + own[i ^ distance] : own[i ^ distance] - own[i]; });
+    for (int i = 0; i < 3; ++i) matrix[i] = quarter + i * threadIdx.y;
+    matrix[3] = quarter ^ 0x80008000U;
   }
-  for (int distance = 1; distance < size / vector_size; distance *= 2) {
-    Vector other = own;
-    ptx::exchange(other.values, distance);
-    own = other + own * ((lane() & distance) == 0 ? 1.0F : -1.0F);
+
+  template <bool is_f16>
+  PPTRAIN_DEVICE Vector transform(const Pairs& values) const {
+    uint32_t means[2][2] = {};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t b0 = values[2 * half];
+      const uint32_t b1 = values[2 * half + 1];
+      if constexpr (!is_f16) {
+        float sums[4] = {};
+        mma<false>(sums, first_, b0, b1);
+        means[half][0] = pack(sums[0], sums[1], false);
+        means[half][1] = pack(sums[2], sums[3], false);
+      } else if (ptx::is_turing()) {
+        ptx::mma_k8_to_f16(means[half], first_[0], first_[1], b0);
+        ptx::mma_k8_to_f16(means[half], first_[2], first_[3], b1);
+      } else {
+        ptx::mma_to_f16(means[half], first_, b0, b1);
+      }
+    }
+    float sums[2][4] = {};
+#pragma unroll
+    for (int part = 0; part < 2; ++part) mma<is_f16>(sums[part], second_, means[0][part], means[1][part]);
+    return make_vector([&](int i) { return sums[i / 2 % 2][i / 4 * 2 + i % 2]; });
   }
-  return own;
+
+  bool is_f16_;
+  uint32_t first_[4];
+  uint32_t second_[4];
+};
+
+/// What brings a row of this absmax into int8's range.
+PPTRAIN_DEVICE float code_factor(float absmax) { return absmax > 1e-30F ? __fdividef(input_levels, absmax) : 0; }
+
+PPTRAIN_DEVICE uint2 int8_codes(const Vector& values, float factor) {
+  // Adding 1.5 x 2^23 leaves the nearest whole number in the low byte.
+  const auto code = [&](int i) { return __float_as_uint(fmaf(values[i], factor, 0x1.8p23F)); };
+  const auto two = [&](int i) { return ptx::permute_bytes(code(i), code(i + 1), 0x40); };
+  return {ptx::permute_bytes(two(0), two(2), 0x5410), ptx::permute_bytes(two(4), two(6), 0x5410)};
 }
 
-PPTRAIN_DEVICE void store_codes(Place<int8_t> place, const Vector& values, float absmax) {
-  const float factor = absmax > 1e-30F ? __fdividef(input_levels, absmax) : 0;
-  uint32_t words[2] = {};
-#pragma unroll
-  for (int i = 0; i < vector_size; ++i) {
-    // Adding 1.5 x 2^23 leaves the nearest whole number in the low bits.
-    words[i / 4] |= (__float_as_uint(values[i] * factor + 0x1.8p23F) & 255U) << (8 * (i % 4));
-  }
-  *reinterpret_cast<uint2*>(place.address) = {words[0], words[1]};
-}
-
-/// An QuantizedInput's codes, for a kernel that has a block for each row.
+/// The codes of a QuantizedInput, for a kernel that has a block for each row.
 class QuantizedRows {
  public:
   QuantizedRows(const QuantizedInput& quantized)
@@ -48,24 +99,25 @@ class QuantizedRows {
   template <class T>
   PPTRAIN_DEVICE void quantize_input(Place<T> row) const {
     if (!codes_.data) return;
+    const Hadamard hadamard(size_, row.is_f16);
+    const auto for_my_rotated_columns = [&](const auto& use) {
+      for (int first = warp() * largest_hadamard; first < columns_; first += blockDim.x * vector_size) {
+        const int column = first + lane() * vector_size;
+        const uint4 stored = column < columns_ ? load_bits(&row[column]) : uint4{};
+        const Vector values = hadamard({stored.x, stored.y, stored.z, stored.w});
+        if (column < columns_) use(values, column);
+      }
+    };
     uint32_t bits = 0;
-    for_my_hadamard_blocks(row, [&](const Vector& values, int /*column*/) { bits = absmax_bits(values, bits); });
+    for_my_rotated_columns([&](const Vector& values, int /*column*/) { bits = absmax_bits(values, bits); });
     const float absmax = __uint_as_float(reduce_block(bits, Max()));
     if (threadIdx.x == 0) absmax_[0][blockIdx.x] = absmax;
-    for_my_hadamard_blocks(
-        row, [&](const Vector& values, int column) { store_codes(codes_[blockIdx.x] + column, values, absmax); });
+    for_my_rotated_columns([&](const Vector& values, int column) {
+      reinterpret_cast<uint2&>(codes_[blockIdx.x][column]) = int8_codes(values, code_factor(absmax));
+    });
   }
 
  private:
-  template <class T, class Use>
-  PPTRAIN_DEVICE void for_my_hadamard_blocks(Place<T> row, const Use& use) const {
-    for (int first = warp() * warp_size * vector_size; first < columns_; first += blockDim.x * vector_size) {
-      const int column = first + lane() * vector_size;
-      const Vector values = hadamard(column < columns_ ? load(row + column) : Vector{}, size_);
-      if (column < columns_) use(values, column);
-    }
-  }
-
   Rows<int8_t> codes_;
   Rows<float> absmax_;
   int columns_;

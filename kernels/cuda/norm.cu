@@ -76,7 +76,17 @@ __global__ void normalize_backward_kernel(Rows<const Half> input, RowNorm norm, 
   quantized.quantize_input(input_gradient[blockIdx.x]);
 }
 
+__global__ void quantize_input_kernel(Rows<const Half> values, QuantizedRows quantized) {
+  quantized.quantize_input(values[blockIdx.x]);
+}
+
 }  // namespace
+
+void CudaBackend::quantize_input(const QuantizedInput& quantized) {
+  if (quantized.codes.empty()) return;
+  launch(quantize_input_kernel, row_blocks("quantizing an input", stream(), quantized.values), quantized.values,
+         quantized);
+}
 
 void CudaBackend::normalize(const Tensor& input, const Norm& norm, const QuantizedInput& output) {
   launch(normalize_kernel, row_blocks("normalizing", stream(), input), input, norm, output.values, output);

@@ -20,6 +20,13 @@ struct Max {
   }
 };
 
+struct Min {
+  template <class T>
+  PPTRAIN_DEVICE T operator()(T a, T b) const {
+    return a < b ? a : b;
+  }
+};
+
 /// Over each group of `lanes` neighbours. The whole warp must call it, and every lane gets its group's result.
 template <int lanes, class T, class Combine>
 PPTRAIN_DEVICE T reduce_lanes(T value, Combine combine) {

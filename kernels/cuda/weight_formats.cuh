@@ -14,6 +14,21 @@ struct Nf4Format {
   static PPTRAIN_DEVICE Word encode(float scaled, int i) { return nf4::nearest_code(scaled) << shift_of(i); }
   /// Sixteen levels lie in sixteen banks of shared memory, so look-ups never conflict.
   static PPTRAIN_DEVICE float decode(Word word, int i) { return shared_memory<float>()[word >> shift_of(i) & 15U]; }
+
+  /// A byte's entry in a look-up table. The next two read such a table, for two weights in fp16.
+  static PPTRAIN_DEVICE uint32_t f16_levels(uint32_t byte, const nf4::Levels& levels) {
+    return pack(levels.values[byte >> 4U], levels.values[byte & 15U], true);
+  }
+  template <class Table>
+  static PPTRAIN_DEVICE uint32_t pair_in_row(const Table& table, Word word, int pair) {
+    return table(word, pair);
+  }
+  /// The two rows trade nibbles, so that a byte holds both their codes of one column.
+  template <class Table>
+  static PPTRAIN_DEVICE uint32_t pair_in_column(const Table& table, Word upper, Word lower, int column) {
+    const int odd = column % 2;
+    return table((upper << (4 * odd) & 0xf0f0f0f0U) | (lower >> (4 - 4 * odd) & 0x0f0f0f0fU), column / 2);
+  }
 };
 
 struct Int8Format {
@@ -21,6 +36,19 @@ struct Int8Format {
   static PPTRAIN_DEVICE Word encode(float scaled, int i) { return Word{int8::nearest_code(scaled)} << (8 * i); }
   static PPTRAIN_DEVICE float decode(Word word, int i) {
     return int8::level_of(static_cast<uint32_t>(word >> (8 * i)) & 255U);
+  }
+
+  static PPTRAIN_DEVICE uint32_t f16_levels(uint32_t byte, const nf4::Levels& /*levels*/) {
+    return pack(int8::level_of(byte), 0, true);
+  }
+  template <class Table>
+  static PPTRAIN_DEVICE uint32_t pair_in_row(const Table& table, Word word, int pair) {
+    return pair_in_column(table, word, word >> 8U, 2 * pair);
+  }
+  template <class Table>
+  static PPTRAIN_DEVICE uint32_t pair_in_column(const Table& table, Word upper, Word lower, int column) {
+    const auto level = [&](Word word) { return table(static_cast<uint32_t>(word >> (column / 4 * 32)), column % 4); };
+    return ptx::permute_bytes(level(upper), level(lower), 0x5410);
   }
 };
 

@@ -150,13 +150,19 @@ void check_frozen(Trial& trial, int64_t outputs, int64_t inputs, DType stored, D
   }
 }
 
-void check_int8_matmul(Trial& trial, Quantization format, int64_t outputs, int64_t inputs, DType stored) {
-  trial.begin(fmt::format("8-bit product with {} x {} from {}", outputs, inputs, name_of(stored)));
+void check_int8_matmul(Trial& trial, Quantization format, int64_t outputs, int64_t inputs, DType stored,
+                       double size = 0.1) {
+  trial.begin(fmt::format("int8 matmul with {} x {} from {}", outputs, inputs, name_of(stored)));
+  const auto dense = [&](int64_t columns, DType type) {
+    return trial.blank(1, outputs * columns, type).reshaped(outputs, columns);
+  };
   const FrozenMatrix matrix{format,
-                            trial.blank(outputs, inputs / weights_per_element(format), DType::u8),
-                            trial.blank(outputs, inputs / block_size, stored),
+                            dense(inputs / weights_per_element(format), DType::u8),
+                            dense(inputs / block_size, stored),
                             {trial.blank(1, outputs, DType::f32), trial.blank(1, inputs, DType::f32)}};
-  trial.backend.quantize(trial.put(trial.random(outputs, inputs, 0.1, stored), stored), matrix);
+  Matrix original = trial.random(outputs, inputs, size, stored);
+  std::fill_n(original.values.begin() + inputs, inputs, 0);
+  trial.backend.quantize(trial.put(original, stored), matrix);
   const Tensor dequantized = trial.blank(outputs, inputs);
   trial.backend.dequantize(matrix, dequantized);
   const Matrix weights = trial.get(dequantized);
@@ -237,6 +243,10 @@ void check_matmuls(Trial& trial, Depth depth) {
   check_lora_backward(trial, trial.tokens(9), 24, {72, 8});
   check_int8_matmul(trial, Quantization::nf4, 768, 320, DType::f32);
   check_int8_matmul(trial, Quantization::int8, 384, 4352, DType::f16);
+  // Transforms of 64 and 128 that share a warp with another row, and scales beyond fp16's range.
+  const bool has_range = trial.precision != DType::f16;
+  check_int8_matmul(trial, Quantization::nf4, 320, 384, DType::bf16, has_range ? 1e6 : 8);
+  check_int8_matmul(trial, Quantization::int8, 192, 192, DType::f32, has_range ? 1e-12 : 1e-2);
   check_matmul(trial, {trial.tokens(131), 8, 328, false, true, Write::replace});
   check_matmul(trial, {trial.tokens(1), 520, 8, false, false, Write::replace});
   check_matmul(trial, {trial.tokens(257), 136, 200, false, false, Write::add});

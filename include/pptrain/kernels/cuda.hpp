@@ -13,6 +13,8 @@ struct Gpu {
   int architecture = 0;  ///< 89 for sm_89
   int64_t total_bytes = 0;
   bool drives_display = false;
+  int processors = 0;
+  int64_t shared_bytes_per_processor = 0;
 };
 
 bool nvidia_driver_loaded();
