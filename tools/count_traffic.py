@@ -23,8 +23,8 @@ from reference.shapes import SHAPES
 TOKENS = 4096
 LENGTH = 2048
 # Kernels that a layer without adapters would not need. In int8 it would still need its epilogues.
-THIN = ("a thin product", "adapter gradients", "adding up adapter gradients")
-FOR_ADAPTERS = {"exact": (*THIN, "resolving"), "int8": THIN}
+THIN = ("a thin GEMM", "adapter gradients", "adding up adapter gradients")
+FOR_ADAPTERS = {"exact": (*THIN, "applying an epilogue"), "int8": THIN}
 
 
 def count(simulator: Path, model: str, matmul: str, recompute: str, layers: int, batches: int) -> Counter[str]:

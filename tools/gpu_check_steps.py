@@ -29,6 +29,8 @@ TIMED = {
     "8B": SHAPES["Llama-3.1-8B"],
     # A tenth of the layers, so that the peer's 16-bit weights fit one card too.
     "70B": SHAPES["Llama-3.1-70B"]._replace(num_hidden_layers=8),
+    "8B, 4 layers": SHAPES["Llama-3.1-8B"]._replace(num_hidden_layers=4),
+    "360M": SHAPES["SmolLM2-360M"],
 }
 TINY = Shape(1, 64, 64, 1, 1, 128)
 EXAMPLES_PER_STEP = 4
@@ -81,11 +83,13 @@ class Steps:
     def write_shape(self, shape: str) -> str:
         return str((TINY if self.rehearsal else TIMED[shape]).write(self.folder, torch_dtype="bfloat16"))
 
-    def bench(self, shape: str) -> None:
+    def bench(self, shape: str, rank: int = 16, examples: int = EXAMPLES_PER_STEP) -> None:
+        """Fewer examples are longer, so that a step has the same tokens."""
         settings = {
             "model.path": self.write_shape(shape),
-            "train.max_length": self.length,
-            "train.examples_per_step": EXAMPLES_PER_STEP,
+            "lora.rank": rank,
+            "train.max_length": self.length * EXAMPLES_PER_STEP // examples,
+            "train.examples_per_step": examples,
         }
         result = json.loads(subprocess.check_output([self.pptrain, "bench", "--json", *overrides(settings)]))
         for name, times in sorted(result["operations"].items(), key=lambda item: -item[1]["seconds"]):
@@ -97,19 +101,26 @@ class Steps:
         if used > planned:
             raise AssertionError("the card holds more than was planned")
 
+    def bench_other_jobs(self) -> None:
+        for shape, rank, examples in (("8B, 4 layers", 16, 1), ("8B, 4 layers", 64, 4), ("360M", 16, 4)):
+            print(f"\n{shape} at rank {rank}, a step in {examples} sequence(s)")
+            self.bench(shape, rank, examples)
+
     def bench_peer(self, shape: str) -> None:
         from reference import speed
 
         model = speed.with_adapter(speed.random_model(self.write_shape(shape), "cpu" if self.rehearsal else "cuda"), 16)
         tokens = [position % 100 for position in range(self.length)]
         batches = [[{"input_ids": tokens, "labels": tokens}] * EXAMPLES_PER_STEP] * 3
-        best, size = max((speed.tokens_per_second(model, batches, size), size) for size in (1, 2))
-        if best == 0:
-            raise MemoryError("transformers + PEFT do not fit this card")
-        print(f"{best:.0f} tokens/s with 16-bit weights, {size} example(s) at a time")
+        speed.compile_layers(model, "eager" if self.rehearsal else "inductor")
+        for size in (2, 1):  # each size is compiled anew, so the slower one runs only if the other does not fit
+            if rate := speed.tokens_per_second(model, batches, size):
+                print(f"{rate:.0f} tokens/s with 16-bit weights and compiled layers, {size} example(s) at a time")
+                return
+        raise MemoryError("transformers + PEFT do not fit this card")
 
 
-# The limits, in seconds, add up to less than 8 minutes.
+# The limits, in seconds, add up to less than 10 minutes.
 STEPS: dict[str, tuple[int, Callable[[Steps], None]]] = {
     "doctor": (35, Steps.doctor),
     "PEFT on 1 rank": (70, lambda steps: steps.agree_with_peft(1)),
@@ -117,9 +128,10 @@ STEPS: dict[str, tuple[int, Callable[[Steps], None]]] = {
     "memcheck": (45, lambda steps: steps.sanitize("memcheck")),
     "racecheck": (45, lambda steps: steps.sanitize("racecheck")),
     "pptrain at 8B": (55, lambda steps: steps.bench("8B")),
-    "transformers + PEFT at 8B": (55, lambda steps: steps.bench_peer("8B")),
+    "transformers + PEFT at 8B": (90, lambda steps: steps.bench_peer("8B")),
     "pptrain at 70B, 8 layers": (50, lambda steps: steps.bench("70B")),
-    "transformers + PEFT at 70B, 8 layers": (50, lambda steps: steps.bench_peer("70B")),
+    "transformers + PEFT at 70B, 8 layers": (85, lambda steps: steps.bench_peer("70B")),
+    "pptrain on a long sequence, rank 64 and a small model": (50, Steps.bench_other_jobs),
 }
 
 

@@ -11,7 +11,7 @@ PPTRAIN_DEVICE Vector opening(const Vector& gate, Activation activation) {
   });
 }
 
-/// Without a residual, it only resolves.
+/// Without a residual, it only applies the epilogue.
 __global__ void add_kernel(WarpTiles tiles, Rows<const Half> residual, EpilogueReader branch, Rows<Half> sum) {
   const TwoVectors values = branch.read(tiles);
   const int column = WarpTiles::column();
@@ -20,11 +20,11 @@ __global__ void add_kernel(WarpTiles tiles, Rows<const Half> residual, EpilogueR
   });
 }
 
-/// The patches cover half of each head, and each of their columns stands for two.
+/// The tiles cover half of each head, and each of their columns stands for two.
 struct HeadColumns {
   int half;
   int pairs;         ///< that turn
-  int turned_width;  ///< the patches' columns from here on are value heads
+  int turned_width;  ///< the tiles' columns from here on are value heads
 
   PPTRAIN_DEVICE int place(int column, bool second) const {
     const int within = column % half;
@@ -127,7 +127,7 @@ void CudaBackend::add(const Tensor& residual, const Epilogue& branch, const Tens
 void CudaBackend::apply_epilogue(const Epilogue& epilogue) {
   if (epilogue.is_final()) return;
   const WarpTiles tiles(epilogue.values);
-  launch(add_kernel, tiles.shape("resolving", stream()), tiles, {}, epilogue, epilogue.values);
+  launch(add_kernel, tiles.shape("applying an epilogue", stream()), tiles, {}, epilogue, epilogue.values);
 }
 
 void CudaBackend::apply_rope(const Epilogue& qkv, const Rope& rope, Direction direction) {
@@ -138,11 +138,11 @@ void CudaBackend::apply_rope(const Epilogue& qkv, const Rope& rope, Direction di
   if (qkv.is_final()) visited.values = qkv.values.column_range(0, turned);
   const WarpTiles tiles(visited.values.rows, visited.values.columns / 2);
   const HeadColumns columns{heads.size / 2, static_cast<int>(rope.table.columns / 2), static_cast<int>(turned / 2)};
-  launch(rope_kernel, tiles.shape("rotating", stream()), tiles, visited, columns, rope.table_rows, rope.table,
+  launch(rope_kernel, tiles.shape("applying RoPE", stream()), tiles, visited, columns, rope.table_rows, rope.table,
          rope.interleaved, direction == Direction::forward ? 1.0F : -1.0F, visited.values);
 }
 
-// A patch is no whole row, so the codes take a pass of their own in these two.
+// A tile is no whole row, so the codes take a pass of their own in these two.
 
 void CudaBackend::gate(const Epilogue& gate_up, Activation activation, bool keep, const QuantizedInput& output) {
   const WarpTiles tiles(output.values);

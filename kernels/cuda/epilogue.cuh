@@ -1,7 +1,7 @@
 #pragma once
 
-// How a kernel reads a Epilogue. A warp takes a patch of 16 rows and 32 columns, and adds the adapters' terms on the
-// tensor cores, so that they never pass through memory. The columns are dealt out to the four products of a patch so
+// How a kernel reads an Epilogue. A warp takes a tile of 16 rows and 32 columns, and adds LoRA's deltas on the
+// tensor cores, so that they never pass through memory. The columns are dealt out to the four MMAs of a tile so
 // that each thread ends up with one whole vector in each of two rows.
 
 #include "pptrain/backend/frozen_matmul.hpp"
@@ -9,7 +9,7 @@
 
 namespace pptrain::cuda {
 
-/// A matrix with a warp for each patch.
+/// A matrix with a warp for each tile.
 class WarpTiles {
  public:
   static constexpr int rows = 16;
@@ -17,7 +17,7 @@ class WarpTiles {
 
   WarpTiles(int64_t row_count, int64_t columns)
       : row_count_(static_cast<int>(row_count)), columns_(static_cast<int>(columns)) {
-    expect(row_count % rows == 0 && columns % vector_size == 0, "whole patches");
+    expect(row_count % rows == 0 && columns % vector_size == 0, "whole tiles");
   }
   explicit WarpTiles(const Tensor& tensor) : WarpTiles(tensor.rows, tensor.columns) {}
 
@@ -39,7 +39,7 @@ class WarpTiles {
   int columns_;
 };
 
-/// A thread's part of a patch.
+/// A thread's part of a tile.
 struct TwoVectors {
   Vector sides[2];
 };
@@ -55,7 +55,7 @@ class EpilogueReader {
         token_keys_(epilogue.token_keys),
         unit_(epilogue.unit),
         delta_scale_(epilogue.delta_scale) {
-    expect(epilogue.deltas.size() <= most_deltas, "few terms");
+    expect(epilogue.deltas.size() <= most_deltas, "few deltas");
     for (size_t i = 0; i < epilogue.deltas.size(); ++i) {
       const LoraDelta& delta = epilogue.deltas[i];
       const auto first = static_cast<int>(delta.first_column);
@@ -68,7 +68,7 @@ class EpilogueReader {
     }
   }
 
-  /// The whole warp calls it. `place_of` turns the patch's columns into the result's, in order and vector by vector.
+  /// The whole warp calls it. `place_of` turns the tile's columns into the result's, in order and vector by vector.
   template <class PlaceOf>
   PPTRAIN_DEVICE TwoVectors read(const WarpTiles& tiles, const PlaceOf& place_of) const {
     TwoVectors result{};
@@ -76,7 +76,7 @@ class EpilogueReader {
     if (first >= tiles.columns()) return result;
     const int column = place_of(WarpTiles::column());
     if (tiles.exists()) result = {{frozen_part(WarpTiles::row(0), column), frozen_part(WarpTiles::row(1), column)}};
-    // What this lane supplies to the products is not what it gets from them.
+    // What this lane supplies to the MMAs is not what it gets from them.
     const int supplied = place_of(first + lane() / 8 * vector_size);
     const int lowest = place_of(first);
     const int highest = place_of(first + WarpTiles::width - vector_size);
@@ -102,10 +102,10 @@ class EpilogueReader {
   };
 
   PPTRAIN_DEVICE Vector frozen_part(int row, int column) const {
-    const Vector product = accumulators_.data ? load(accumulators_[row] + column) * load(column_absmax_[0] + column) *
-                                                    (unit_ * row_absmax_[0][row])
-                                              : load(values_[row] + column);
-    return bias_.data ? product + load(bias_[0] + column) : product;
+    const Vector scaled = accumulators_.data ? load(accumulators_[row] + column) * load(column_absmax_[0] + column) *
+                                                   (unit_ * row_absmax_[0][row])
+                                             : load(values_[row] + column);
+    return bias_.data ? scaled + load(bias_[0] + column) : scaled;
   }
 
   PPTRAIN_DEVICE void add_delta(const Delta& delta, int supplied, int column, TwoVectors& result) const {

@@ -1,5 +1,5 @@
-// The gradients of both factors of up to three low-rank terms, from one reading of the result's gradient. As library
-// products they take two readings and two launches for each term.
+// The gradients of both factors of up to three LoRA deltas, from one reading of the result's gradient. As library
+// GEMMs they take two readings and two launches for each delta.
 //
 // One sums over columns and the other over tokens. A block takes a band of tokens in a strip of columns and leaves its
 // part of each in the workspace; a second kernel adds the parts in a fixed order.
@@ -19,7 +19,7 @@ constexpr int64_t wanted_blocks = 256;                     // two for each proce
 constexpr int64_t smallest_band = 2 * int64_t{tile_size};  // in thinner ones, the parts outweigh the saving
 constexpr size_t shared_bytes = sizeof(Half) * tile_size * (tile_size + 2 * ranks);
 
-/// Where a term lies in the result, and among the strips of all terms.
+/// Where a delta lies in the result, and among the strips of all deltas.
 struct Extent {
   int first_column = 0;
   int columns = 0;
@@ -41,7 +41,7 @@ struct DeltaResults {
 };
 
 template <class Delta>
-struct Terms {
+struct Deltas {
   /// The last that `has_begun`. An index that varies would move them all into local memory.
   template <class HasBegun>
   PPTRAIN_DEVICE Delta find(const HasBegun& has_begun) const {
@@ -84,7 +84,7 @@ PPTRAIN_DEVICE void store_part(const Accumulator<ranks, is_f16>& accumulators, c
 
 template <bool is_f16>
 __global__ void __launch_bounds__(threads, 2)
-    parts_kernel(Rows<const Half> result_gradient, Terms<DeltaFactors> deltas, Division division, Rows<float> parts) {
+    parts_kernel(Rows<const Half> result_gradient, Deltas<DeltaFactors> deltas, Division division, Rows<float> parts) {
   const auto strip = static_cast<int>(blockIdx.x);
   const auto band = static_cast<int>(blockIdx.y);
   const DeltaFactors delta =
@@ -127,8 +127,8 @@ __global__ void __launch_bounds__(threads, 2)
     store_part(factor_sums[tile], parts, division.factor_part(band, strip) + tile * tile_size);
 }
 
-/// Each term has a thread for every vector of its tokens, and then of its columns.
-__global__ void sums_kernel(Cells cells, Rows<const float> parts, Division division, Terms<DeltaResults> deltas,
+/// Each delta has a thread for every vector of its tokens, and then of its columns.
+__global__ void sums_kernel(Cells cells, Rows<const float> parts, Division division, Deltas<DeltaResults> deltas,
                             float scale) {
   const DeltaResults delta = deltas.find([&](unsigned i, const Extent& /*extent*/) { return blockIdx.y >= i; });
   const Extent& extent = delta.extent;
@@ -165,8 +165,8 @@ Division divide(int64_t tokens, int64_t strips) {
 void launch_both(const Tensor& result_gradient, std::span<const LoraGradients> deltas, float scale, int64_t first_token,
                  const Division& division, const Tensor& workspace, cudaStream_t stream) {
   const auto tokens_of = [&](const Tensor& tensor) { return tensor.row_range(first_token, division.tokens); };
-  Terms<DeltaFactors> factors;
-  Terms<DeltaResults> results;
+  Deltas<DeltaFactors> factors;
+  Deltas<DeltaResults> results;
   int64_t first_strip = 0;
   int64_t widest = 0;
   for (size_t i = 0; i < deltas.size(); ++i) {
@@ -192,7 +192,7 @@ void launch_both(const Tensor& result_gradient, std::span<const LoraGradients> d
 
 void CudaBackend::lora_backward(const Tensor& result_gradient, std::span<const LoraGradients> deltas, float scale) {
   expect(!deltas.empty() && deltas.size() <= most_deltas && result_gradient.rows % tile_size == 0,
-         "few terms, whole tiles");
+         "few deltas, whole tiles");
   int64_t strips = 0;
   for (const LoraGradients& delta : deltas) strips += strips_of(delta);
   const Tensor workspace{workspace_.get(), DType::f32, workspace_bytes / (ranks * size_of(DType::f32)), ranks, ranks};

@@ -39,17 +39,17 @@ Owned<cublasLtMatrixLayout_t> layout_of(const Tensor& matrix) {
 }
 
 Owned<cublasLtMatmulDesc_t> describe(const MatmulOperand& left, const MatmulOperand& right) {
-  cublasLtMatmulDesc_t product = nullptr;
+  cublasLtMatmulDesc_t descriptor = nullptr;
   const bool whole = left.matrix.type == DType::i8;
-  check_lt(LT(cublasLtMatmulDescCreate)(&product, whole ? CUBLAS_COMPUTE_32I : CUBLAS_COMPUTE_32F,
+  check_lt(LT(cublasLtMatmulDescCreate)(&descriptor, whole ? CUBLAS_COMPUTE_32I : CUBLAS_COMPUTE_32F,
                                         whole ? CUDA_R_32I : CUDA_R_32F));
   const auto set = [&](cublasLtMatmulDescAttributes_t side, const MatmulOperand& factor) {
     const int32_t operation = factor.transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
-    check_lt(LT(cublasLtMatmulDescSetAttribute)(product, side, &operation, sizeof operation));
+    check_lt(LT(cublasLtMatmulDescSetAttribute)(descriptor, side, &operation, sizeof operation));
   };
   set(CUBLASLT_MATMUL_DESC_TRANSA, right);
   set(CUBLASLT_MATMUL_DESC_TRANSB, left);
-  return {product, LT(cublasLtMatmulDescDestroy)};
+  return {descriptor, LT(cublasLtMatmulDescDestroy)};
 }
 
 Owned<cublasLtMatmulPreference_t> make_preference(uint64_t most_workspace) {
@@ -78,18 +78,18 @@ struct CublasMatmul::Library {
 struct CublasMatmul::Recipe {
   Recipe(const Library& library, const MatmulOperand& left_factor, const MatmulOperand& right_factor,
          const Tensor& result_matrix)
-      : product(describe(left_factor, right_factor)),
+      : descriptor(describe(left_factor, right_factor)),
         left(layout_of(left_factor.matrix)),
         right(layout_of(right_factor.matrix)),
         result(layout_of(result_matrix)) {
     int found = 0;
-    check_lt(LT(cublasLtMatmulAlgoGetHeuristic)(library.handle.get(), product.get(), right.get(), left.get(),
+    check_lt(LT(cublasLtMatmulAlgoGetHeuristic)(library.handle.get(), descriptor.get(), right.get(), left.get(),
                                                 result.get(), result.get(), library.preference.get(), 1, &choice,
                                                 &found));
     if (found == 0) check_lt(CUBLAS_STATUS_NOT_SUPPORTED);
   }
 
-  Owned<cublasLtMatmulDesc_t> product;
+  Owned<cublasLtMatmulDesc_t> descriptor;
   Owned<cublasLtMatrixLayout_t> left;
   Owned<cublasLtMatrixLayout_t> right;
   Owned<cublasLtMatrixLayout_t> result;
@@ -126,7 +126,7 @@ void CublasMatmul::matmul(const MatmulOperand& left, const MatmulOperand& right,
   };
   const int32_t factor = bits_of(scale);
   const int32_t kept = bits_of(write == Write::add ? 1 : 0);
-  check_lt(LT(cublasLtMatmul)(library_->handle.get(), recipe->product.get(), &factor, right.matrix.data,
+  check_lt(LT(cublasLtMatmul)(library_->handle.get(), recipe->descriptor.get(), &factor, right.matrix.data,
                               recipe->right.get(), left.matrix.data, recipe->left.get(), &kept, result.data,
                               recipe->result.get(), result.data, recipe->result.get(), &recipe->choice.algo,
                               workspace_.data(), workspace_.size(), stream_));

@@ -6,7 +6,7 @@
 
 namespace pptrain::cuda {
 
-/// Matrix products in cuBLASLt. Each shape's algorithm is chosen once, by the library's heuristic and not by a timing.
+/// GEMMs in cuBLASLt. Each shape's algorithm is chosen once, by the library's heuristic and not by a timing.
 class CublasMatmul {
  public:
   CublasMatmul(cudaStream_t stream, std::span<std::byte> workspace);

@@ -42,8 +42,8 @@ void CudaBackend::dequantize(const FrozenMatrix& matrix, const Tensor& weights) 
   const Cells cells(weights);
   visit_types(matrix, [&](auto format, auto stored) {
     launch(dequantize_kernel<decltype(format), decltype(stored)>,
-           dequantize_shape<decltype(format)>(cells, "expanding weights", stream()), cells, matrix.values,
-           matrix.scales, weights);
+           dequantize_shape<decltype(format)>(cells, "dequantizing", stream()), cells, matrix.values, matrix.scales,
+           weights);
   });
 }
 

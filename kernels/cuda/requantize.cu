@@ -71,11 +71,14 @@ struct Requantization {
 };
 
 constexpr int row_threads = 256;
-constexpr int row_blocks_per_processor = 4;
+/// Wider words take more registers.
+template <class Format>
+constexpr int row_blocks_per_processor = sizeof(typename Format::Word) == 4 ? 4 : 2;
 
 /// The matrix is one flat run of blocks. A warp takes 32 at a time, and each lane prepares the scale of one.
 template <class Format, class Stored, Output output>
-__global__ void __launch_bounds__(row_threads) requantize_rows_kernel(Requantization<Stored> job) {
+__global__ void __launch_bounds__(row_threads, row_blocks_per_processor<Format>)
+    requantize_rows_kernel(Requantization<Stored> job) {
   using Word = typename Format::Word;
   struct Run {
     Word words[lanes_per_block];
@@ -284,7 +287,7 @@ void requantize(const Gpu& gpu, cudaStream_t stream, const FrozenMatrix& matrix,
     if (forward) {
       return launch(requantize_rows_kernel<Format, Stored, output>,
                     resident_grid("requantizing weights", gpu, stream, divide_up(blocks, row_threads), row_threads,
-                                  sizeof(ByteTable::Memory), row_blocks_per_processor),
+                                  sizeof(ByteTable::Memory), row_blocks_per_processor<Format>),
                     job);
     }
     // The wide tile is past sm_75's shared memory, and loading a model does not need its speed.

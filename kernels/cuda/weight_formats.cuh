@@ -59,7 +59,7 @@ PPTRAIN_DEVICE void share_levels() {
 
 constexpr int vectors_per_thread = 4;
 
-/// A block's cells in shared memory. Threads load neighbouring cells, 16 bytes at a time, and expand cells that lie a
+/// A block's cells in shared memory. Threads load neighbouring cells, 16 bytes at a time, and decode cells that lie a
 /// block's width apart, so that the stores of a warp are neighbours too.
 template <class Word>
 struct StagedCells {

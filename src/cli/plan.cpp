@@ -4,7 +4,8 @@
 
 #include "command.hpp"
 #include "pptrain/base/error.hpp"
-#include "pptrain/data/steps.hpp"
+#include "pptrain/base/log.hpp"
+#include "pptrain/data/dataset.hpp"
 #include "pptrain/runtime/device.hpp"
 
 namespace pptrain {
@@ -29,11 +30,25 @@ Workload workload_for(const TrainSettings& settings) {
           std::max<int64_t>(1, tokens / settings.max_length) * settings.max_length};
 }
 
+/// A plan should take seconds, so large data is not read.
+void add_duration(Estimate& estimate, PlanRequest request, const Config& config, ModelFiles& files) {
+  try {
+    if (data_bytes(config).value_or(INT64_MAX) > 256 * mebibyte) return;
+    const Dataset data = load_dataset(config, files, request.model.spec.vocabulary);
+    const StepPlan steps(data.train, config.train, data.mixture());
+    request.workload = workload_of(data, steps.most_tokens(), config.train.max_length);
+    estimate.seconds = static_cast<double>(steps.steps()) * find_plan(request).step_seconds;
+    estimate.steps = steps.steps();
+  } catch (const Refusal& refusal) {
+    log("The run's duration is not estimated: {}", refusal.what());
+  }
+}
+
 void run_plan_command(const Arguments& arguments) {
   const Config config = arguments.config();
   const Machines machines = machines_for(arguments, config);
-  const ModelSpec spec =
-      quantized(read_model_spec(config_json_of(*open_model(config.model.path))), config.model.quantization);
+  const auto files = open_model(config.model.path);
+  const ModelSpec spec = quantized(read_model_spec(config_json_of(*files)), config.model.quantization);
   AdapterSpec adapter = configured_adapter(config.lora, spec);
   if (config.lora.init_from) {
     adapter = inherited_adapter(AdapterReader(*config.lora.init_from, spec).spec(), adapter, config);
@@ -43,10 +58,12 @@ void run_plan_command(const Arguments& arguments) {
 
   const Plan plan = find_plan(request);
   const auto remedies = plan.fits ? std::vector<std::string>{} : remedies_for(request);
-  std::optional<double> rate;
-  if (plan.fits && machines.speeds_known())
-    rate = static_cast<double>(request.workload.step_tokens) / plan.step_seconds;
-  std::cout << (arguments.flags.contains("json") ? plan.json(rate, remedies) : plan.table(rate)) << std::flush;
+  std::optional<Estimate> estimate;
+  if (plan.fits && machines.speeds_known()) {
+    estimate = {static_cast<double>(request.workload.step_tokens) / plan.step_seconds};
+    add_duration(*estimate, request, config, *files);
+  }
+  std::cout << (arguments.flags.contains("json") ? plan.json(estimate, remedies) : plan.table(estimate)) << std::flush;
   if (!plan.fits) refuse_plan(plan, remedies);
 }
 

@@ -145,6 +145,15 @@ bool reads_legacy(const Config& config) {
          std::ranges::any_of(config.eval_data, &DataSource::legacy);
 }
 
+std::optional<int64_t> data_bytes(const Config& config) {
+  std::vector<fs::path> files;
+  for (const auto* tables : {&config.data, &config.eval_data}) {
+    for (const DataSource& source : *tables)
+      std::ranges::copy(list_data_files(source, tables == &config.data).read, std::back_inserter(files));
+  }
+  return total_size(files);
+}
+
 Dataset load_dataset(const Config& config, ModelFiles& model, int vocabulary,
                      const std::optional<std::string>& first_date, DataUse use) {
   Dataset dataset;

@@ -80,7 +80,7 @@ std::string Plan::summary() const {
   return text;
 }
 
-std::string Plan::table(std::optional<double> tokens_per_second) const {
+std::string Plan::table(const std::optional<Estimate>& estimate) const {
   std::string text =
       heading_of(layout) +
       "\n\nGiB   layers  weights #  adapter +  activations =  scratch :  reserve .   peak     of   host\n";
@@ -97,14 +97,18 @@ std::string Plan::table(std::optional<double> tokens_per_second) const {
   text += '\n';
   for (int stage = 0; stage < layout.stages; ++stage)
     text += fmt::format("Stage {}: {}\n", stage, strategy_of(layout, stage));
-  if (tokens_per_second) {
-    text += fmt::format("\nEstimated from the cards' data sheets, not measured: {:.0f} tokens/s, idle {:.0f}%\n",
-                        *tokens_per_second, 100 * idle_share);
+  if (estimate) {
+    text += fmt::format("\nEstimated for these cards, not measured: {:.0f} tokens/s, idle {:.0f}%\n",
+                        estimate->tokens_per_second, 100 * idle_share);
+  }
+  if (estimate && estimate->steps > 0) {
+    text += fmt::format("With this data: {} steps in about {}, without evaluation\n", estimate->steps,
+                        format_duration(estimate->seconds));
   }
   return text;
 }
 
-std::string Plan::json(std::optional<double> tokens_per_second, const std::vector<std::string>& remedies) const {
+std::string Plan::json(const std::optional<Estimate>& estimate, const std::vector<std::string>& remedies) const {
   Json report{{"fits", fits},
               {"replicas", layout.replicas},
               {"chunks", layout.chunks},
@@ -128,7 +132,9 @@ std::string Plan::json(std::optional<double> tokens_per_second, const std::vecto
       entry["layers"][recompute_keys[i]] = layers_with(layout, index, i);
     report["stages"].push_back(entry);
   }
-  if (tokens_per_second) report["estimate"] = {{"tokens_per_second", *tokens_per_second}, {"idle_share", idle_share}};
+  if (estimate) report["estimate"] = {{"tokens_per_second", estimate->tokens_per_second}, {"idle_share", idle_share}};
+  if (estimate && estimate->steps > 0)
+    report["estimate"].update({{"steps", estimate->steps}, {"seconds", estimate->seconds}});
   if (!fits) report["remedies"] = remedies;
   return report.dump(2) + "\n";
 }

@@ -210,7 +210,7 @@ Plan to_plan(const PlanRequest& request, const PricedLayout& chosen) {
     plan.stages.push_back({real.by_purpose(), real.used(), model.peak_bytes(choice),
                            capacity_of(request, layout, choice.stage()), model.host_bytes(choice), seconds});
   }
-  plan.idle_share = 1 - busy / (layout.stages * plan.step_seconds);
+  plan.idle_share = std::max(0.0, 1 - busy / (layout.stages * plan.step_seconds));
   return plan;
 }
 

@@ -49,9 +49,9 @@ void check_matmul(Trial& trial, const MatmulCase& shape) {
   trial.compare("result", result, matmul_of(left, right, 1.5, before), shape.left_transposed ? 16 : 2);
 }
 
-/// The terms lie eight columns apart, and share their two matrices of tokens, as a product's adapters do.
+/// The deltas lie eight columns apart, and share their two matrices of tokens, as a fused matmul's adapters do.
 void check_lora_backward(Trial& trial, int64_t rows, int64_t rank, const std::vector<int64_t>& widths) {
-  trial.begin(fmt::format("gradients of {} terms of rank {} over {} tokens", widths.size(), rank, rows));
+  trial.begin(fmt::format("gradients of {} LoRA deltas of rank {} over {} tokens", widths.size(), rank, rows));
   const auto columns_of = [](const Matrix& matrix, int64_t first, int64_t count) {
     return Matrix{matrix.rows, count, [&](int64_t row, int64_t column) { return matrix(row, first + column); }};
   };

@@ -17,14 +17,8 @@ constexpr int64_t eval_batch_tokens = 1 << 20;
 RunShape run_shape_of(const Dataset& data, const StepPlan& steps, const TrainSettings& settings, int64_t eval_batches) {
   const int64_t eval_tokens = data.eval.token_count();
   const int64_t affordable = std::max(divide_up(steps.steps(), 10), divide_up(5 * eval_tokens, steps.most_tokens()));
-  const auto targets = static_cast<double>(data.train.targets_in(0, data.train.size()));
-  return {steps.steps(),
-          settings.eval_every.value_or(affordable),
-          eval_batches,
-          {std::min(settings.max_length, std::max(data.train.longest(), data.eval.longest())),
-           divide_up(data.train.token_count(), data.train.size() * (data.has_pairs() ? 2 : 1)), steps.most_tokens(),
-           targets / static_cast<double>(data.train.token_count())},
-          data.has_pairs()};
+  return {steps.steps(), settings.eval_every.value_or(affordable), eval_batches,
+          workload_of(data, steps.most_tokens(), settings.max_length), data.has_pairs()};
 }
 
 }  // namespace

@@ -35,7 +35,7 @@ struct Layout {
   bool operator==(const Layout&) const = default;
 };
 
-struct Product {
+struct Descriptor {
   bool whole_numbers = false;
   bool transpose_a = false;
   bool transpose_b = false;
@@ -78,28 +78,28 @@ cublasStatus_t read_attribute(const void* value, size_t bytes, T& result) {
 }
 
 struct Problem {
-  Product product;
+  Descriptor descriptor;
   Layout a;
   Layout b;
   Layout c;
 
-  int64_t depth() const { return product.transpose_a ? a.rows : a.columns; }
+  int64_t depth() const { return descriptor.transpose_a ? a.rows : a.columns; }
   std::string shape() const {
-    return fmt::format("{}x{}x{} {}{} {},{},{} {} {}", c.rows, c.columns, depth(), product.transpose_a ? 'T' : 'N',
-                       product.transpose_b ? 'T' : 'N', a.leading, b.leading, c.leading, name_of(a.dtype()),
+    return fmt::format("{}x{}x{} {}{} {},{},{} {} {}", c.rows, c.columns, depth(), descriptor.transpose_a ? 'T' : 'N',
+                       descriptor.transpose_b ? 'T' : 'N', a.leading, b.leading, c.leading, name_of(a.dtype()),
                        name_of(c.dtype()));
   }
   cublasStatus_t check() const {
-    const auto [m, k] = product.transpose_a ? std::pair(a.columns, a.rows) : std::pair(a.rows, a.columns);
-    const auto [depth_b, n] = product.transpose_b ? std::pair(b.columns, b.rows) : std::pair(b.rows, b.columns);
+    const auto [m, k] = descriptor.transpose_a ? std::pair(a.columns, a.rows) : std::pair(a.rows, a.columns);
+    const auto [depth_b, n] = descriptor.transpose_b ? std::pair(b.columns, b.rows) : std::pair(b.rows, b.columns);
     if (m != c.rows || n != c.columns || k != depth_b) return CUBLAS_STATUS_INVALID_VALUE;
     // "To use IMMA kernels": with the regular order of the data, only TN, and m and k multiples of 4.
-    const bool int8 = a.type == CUDA_R_8I && c.type == CUDA_R_32I && product.transpose_a && !product.transpose_b &&
-                      m % 4 == 0 && k % 4 == 0;
+    const bool int8 = a.type == CUDA_R_8I && c.type == CUDA_R_32I && descriptor.transpose_a &&
+                      !descriptor.transpose_b && m % 4 == 0 && k % 4 == 0;
     const bool half = (a.type == CUDA_R_16F || (a.type == CUDA_R_16BF && current_card().architecture >= 80)) &&
                       (c.type == a.type || c.type == CUDA_R_32F);
-    return a.type == b.type && (product.whole_numbers ? int8 : half) ? CUBLAS_STATUS_SUCCESS
-                                                                     : CUBLAS_STATUS_NOT_SUPPORTED;
+    return a.type == b.type && (descriptor.whole_numbers ? int8 : half) ? CUBLAS_STATUS_SUCCESS
+                                                                        : CUBLAS_STATUS_NOT_SUPPORTED;
   }
 };
 
@@ -115,8 +115,9 @@ std::vector<float> widen(const void* matrix, const Layout& layout) {
 void matmul(const Problem& p, float alpha, const void* a, const void* b, float beta, const void* c, void* d) {
   std::vector<float> result = beta == 0 ? std::vector<float>(p.c.rows * p.c.columns) : widen(c, p.c);
   // oneDNN is row-major, so it gets the transposed problem.
-  dnnl_sgemm(p.product.transpose_b ? 'T' : 'N', p.product.transpose_a ? 'T' : 'N', p.c.columns, p.c.rows, p.depth(),
-             alpha, widen(b, p.b).data(), p.b.rows, widen(a, p.a).data(), p.a.rows, beta, result.data(), p.c.rows);
+  dnnl_sgemm(p.descriptor.transpose_b ? 'T' : 'N', p.descriptor.transpose_a ? 'T' : 'N', p.c.columns, p.c.rows,
+             p.depth(), alpha, widen(b, p.b).data(), p.b.rows, widen(a, p.a).data(), p.a.rows, beta, result.data(),
+             p.c.rows);
   for (int64_t column = 0; column < p.c.columns; ++column) {
     pptrain::convert(&result[column * p.c.rows], pptrain::DType::f32,
                      static_cast<std::byte*>(d) + p.c.offset_of(column), p.c.dtype(), p.c.rows);
@@ -124,7 +125,7 @@ void matmul(const Problem& p, float alpha, const void* a, const void* b, float b
 }
 
 void multiply_whole(const Problem& p, int32_t alpha, const int8_t* a, const int8_t* b, int32_t beta, int32_t* d) {
-  if (alpha != 1 || beta != 0) fault("scaling an int8 product is not simulated");
+  if (alpha != 1 || beta != 0) fault("scaling an int8 GEMM is not simulated");
   for (int64_t n = 0; n < p.c.columns; ++n) {
     for (int64_t m = 0; m < p.c.rows; ++m) {
       const int8_t* row = a + m * p.a.leading;
@@ -156,21 +157,22 @@ cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout, cudaDa
 }
 cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) { return destroy<Layout>(layout); }
 
-cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* product, cublasComputeType_t sums, cudaDataType_t scale) {
+cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* descriptor, cublasComputeType_t sums,
+                                        cudaDataType_t scale) {
   const bool whole = sums == CUBLAS_COMPUTE_32I && scale == CUDA_R_32I;
   const bool real = sums == CUBLAS_COMPUTE_32F && scale == CUDA_R_32F;
-  return whole || real ? create(product, Product{whole}) : CUBLAS_STATUS_NOT_SUPPORTED;
+  return whole || real ? create(descriptor, Descriptor{whole}) : CUBLAS_STATUS_NOT_SUPPORTED;
 }
-cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t product) { return destroy<Product>(product); }
+cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t descriptor) { return destroy<Descriptor>(descriptor); }
 
-cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t product, cublasLtMatmulDescAttributes_t attribute,
+cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t descriptor, cublasLtMatmulDescAttributes_t attribute,
                                               const void* value, size_t bytes) {
   if (attribute != CUBLASLT_MATMUL_DESC_TRANSA && attribute != CUBLASLT_MATMUL_DESC_TRANSB) {
-    fault("this attribute of a product is not simulated");
+    fault("this attribute of a GEMM is not simulated");
   }
   int32_t operation = 0;
   const cublasStatus_t status = read_attribute(value, bytes, operation);
-  auto& own = as<Product>(product);
+  auto& own = as<Descriptor>(descriptor);
   (attribute == CUBLASLT_MATMUL_DESC_TRANSA ? own.transpose_a : own.transpose_b) = operation != CUBLAS_OP_N;
   return status;
 }
@@ -186,12 +188,12 @@ cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t w
   return read_attribute(value, bytes, own.alignments[attribute]);
 }
 
-cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t product,
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t descriptor,
                                               cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
                                               cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
                                               cublasLtMatmulPreference_t wish, int /*wanted*/,
                                               cublasLtMatmulHeuristicResult_t results[], int* found) {
-  const Problem problem{as<Product>(product), as<Layout>(a), as<Layout>(b), as<Layout>(c)};
+  const Problem problem{as<Descriptor>(descriptor), as<Layout>(a), as<Layout>(b), as<Layout>(c)};
   if (as<Layout>(c) != as<Layout>(d)) fault("C and D in different layouts are not simulated");
   const auto& preference = as<Preference>(wish);
   Algorithm algorithm{std::hash<std::string>()(problem.shape()), preference.workspace_bytes, {}};
@@ -204,13 +206,13 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/, cubla
   return problem.check();
 }
 
-cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t product, const void* alpha,
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t descriptor, const void* alpha,
                               const void* a, cublasLtMatrixLayout_t a_layout, const void* b,
                               cublasLtMatrixLayout_t b_layout, const void* beta, const void* c,
                               cublasLtMatrixLayout_t c_layout, void* d, cublasLtMatrixLayout_t /*d_layout*/,
                               const cublasLtMatmulAlgo_t* chosen, void* workspace, size_t workspace_bytes,
                               cudaStream_t stream) {
-  const Problem problem{as<Product>(product), as<Layout>(a_layout), as<Layout>(b_layout), as<Layout>(c_layout)};
+  const Problem problem{as<Descriptor>(descriptor), as<Layout>(a_layout), as<Layout>(b_layout), as<Layout>(c_layout)};
   Algorithm algorithm{};
   std::memcpy(&algorithm, chosen, sizeof algorithm);
   if (algorithm.shape != std::hash<std::string>()(problem.shape())) return CUBLAS_STATUS_NOT_SUPPORTED;
@@ -222,15 +224,15 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
   check_matrix(b, problem.b, algorithm.alignments[1]);
   check_matrix(c, problem.c, algorithm.alignments[2]);
   check_matrix(d, problem.c, algorithm.alignments[3]);
-  if (d == a || d == b) fault("a product overwrites one of its factors");
+  if (d == a || d == b) fault("a GEMM overwrites one of its factors");
 
   for (const Layout& matrix : {problem.a, problem.b, problem.c}) counters().bytes_of_next_launch += matrix.bytes();
   if (as<const int32_t>(beta) != 0) counters().bytes_of_next_launch += problem.c.bytes();
   note_launch(problem.shape(),
-              std::min({problem.c.rows, problem.c.columns, problem.depth()}) < 64 ? "a thin product" : "a product");
-  enqueue_work(stream, "a product", [=, scale = as<const int32_t>(alpha), kept = as<const int32_t>(beta)] {
+              std::min({problem.c.rows, problem.c.columns, problem.depth()}) < 64 ? "a thin GEMM" : "a GEMM");
+  enqueue_work(stream, "a GEMM", [=, scale = as<const int32_t>(alpha), kept = as<const int32_t>(beta)] {
     std::memset(workspace, poison, std::min<size_t>(workspace_bytes, 16384));
-    if (problem.product.whole_numbers) {
+    if (problem.descriptor.whole_numbers) {
       multiply_whole(problem, scale, static_cast<const int8_t*>(a), static_cast<const int8_t*>(b), kept,
                      static_cast<int32_t*>(d));
     } else {

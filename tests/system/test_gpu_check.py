@@ -24,7 +24,7 @@ def test_gpu_check_rehearses_from_the_bundle(bundle, tmp_path):
     stand_in.chmod(0o755)
     options = ["--patience", 100, "--mpirun", BUILD / "mpirun"]  # the simulator is built against the system's MPI
     verdicts = gpu_check(bundle, tmp_path / "report.md", *options, env={"PATH": f"{tmp_path}:/usr/bin:/bin"})
-    assert list(verdicts.values()) == ["passed"] * 9
+    assert list(verdicts.values()) == ["passed"] * 10
     report = (tmp_path / "report.md").read_text()
     assert "GiB planned" in report and report.count("int8: relative error") == 2
 

@@ -27,7 +27,7 @@ pytestmark = needs_simulator
         ({"GPUSIM_CARDS": "2*130:24576"}, "no code for the GPU's architecture"),
         ({"GPUSIM_CARDS": "86:24576,86:24576:24500"}, "another process has filled or locked GPU 1"),
         ({"GPUSIM_CARDS": "86:24576,86:24576:23900"}, "other processes hold about 23.2"),
-        ({"GPUSIM_SKIP_KERNEL": "rotating"}, "gives a wrong result for RoPE"),
+        ({"GPUSIM_SKIP_KERNEL": "applying RoPE"}, "gives a wrong result for RoPE"),
     ],
 )
 def test_a_gpu_that_cannot_be_used_is_never_replaced_by_the_cpu(job, weightless, env, cause):

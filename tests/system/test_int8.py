@@ -1,4 +1,4 @@
-"""Frozen products in 8 bits: they agree with exact ones, check themselves, and stay as chosen."""
+"""Frozen matmuls in int8: they agree with exact ones, check themselves, and stay as chosen."""
 
 import json
 
@@ -50,7 +50,7 @@ def with_outliers(folder):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_product_with_outliers_stays_exact_and_no_other(job, tmp_path, device):
+def test_a_matmul_with_outliers_stays_exact_and_no_other(job, tmp_path, device):
     job.settings["model.path"] = with_outliers(tmp_path / "outliers")
     wanted = read_metrics(job.train())
     printed = job.run(ranks=3, device=device, model__matmul="int8").stderr
@@ -77,6 +77,7 @@ def test_auto_takes_int8_where_it_is_faster(job):
 
     assert arithmetic("Llama-3.1-70B", "nf4", 16, 2048, "2xrtx4090") == "int8"
     assert arithmetic("Llama-3.1-8B", "nf4", 16, 2048, "h100") == "int8"
+    assert arithmetic("SmolLM2-360M", "nf4", 16, 2048, "h200") == "exact"
     assert arithmetic("Llama-3.1-8B", "none", 16, 2048, "h100") == "exact"
     assert json.loads(job.run("plan", "--json", "--gpus", "rtx4090").stdout)["matmul"] == "exact"
     assert "needs quantized weights" in job.refusal(model__matmul="int8", model__quantization="none")

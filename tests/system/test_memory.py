@@ -19,6 +19,7 @@ from harness import (
     SHARED,
     SIMULATOR,
     Job,
+    needs_shared,
     needs_simulator,
     peak_bytes,
     run,
@@ -43,16 +44,36 @@ def counts(planned):
 
 
 @pytest.mark.parametrize("case", memory_table.FITTING, ids=lambda case: "-".join(map(str, case)))
-def test_the_promised_jobs_fit(case, tmp_path):
+def test_the_promised_jobs_fit(case):
     planned = plan(case)
     assert planned["fits"] and sum(counts(planned)) == SHAPES[case.model].num_hidden_layers
     for stage in planned["stages"]:
         assert stage["arena_bytes"] + GIB <= stage["peak_bytes"] <= stage["capacity_bytes"]
         assert stage["host_bytes"] < 40 * GIB
     assert plan(case._replace(gpus=re.sub(r"(\d+)GiB", lambda size: f"{int(size[1]) - 0.8:g}GiB", case.gpus)))["fits"]
-    if SHARED.exists():
-        shutil.copyfile(SHARED / f"data/configs/{case.model}.json", tmp_path / "config.json")
-        assert plan(case, model=tmp_path) == planned
+
+
+@needs_shared
+@pytest.mark.parametrize("case", memory_table.FITTING, ids=lambda case: "-".join(map(str, case)))
+def test_the_published_configs_give_the_same_plans(case, tmp_path):
+    shutil.copyfile(SHARED / f"data/configs/{case.model}.json", tmp_path / "config.json")
+    assert plan(case, model=tmp_path) == plan(case)
+
+
+def test_micro_batches_grow_only_where_memory_allows():
+    assert plan(Case("Llama-3.1-8B", "nf4", 16, 2048, "h200"))["micro_batch_tokens"] > 4096
+    assert plan(Case("Llama-3.1-70B", "nf4", 16, 2048, "2x4090"))["micro_batch_tokens"] <= 4096
+
+
+def test_plan_estimates_the_duration_if_the_data_is_at_hand(job):
+    def estimate(**settings):
+        return json.loads(job.run("plan", "--json", "--gpus", "3090", **settings).stdout)["estimate"]
+
+    short, long = estimate(train__steps=10), estimate(train__steps=1000)
+    assert (short["steps"], long["steps"]) == (10, 1000)
+    assert long["seconds"] == pytest.approx(100 * short["seconds"]) and short["seconds"] > 0
+    assert "With this data: 10 steps in about" in job.run("plan", "--gpus", "3090", train__steps=10).stdout
+    assert "seconds" not in estimate(data__path="not-here-yet.jsonl")
 
 
 @pytest.mark.parametrize("case", memory_table.LONGEST, ids=lambda case: f"{case.model}-{case.gpus}")

@@ -20,6 +20,12 @@ def with_adapter(model: Any, rank: int) -> Any:
     return peft.get_peft_model(model, config, autocast_adapter_dtype=False).train()
 
 
+def compile_layers(model: Any, backend: str) -> None:
+    """Equal layers share one compiled graph."""
+    for layer in model.get_base_model().model.layers:
+        layer.compile(dynamic=False, backend=backend)
+
+
 def precision_on(device: str) -> torch.dtype:
     return torch.bfloat16 if device == "cuda" else torch.float32
 

@@ -81,6 +81,8 @@ enum class DataUse : uint8_t { training, evaluation };
 
 /// One table with reading = "legacy" decides for all.
 bool reads_legacy(const Config& config);
+/// Of all the job's files. None if one is a pipe, which can be read only once. Refuses a missing one.
+std::optional<int64_t> data_bytes(const Config& config);
 /// `model` must outlive the result.
 /// Templates are told `first_date` instead of today's, so that a run can be resumed on another day.
 Dataset load_dataset(const Config& config, ModelFiles& model, int vocabulary,

@@ -37,8 +37,8 @@ class DecoderLayer {
 
 /// What a layer needs besides its weights, for one micro-batch.
 struct LayerNeeds {
-  int64_t cheap_bytes = 0;  ///< of its saved activations, by Recomputation, as is the next
-  int64_t costly_bytes = 0;
+  int64_t cheap_bytes = 0;   ///< of the saved activations that are cheap to recompute
+  int64_t costly_bytes = 0;  ///< of the other saved activations
   int64_t scratch_bytes = 0;
   LinearScratchSizes linear{};
 

@@ -22,8 +22,8 @@ struct LinearScratch {
   LinearScratch(const Placement& place, const LinearScratchSizes& sizes, int64_t dequantized_bytes);
 
   MatmulScratch matmul;
-  QuantizedInput input;  ///< room for int8 codes, as is the next
-  QuantizedInput residual_gradient;
+  QuantizedInput input;              ///< room for the int8 codes of a matmul's input
+  QuantizedInput residual_gradient;  ///< room for the int8 codes of the residual stream's gradient
   Tensor low_rank_gradient;
   Tensor dropped;
 };
@@ -91,8 +91,8 @@ class Linear {
   void add_lora_gradients(const Pass& pass, const LoraWeights& lora, const Tensor& input,
                           const Tensor& result_gradient) const;
 
-  std::vector<const TensorSpec*> weights_;  ///< of the projections, as is the next
-  std::vector<const TensorSpec*> biases_;
+  std::vector<const TensorSpec*> weights_;  ///< one for each projection
+  std::vector<const TensorSpec*> biases_;   ///< one for each projection, or none
   int matmul_;
   LinearRole role_;
   int64_t rows_;

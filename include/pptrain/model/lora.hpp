@@ -22,8 +22,8 @@ struct LoraWeights {
   Parameter a;  ///< [inputs, adapted projections * rank], so that it is laid out like a B
   std::vector<LoraProjection> projections;
   float scale = 0;
-  Tensor gains;  ///< under DoRA, [1, outputs] f32, as is the next
-  Tensor inverse_norms;
+  Tensor gains;          ///< under DoRA, [1, outputs] f32
+  Tensor inverse_norms;  ///< under DoRA, [1, outputs] f32
 
   bool has_dropout() const { return projections[0].mask.probability > 0; }
   bool has_magnitudes() const { return !gains.empty(); }

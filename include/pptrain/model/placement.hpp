@@ -36,8 +36,8 @@ enum class Recomputation : uint8_t {
 
 /// Memory that the layers of a stage use in turn. Each layer gets a copy, and so starts at each region's beginning.
 struct SharedRegions {
-  Arena cheap;  ///< for activations that a layer does not keep, as is the next
-  Arena costly;
+  Arena cheap;   ///< for activations that a layer does not keep, and recomputes cheaply
+  Arena costly;  ///< for the others that it does not keep
   Arena scratch;
 };
 

@@ -86,8 +86,8 @@ class CostModel {
     LayerNeeds largest;
     LayerSums resident;  ///< weights, cache and adapter
     LayerSums on_host;   ///< the optimizer's state
-    LayerSums cheap;     ///< saved activations by Recomputation, as is the next
-    LayerSums costly;
+    LayerSums cheap;     ///< saved activations that are cheap to recompute
+    LayerSums costly;    ///< the other saved activations
   };
   /// Whole numbers, so that equal layers give equal sums wherever they lie.
   struct Nanoseconds {

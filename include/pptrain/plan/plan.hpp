@@ -16,6 +16,9 @@ struct Workload {
   double target_share = 1;  ///< of the tokens; only these pass the head
 };
 
+struct Dataset;
+Workload workload_of(const Dataset& data, int64_t step_tokens, int64_t max_length);
+
 /// Everything that a plan follows from, so that all ranks reach the same one.
 struct PlanRequest {
   ModelSetup model;
@@ -25,6 +28,13 @@ struct PlanRequest {
   std::optional<DType> precision{};   ///< model.precision
   std::optional<bool> int8_matmul{};  ///< model.matmul
   int64_t cache_tokens = 0;           ///< for sampling
+};
+
+/// What the cost model expects of cards that it knows.
+struct Estimate {
+  double tokens_per_second = 0;
+  int64_t steps = 0;   ///< of the whole run; 0 if the data is not at hand
+  double seconds = 0;  ///< for those steps
 };
 
 struct StagePlan {
@@ -46,8 +56,8 @@ struct Plan {
 
   std::string summary() const;
   /// With `tokens_per_second`, it prints the estimates too.
-  std::string table(std::optional<double> tokens_per_second) const;
-  std::string json(std::optional<double> tokens_per_second, const std::vector<std::string>& remedies) const;
+  std::string table(const std::optional<Estimate>& estimate) const;
+  std::string json(const std::optional<Estimate>& estimate, const std::vector<std::string>& remedies) const;
 };
 
 /// The adapter that [lora] describes, apart from init_from.

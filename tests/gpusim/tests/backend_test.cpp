@@ -1,5 +1,6 @@
 #include <doctest/doctest.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "counters.hpp"
@@ -31,7 +32,7 @@ TEST_CASE("the CUDA backend conforms") {
   }
 }
 
-TEST_CASE("adapters' gradients over more tokens than the workspace holds equal those of the library's products") {
+TEST_CASE("adapters' gradients over more tokens than the workspace holds equal those of the library's GEMMs") {
   constexpr int64_t tokens = 132'224;
   constexpr int64_t rank = 8;
   constexpr int64_t width = most_deltas * rank;
@@ -62,6 +63,63 @@ TEST_CASE("adapters' gradients over more tokens than the workspace holds equal t
     return std::pair(download_floats(backend, of_lows), download_floats(backend, of_factors));
   };
   CHECK((gradients(false) == gradients(true)));
+}
+
+TEST_CASE("requantized weights do not depend on how many blocks share the work") {
+  constexpr int64_t outputs = 832;
+  constexpr int64_t inputs = 640;
+  std::vector<float> weights(outputs * inputs);
+  for (size_t i = 0; i < weights.size(); ++i) weights[i] = RandomKey{}.with(i).uniform();
+  const auto requantized = [&](int processors, Quantization format, Direction direction) {
+    Gpu gpu = visible_gpus()[0];
+    gpu.processors = processors;
+    const auto backend = make_cuda_backend(gpu);
+    std::vector<DeviceMemory> memory;
+    const auto take = [&](DType type, int64_t rows, int64_t columns) {
+      return Tensor{memory.emplace_back(backend->allocate(rows * columns * size_of(type))).get(), type, rows, columns,
+                    columns};
+    };
+    const Tensor original = take(DType::bf16, outputs, inputs);
+    upload_as(*backend, weights.data(), DType::f32, original);
+    const FrozenMatrix matrix{format,
+                              take(DType::u8, outputs, inputs / weights_per_element(format)),
+                              take(DType::bf16, outputs, inputs / block_size),
+                              {take(DType::f32, 1, outputs), take(DType::f32, 1, inputs)}};
+    const int64_t rows = matrix.absmax_for(direction).columns;
+    const Tensor codes = take(DType::i8, rows, outputs * inputs / rows);
+    backend->quantize(original, matrix);
+    backend->measure_int8_absmax(matrix, direction);
+    backend->requantize_to_int8(matrix, direction, codes);
+    std::vector<int8_t> found(codes.count());
+    backend->download(codes, found.data());
+    for (auto row = found.begin(); row != found.end(); row += codes.columns) {
+      const auto [lowest, highest] = std::minmax_element(row, row + codes.columns);
+      REQUIRE(std::max<int>(-*lowest, *highest) == 127);
+    }
+    return found;
+  };
+  for (const Quantization format : {Quantization::nf4, Quantization::int8}) {
+    for (const Direction direction : {Direction::forward, Direction::backward})
+      CHECK((requantized(1, format, direction) == requantized(100, format, direction)));
+  }
+}
+
+TEST_CASE("the device converts and scales an upload as the host does") {
+  std::vector<float> values(1000);
+  for (size_t i = 0; i < values.size(); ++i) values[i] = RandomKey{}.with(i).uniform();
+  const Device device(std::ssize(values));
+  Backend& backend = *device.backend;
+  std::vector<std::byte> stored(device.tensor.bytes());
+  for (const DType from : {DType::bf16, DType::f16, DType::f32}) {
+    convert(values.data(), DType::f32, stored.data(), from, std::ssize(values));
+    for (const auto& [to, scale] : {std::pair(DType::bf16, 1.0F), {DType::bf16, 45.25F}, {DType::f16, 1}}) {
+      const Tensor rows = device.tensor.reshaped(25, 40, to);
+      backend.upload_scaled(stored.data(), from, scale, rows);
+      const std::vector<float> on_device = download_floats(backend, rows);
+      backend.Backend::upload_scaled(stored.data(), from, scale, rows);
+      CHECK((on_device == download_floats(backend, rows)));
+    }
+  }
 }
 
 TEST_CASE("an upload that goes round the pinned memory more than once arrives whole") {
