@@ -237,19 +237,39 @@ PricedLayout with_best_chunks(const PlanRequest& request, const std::vector<Pric
   return *best;
 }
 
+/// std::erase_if would assign layouts, which a cost model does not allow.
+template <class Predicate>
+void drop_if(std::vector<PricedLayout>& layouts, const Predicate& predicate) {
+  std::vector<PricedLayout> others;
+  std::ranges::remove_copy_if(layouts, std::back_inserter(others), predicate);
+  layouts.swap(others);
+}
+
 /// Drops the layouts of some kind, unless the best of them is `least_gain` times as fast as the best other one.
 template <class IsOfKind>
 void require_gain(std::vector<PricedLayout>& layouts, double least_gain, const IsOfKind& is_of_kind) {
   std::array<double, 2> best{INFINITY, INFINITY};
   for (const PricedLayout& layout : layouts) {
-    double& cost = best[is_of_kind(layout.model.candidate()) ? 1 : 0];
+    double& cost = best[is_of_kind(layout) ? 1 : 0];
     cost = std::min(cost, layout.cost);
   }
-  if (least_gain * best[1] < best[0]) return;
-  std::vector<PricedLayout> others;
-  std::ranges::remove_copy_if(layouts, std::back_inserter(others),
-                              [&](const PricedLayout& layout) { return is_of_kind(layout.model.candidate()); });
-  layouts.swap(others);
+  if (least_gain * best[1] >= best[0]) drop_if(layouts, is_of_kind);
+}
+
+/// int8 costs a little accuracy, and large micro-batches cost memory and padding, so both must earn their place.
+void drop_small_gains(const PlanRequest& request, std::vector<PricedLayout>& layouts) {
+  const auto is_enlarged = [&](const PricedLayout& layout) {
+    return !request.settings.micro_batch_tokens &&
+           layout.model.candidate().micro_batch_tokens > traits_of(request.machines.device).micro_batch_tokens;
+  };
+  const auto is_short_of_memory = [](const PricedChoice& stage) {
+    return stage.choice.counts.offloaded > 0 || stage.choice.options > 0;
+  };
+  drop_if(layouts, [&](const PricedLayout& layout) {
+    return is_enlarged(layout) && std::ranges::any_of(layout.split, is_short_of_memory);
+  });
+  require_gain(layouts, 1.02, is_enlarged);
+  require_gain(layouts, 1.1, [](const PricedLayout& layout) { return layout.model.candidate().int8_matmul; });
 }
 
 }  // namespace
@@ -258,11 +278,7 @@ Plan find_plan(const PlanRequest& request) {
   for (int64_t host_bytes = modest_host_bytes;; host_bytes = INT64_MAX) {
     std::vector<PricedLayout> plain;
     for (const Layout& candidate : candidate_layouts(request)) plain.push_back(price(request, candidate, host_bytes));
-    // int8 costs a little accuracy, and large micro-batches cost memory and padding.
-    require_gain(plain, 1.1, [](const Layout& layout) { return layout.int8_matmul; });
-    require_gain(plain, 1.02, [](const Layout& layout) {
-      return layout.micro_batch_tokens > traits_of(layout.device).micro_batch_tokens;
-    });
+    drop_small_gains(request, plain);
     const PricedLayout& best = *std::ranges::min_element(plain, {}, &PricedLayout::cost);
     if (best.cost < does_not_fit) return to_plan(request, with_best_chunks(request, plain, best, host_bytes));
     if (host_bytes == INT64_MAX) return to_plan(request, best);
