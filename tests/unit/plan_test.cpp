@@ -114,15 +114,24 @@ TEST_CASE("on small cases the planner equals a brute-force search") {
   std::array<int, 2> by_outcome{};
   for (int trial = 0; trial < 200; ++trial) {
     const PlanRequest request = random_request(chance);
-    double fastest = INFINITY;
+    const int64_t usual_tokens = traits_of(request.machines.device).micro_batch_tokens;
+    double exact = INFINITY;
+    double int8 = INFINITY;
     for (const Layout& candidate : candidate_layouts(request)) {
+      if (candidate.micro_batch_tokens > usual_tokens) continue;
       const CostModel model(request, candidate);
+      double& fastest = candidate.int8_matmul ? int8 : exact;
       fastest = std::min(fastest, model.step_seconds(least_slowest_stage(request, model, 0, 0)));
     }
     const Plan plan = find_plan(request);
     ++by_outcome.at(plan.fits ? 1 : 0);
-    REQUIRE(plan.fits == std::isfinite(fastest));
-    if (plan.fits) CHECK(searched_seconds(request, plan) == fastest);
+    REQUIRE(plan.fits == std::isfinite(std::min(exact, int8)));
+    if (!plan.fits) continue;
+    if (plan.layout.micro_batch_tokens > usual_tokens) {
+      CHECK(searched_seconds(request, plan) < (plan.layout.int8_matmul ? int8 : exact));
+    } else {
+      CHECK(searched_seconds(request, plan) == (1.1 * int8 < exact ? int8 : exact));
+    }
   }
   CHECK(std::ranges::min(by_outcome) >= 20);
 }
