@@ -49,7 +49,7 @@ class Hadamard {
   PPTRAIN_DEVICE Vector transform(const Pairs& values) const {
     uint32_t means[2][2] = {};
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (size_t half = 0; half < 2; ++half) {
       const uint32_t b0 = values[2 * half];
       const uint32_t b1 = values[2 * half + 1];
       if constexpr (!is_f16) {

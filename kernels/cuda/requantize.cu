@@ -75,6 +75,17 @@ constexpr int row_threads = 256;
 template <class Format>
 constexpr int row_blocks_per_processor = sizeof(typename Format::Word) == 4 ? 4 : 2;
 
+/// The bits of the largest scale among the neighbouring lanes' blocks that one transform mixes.
+PPTRAIN_DEVICE uint32_t largest_in_transform(float scale, int size) {
+  uint32_t largest = magnitude_bits(scale);
+#pragma unroll
+  for (int distance = 1; distance < largest_hadamard / block_size; distance *= 2) {
+    const uint32_t other = __shfl_xor_sync(all_lanes, largest, distance);
+    if (distance * block_size < size) largest = Max()(largest, other);
+  }
+  return largest;
+}
+
 /// The matrix is one flat run of blocks. A warp takes 32 at a time, and each lane prepares the scale of one.
 template <class Format, class Stored, Output output>
 __global__ void __launch_bounds__(row_threads, row_blocks_per_processor<Format>)
@@ -111,13 +122,7 @@ __global__ void __launch_bounds__(row_threads, row_blocks_per_processor<Format>)
     const Run run = next;
     next = fetch(first + stride);
     const float scale = job.widened(run.scale);
-    uint32_t largest = magnitude_bits(scale);
-#pragma unroll
-    for (int distance = 1; distance < largest_hadamard / block_size; distance *= 2) {
-      const uint32_t other = __shfl_xor_sync(all_lanes, largest, distance);
-      if (distance * block_size < job.hadamard_size) largest = Max()(largest, other);
-    }
-    const float shift = range_shift(largest);
+    const float shift = range_shift(largest_in_transform(scale, job.hadamard_size));
     const uint32_t scale_pair = pack(scale * shift, scale * shift, true);
     const float factor = output == Output::codes ? __fdividef(code_factor(run.absmax), shift) : shift;
     const int remaining = static_cast<int>(blocks - first) - lane() / lanes_per_block;
@@ -135,7 +140,7 @@ __global__ void __launch_bounds__(row_threads, row_blocks_per_processor<Format>)
         weights[pair] = ptx::multiply_pairs<true>(Format::pair_in_row(table, run.words[i], pair), own_scale);
       const Vector values = hadamard(weights);
       if constexpr (output == Output::codes) {
-        ptx::store_if(i * at_once < remaining, codes + own + i * warp_size, int8_codes(values, own_factor));
+        ptx::store_if(i * at_once < remaining, &codes[own + size_t{warp_size} * i], int8_codes(values, own_factor));
       } else {
         const uint32_t bits = reduce_lanes<lanes_per_block>(absmax_bits(values), Max());
         if (i * at_once < remaining && lane() % lanes_per_block == 0)
@@ -162,42 +167,61 @@ struct ColumnTile {
   float scales[blocks][largest_hadamard + 4];
 };
 
-template <class Format, class Stored, Output output, int warps>
-__global__ void __launch_bounds__(warps* warp_size) requantize_columns_kernel(Requantization<Stored> job) {
-  using Shape = ColumnTile<Format, warps>;
-  constexpr int scales_per_thread = largest_hadamard * Shape::blocks / Shape::threads;
-  Shape& tile = *shared_memory<Shape>();
-  const unsigned across = (job.inputs + Shape::columns - 1) / Shape::columns;
-  const unsigned tiles = (job.outputs + largest_hadamard - 1) / largest_hadamard * across;
-  const int own_column = warp() * Shape::chunk_columns;
+/// Brings a tile into shared memory while the one before it is transformed. Past an edge, the last row or column
+/// repeats.
+template <class Shape, class Stored>
+struct TileFetch {
+  static constexpr int warps = Shape::threads / warp_size;
+  static constexpr int scales_per_thread = largest_hadamard * Shape::blocks / Shape::threads;
 
-  // A tile is fetched while the one before it is transformed. Past an edge, the last row or column repeats.
-  int next_row = 0;
-  int next_column = 0;
-  float next_absmax = 0;
-  Stored next_scales[scales_per_thread] = {};
-  const auto fetch = [&](unsigned index) {
-    if (index >= tiles) return;
-    next_row = static_cast<int>(index / across) * largest_hadamard;
-    next_column = static_cast<int>(index % across) * Shape::columns;
-    const auto row_at = [&](unsigned row) { return Min()(next_row + static_cast<int>(row), job.outputs - 1); };
+  PPTRAIN_DEVICE void start(const Requantization<Stored>& job, unsigned tile_row, unsigned tile_column) {
+    first_row = static_cast<int>(tile_row) * largest_hadamard;
+    first_column = static_cast<int>(tile_column) * Shape::columns;
+    const auto row_at = [&](unsigned row) { return Min()(first_row + static_cast<int>(row), job.outputs - 1); };
     const auto unit_at = [&](unsigned unit, int width) {
-      return Min()(next_column / width + static_cast<int>(unit), job.inputs / width - 1);
+      return Min()(first_column / width + static_cast<int>(unit), job.inputs / width - 1);
     };
 #pragma unroll
     for (int turn = 0; turn < largest_hadamard / warp_size; ++turn) {
       const unsigned row = turn * warp_size + threadIdx.x / warps;
       const auto* chunks = reinterpret_cast<const uint4*>(job.stored_codes[row_at(row)].address);
       const uint4* from = chunks + unit_at(threadIdx.x % warps, Shape::chunk_columns);
-      uint4& to = tile.chunk(row, threadIdx.x % warps);
+      uint4& to = shared_memory<Shape>()->chunk(row, threadIdx.x % warps);
       ptx::is_turing() ? store_bits(&to, *from) : ptx::copy_async(&to, from);
     }
-    if (output == Output::codes) next_absmax = job.absmax.data[unit_at(own_column + lane(), 1)];
+    if (job.codes.data) absmax = job.absmax.data[unit_at(warp() * Shape::chunk_columns + lane(), 1)];
 #pragma unroll
     for (int turn = 0; turn < scales_per_thread; ++turn) {
       const unsigned i = turn * Shape::threads + threadIdx.x;
-      next_scales[turn] = job.scales[row_at(i / Shape::blocks)][unit_at(i % Shape::blocks, block_size)];
+      scales[turn] = job.scales[row_at(i / Shape::blocks)][unit_at(i % Shape::blocks, block_size)];
     }
+  }
+
+  PPTRAIN_DEVICE void finish(const Requantization<Stored>& job) const {
+#pragma unroll
+    for (int turn = 0; turn < scales_per_thread; ++turn) {
+      const unsigned i = turn * Shape::threads + threadIdx.x;
+      shared_memory<Shape>()->scales[i % Shape::blocks][i / Shape::blocks] = job.widened(scales[turn]);
+    }
+    await_tiles();
+  }
+
+  int first_row = 0;
+  int first_column = 0;
+  float absmax = 0;  ///< of the warp's columns, one in each lane
+  Stored scales[scales_per_thread] = {};
+};
+
+template <class Format, class Stored, Output output, int warps>
+__global__ void __launch_bounds__(warps* warp_size) requantize_columns_kernel(Requantization<Stored> job) {
+  using Shape = ColumnTile<Format, warps>;
+  Shape& tile = *shared_memory<Shape>();
+  const unsigned across = (job.inputs + Shape::columns - 1) / Shape::columns;
+  const unsigned tiles = (job.outputs + largest_hadamard - 1) / largest_hadamard * across;
+  const int own_column = warp() * Shape::chunk_columns;
+  TileFetch<Shape, Stored> next;
+  const auto fetch = [&](unsigned index) {
+    if (index < tiles) next.start(job, index / across, index % across);
   };
   fetch(blockIdx.x);
   const ByteTable table;
@@ -205,15 +229,10 @@ __global__ void __launch_bounds__(warps* warp_size) requantize_columns_kernel(Re
   ByteTable::fill<Format>();
 
   for (unsigned index = blockIdx.x; index < tiles; index += gridDim.x) {
-    const int first_row = next_row + lane() * vector_size;
-    const int first_column = next_column + own_column;
-    const float absmax = next_absmax;
-#pragma unroll
-    for (int turn = 0; turn < scales_per_thread; ++turn) {
-      const unsigned i = turn * Shape::threads + threadIdx.x;
-      tile.scales[i % Shape::blocks][i / Shape::blocks] = job.widened(next_scales[turn]);
-    }
-    await_tiles();
+    const int first_row = next.first_row + lane() * vector_size;
+    const int first_column = next.first_column + own_column;
+    const float absmax = next.absmax;
+    next.finish(job);
     const Vector scales = load(Place<const float>{&tile.scales[own_column / block_size][lane() * vector_size], false});
     typename Format::Word rows[vector_size][Shape::words];
 #pragma unroll
@@ -254,11 +273,12 @@ __global__ void __launch_bounds__(warps* warp_size) requantize_columns_kernel(Re
 }
 
 /// As many blocks as the card holds at once, so that each fills its table only once.
-LaunchShape resident_grid(const char* name, const Gpu& gpu, cudaStream_t stream, int64_t needed, unsigned threads,
-                          int64_t shared_bytes, int64_t most_per_processor) {
-  const int64_t fitting = gpu.shared_bytes_per_processor / (shared_bytes + kibibyte);  // the driver adds that
+LaunchShape resident_grid(const char* name, const Gpu& gpu, cudaStream_t stream, int64_t needed, unsigned block_threads,
+                          int64_t block_bytes, int64_t most_per_processor) {
+  const int64_t fitting = gpu.shared_bytes_per_processor / (block_bytes + kibibyte);  // the driver adds that
   const int64_t resident = gpu.processors * std::clamp<int64_t>(fitting, 1, most_per_processor);
-  return {name, stream, static_cast<unsigned>(std::min(needed, resident)), threads, static_cast<size_t>(shared_bytes)};
+  return {name, stream, static_cast<unsigned>(std::min(needed, resident)), block_threads,
+          static_cast<size_t>(block_bytes)};
 }
 
 template <class Format, Output output, int warps, class Stored>

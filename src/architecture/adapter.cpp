@@ -32,12 +32,12 @@ AdapterSpec to_adapter_spec(const Json& config) {
       refuse("init_lora_weights is {}. Convert the adapter to plain LoRA with PEFT first", initialization);
     }
   }
-  const AdapterSpec spec{config.at("r"),
-                         config.at("lora_alpha"),
-                         0,
-                         {},
-                         field_or(config, "use_rslora", false),
-                         field_or(config, "use_dora", false)};
+  AdapterSpec spec{config.at("r"),
+                   config.at("lora_alpha"),
+                   0,
+                   {},
+                   field_or(config, "use_rslora", false),
+                   field_or(config, "use_dora", false)};
   if (spec.rank < 1 || spec.rank > 1024 || spec.alpha <= 0) refuse("r must be 1 to 1024, and lora_alpha above 0");
   return spec;
 }

@@ -1,7 +1,7 @@
 #include "pptrain/architecture/model_weights.hpp"
 
-#include "pptrain/base/json.hpp"
 #include "bitsandbytes.hpp"
+#include "pptrain/base/json.hpp"
 
 namespace pptrain {
 namespace {

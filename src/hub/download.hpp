@@ -1,7 +1,7 @@
 #pragma once
 
-#include "pptrain/base/files.hpp"
 #include "http.hpp"
+#include "pptrain/base/files.hpp"
 
 namespace pptrain {
 

@@ -101,6 +101,7 @@ std::vector<int32_t> untrained_among(std::vector<int32_t> tokens, const std::str
 
 std::string names_of(const std::set<int32_t>& tokens, const Tokenizer* tokenizer) {
   std::vector<std::string> names;
+  names.reserve(tokens.size());
   for (const int32_t id : tokens) {
     names.push_back(tokenizer ? fmt::format("{} ({})", printable(tokenizer->decode({&id, 1})), id)
                               : fmt::format("id {}", id));
