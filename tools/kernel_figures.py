@@ -42,6 +42,7 @@ class Function(NamedTuple):
 FORWARD = "attend_kernel<QueryTiling<HeadKind<"
 DQ = "query_gradient_kernel<QueryTiling<HeadKind<"
 DKV = "key_gradient_kernel<KeyTiling<HeadKind<"
+COLUMNS = "requantize_columns_kernel<Nf4Format,Half,"
 KERNELS = [
     Kernel("attention forward, 64", FORWARD + "64,false,false>", 128, 32, (219, 224), (849, 849)),
     Kernel("attention forward, 128", FORWARD + "128,false,false>,16", 128, 32, (168, 167), (383, 385)),
@@ -54,6 +55,10 @@ KERNELS = [
     Kernel("attention dK and dV, 64", DKV + "64,false,false>", 256, 98, (226, 226), (1140, 1145)),
     Kernel("attention dK and dV, 128", DKV + "128,false,false>", 256, 81, (254, 255), (821, 831)),
     Kernel("attention dK and dV, 256", DKV + "256,false,false>", 256, 80.125, (255, 255), (466, 471)),
+    Kernel(
+        "NF4 to int8, forward", "requantize_rows_kernel<Nf4Format,Half,(Output)1>", 256, 32.125, (48, 59), (427, 415)
+    ),
+    Kernel("NF4 to int8, backward", COLUMNS + "(Output)1,8>", 256, 68.25, (124, 126), (1483, 1472)),
 ]
 # The kernels that may spill, with their most bytes on any architecture.
 ALLOWED_SPILLS = [

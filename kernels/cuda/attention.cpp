@@ -11,13 +11,7 @@ namespace pptrain::cuda {
 namespace {
 
 AttentionCard describe(const Gpu& gpu, cudaStream_t stream) {
-  const auto attribute = [&](cudaDeviceAttr name) {
-    int value = 0;
-    check(cudaDeviceGetAttribute(&value, name, gpu.index), "reading a GPU's properties");
-    return value;
-  };
-  return {stream, attribute(cudaDevAttrMultiProcessorCount),
-          attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) >= 194 * kibibyte};
+  return {stream, gpu.processors, gpu.shared_bytes_per_processor >= 194 * kibibyte};
 }
 
 /// Hands out the workspace, row by row.

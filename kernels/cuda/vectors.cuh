@@ -152,7 +152,7 @@ PPTRAIN_DEVICE uint32_t absmax_bits(const Vector& vector, uint32_t so_far = 0) {
 PPTRAIN_DEVICE float exponential(float x) { return ptx::exp2(x * log2_e); }
 /// cap x tanh(x / cap), or x without a cap.
 PPTRAIN_DEVICE float capped(float x, float cap) {
-  return cap == 0 ? x : cap - __fdividef(2 * cap, 1 + exponential(fminf(__fdividef(2 * x, cap), 80)));
+  return cap == 0 ? x : cap - __fdividef(2 * cap, 1 + exponential(__fdividef(2 * x, cap)));
 }
 /// The slope of `capped`, from its result.
 PPTRAIN_DEVICE float slope_of_cap(float result, float cap) { return 1 - __fdividef(result * result, cap * cap); }

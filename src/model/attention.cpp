@@ -98,9 +98,9 @@ class AttentionBlock final : public Block {
     const double matmul_flops = 2 * basis.tokens * mean_keys * static_cast<double>(heads().query_width());
     BlockCost own{
         .forward = {{labels::rope, start_.linear().result_bytes(basis, Direction::forward) + qkv},
-                    {labels::attention, qkv + attended, 2 * matmul_flops, Arithmetic::attention}},
+                    {labels::attention, qkv + attended, 2 * matmul_flops, Arithmetic::attention, 2}},
         .backward = {{labels::epilogue, end_.linear().result_bytes(basis, Direction::backward) + attended},
-                     {labels::attention_backward, 2 * (qkv + attended), 5 * matmul_flops, Arithmetic::attention, 2},
+                     {labels::attention_backward, 2 * (qkv + attended), 5 * matmul_flops, Arithmetic::attention, 3},
                      {labels::rope, 2 * qkv}},
         .recompute_cheap = {},
         .recompute_all = {}};

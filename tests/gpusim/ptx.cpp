@@ -169,10 +169,6 @@ uint32_t transpose(uint32_t matrix) {
   return matrix;
 }
 
-void exchange(float (&values)[8], int distance) {
-  std::ranges::copy(__shfl_xor_sync(0xffffffffU, std::to_array(values), distance), values);
-}
-
 void load_matrices(uint32_t (&matrices)[4], const void* row) {
   load(load_all<false>, {matrices, static_cast<const uint16_t*>(row)});
 }

@@ -60,12 +60,6 @@ __device__ __forceinline__ void store_if(bool condition, void* global, uint2 val
                : "memory");
 }
 
-/// Trades eight values with the lane whose number differs by the bit `distance`.
-__device__ __forceinline__ void exchange(float (&values)[8], int distance) {
-#pragma unroll
-  for (float& value : values) value = __shfl_xor_sync(0xffffffffU, value, distance);
-}
-
 /// Loads four 8 x 8 matrices of 16-bit values. Lane i points to row i % 8 of matrix i / 8.
 __device__ __forceinline__ void load_matrices(uint32_t (&matrices)[4], const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

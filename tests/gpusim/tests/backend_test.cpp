@@ -7,6 +7,7 @@
 #include "device.hpp"
 #include "pptrain/pipeline/stage.hpp"
 #include "pptrain/runtime/conformance.hpp"
+#include "vectors.cuh"
 
 using namespace pptrain;
 using gpusim::testing::Device;
@@ -21,10 +22,13 @@ class ZeroWeights final : public WeightSource {
   }
 };
 
+DType native_precision() { return visible_gpus()[0].architecture < 80 ? DType::f16 : DType::bf16; }
+
 }  // namespace
 
 TEST_CASE("the CUDA backend conforms") {
   for (const DType precision : {DType::bf16, DType::f16}) {
+    if (precision == DType::bf16 && native_precision() == DType::f16) continue;
     for (const Comparison& result :
          check_conformance(*Device(1).backend, precision, Depth::full, static_cast<uint64_t>(precision))) {
       CHECK_MESSAGE(result.error <= result.bound, result.name);
@@ -48,11 +52,11 @@ TEST_CASE("adapters' gradients over more tokens than the workspace holds equal t
     upload_as(backend, values.data(), DType::f32, tensor);
     return tensor;
   };
-  const Tensor incoming = matrix(DType::bf16, tokens, 0);
-  const Tensor lows = matrix(DType::bf16, tokens, 1);
-  const Tensor factors = matrix(DType::bf16, rank, 2);
+  const Tensor incoming = matrix(native_precision(), tokens, 0);
+  const Tensor lows = matrix(native_precision(), tokens, 1);
+  const Tensor factors = matrix(native_precision(), rank, 2);
   const auto gradients = [&](bool by_library) {
-    const Tensor of_lows = matrix(DType::bf16, tokens, 3);
+    const Tensor of_lows = matrix(native_precision(), tokens, 3);
     const Tensor of_factors = matrix(DType::f32, rank, 4);
     std::vector<LoraGradients> deltas;
     for (int64_t first = 0; first < width; first += rank) {
@@ -122,6 +126,12 @@ TEST_CASE("the device converts and scales an upload as the host does") {
   }
 }
 
+TEST_CASE("a soft cap bounds any logit, and passes NaN on") {
+  CHECK(cuda::capped(1e6F, 30) == 30);
+  CHECK(cuda::capped(-1e6F, 30) == -30);
+  CHECK(std::isnan(cuda::capped(NAN, 30)));
+}
+
 TEST_CASE("an upload that goes round the pinned memory more than once arrives whole") {
   std::vector<float> values(40 * mebibyte + 3);
   for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<float>(i % 1'000'003);
@@ -137,7 +147,7 @@ TEST_CASE("a step waits for the device once and allocates nothing, however many 
                 Quantization::nf4);
   const ModelSetup model{spec, {.rank = 4, .alpha = 8, .dropout = 0.1, .targets = spec.tensors.targets()}};
   const Layout layout{.device = DeviceKind::cuda,
-                      .precision = DType::bf16,
+                      .precision = native_precision(),
                       .int8_matmul = true,
                       .ranks = {0},
                       .ranges = {{0, 0, 2}},

@@ -11,7 +11,6 @@ namespace pptrain::cuda::ptx {
 uint32_t shared_address(const void* pointer);
 void* shared_pointer(uint32_t address);
 bool is_turing();
-void exchange(float (&values)[8], int distance);
 void copy_async(void* shared, const void* global);
 void copy_async_or_zero(uint32_t shared, const void* global, bool exists);
 void wait_for_copies();
