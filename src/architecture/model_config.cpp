@@ -63,6 +63,8 @@ HeadShape read_heads(const Json& config) {
 AttentionSpec llama_attention(const Json& config) {
   const int hidden = hidden_size_of(config);
   const HeadShape heads = read_heads(config);
+  // Outside the braces: GCC 12 frees nested aggregates twice if a later member's initializer throws.
+  const RopeSpec rope = read_rope(rope_settings(config), config, heads.size);
   return {.norms = {norm_named("input_layernorm", config)},
           .heads = heads,
           .qkv = {"qkv",
@@ -71,7 +73,7 @@ AttentionSpec llama_attention(const Json& config) {
                    {"self_attn.k_proj", "attn_k", heads.key_width()},
                    {"self_attn.v_proj", "attn_v", heads.key_width()}}},
           .output = {"o", heads.query_width(), {{"self_attn.o_proj", "attn_output", hidden}}},
-          .rope = read_rope(rope_settings(config), config, heads.size),
+          .rope = rope,
           .score_scale = 1 / std::sqrt(heads.size)};
 }
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 
 import peft
 import pytest
@@ -141,3 +142,15 @@ def test_one_old_card_makes_the_whole_job_fp16(job):
     options = {"ranks": 2, "device": "cuda", "env": {"GPUSIM_CARDS": "86:8192,75:8192"}}
     assert ", fp16" in job.run(**options).stderr
     assert "a card before sm_80 computes in fp16" in job.refusal(model__precision="bf16", **options)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_bad_value_in_any_field_of_the_config_is_refused_or_unused(job, weightless, name):
+    config = json.loads(text_config(name).to_json_string(use_diff=False))
+    command = job.command("plan", "--gpus", "24GiB", model__path=weightless)
+    statuses = set()
+    for key in [*config, "rope_scaling", "per_layer_config"]:
+        for value in ("text", {"rope_type": "unknown"}):
+            (weightless / "config.json").write_text(json.dumps({**config, key: value}))
+            statuses.add(subprocess.run(list(map(str, command)), capture_output=True).returncode)
+    assert statuses == {0, 2}

@@ -268,7 +268,13 @@ def test_a_null_beside_calls_reaches_the_template(job, tokenizer, trained, turns
         turn("assistant", "Low"),
     ]
     [(text, targets)] = trained([{"messages": messages}])
-    assert text == tokenizer.apply_chat_template(messages, chat_template=source, tokenize=False)
+    # transformers 5.27 removes a null before rendering, with which these templates lose the calls or gain a turn.
+    calling = f"<|open|>assistant\n[{json.dumps(tide['function'])}]<|close|>\n"
+    before, after = (
+        tokenizer.apply_chat_template(part, chat_template=source, tokenize=False)
+        for part in (messages[:1], messages[2:])
+    )
+    assert text == before + calling + after
     assert targets == [f"[{json.dumps(tide['function'])}]<|close|>", "Low<|close|>"]
 
 

@@ -50,7 +50,8 @@ MISREAD_PAIRS = [
 ]
 
 
-# The digests are of what `pptrain data --dump` printed at commit 7d88c16.
+# The digests are of what `pptrain data --dump` printed at commit 7d88c16. The tokenizer is trained on the text of
+# tokenizer_samples.py, so an edit to that file changes them.
 @pytest.mark.parametrize(
     ("records", "readings", "digest"),
     [

@@ -47,7 +47,7 @@ def build(kind):
     byte_level = kind in BYTE_LEVEL
     fallback = {"byte_fallback": True, "unk_token": "<unk>", "fuse_unk": True}
     tokenizer = Tokenizer(models.BPE(ignore_merges=kind == "split") if byte_level else models.BPE(**fallback))
-    splits = kind != "phrases"  # without splitting, "phrases" learns tokens that span spaces
+    splits = kind != "phrases"  # which so learns tokens that reach across spaces
     tokenizer.pre_tokenizer = BYTE_LEVEL.get(kind, pre_tokenizers.Metaspace(prepend_scheme="first", split=splits))
     alphabet = pre_tokenizers.ByteLevel.alphabet() if byte_level else []
     trainer = trainers.BpeTrainer(
