@@ -57,6 +57,12 @@ PPTRAIN_DEVICE void raise_absmax(float& absmax, uint32_t shifted_bits, float shi
   atomicMax(reinterpret_cast<uint32_t*>(&absmax), magnitude_bits(__uint_as_float(shifted_bits) / shift));
 }
 
+/// The whole warp calls it, with one column's values.
+PPTRAIN_DEVICE void raise_column_absmax(float& absmax, const Vector& shifted, bool exists, float shift) {
+  const uint32_t bits = ptx::warp_max(exists ? absmax_bits(shifted) : 0);
+  if (lane() == 0) raise_absmax(absmax, bits, shift);
+}
+
 template <class Stored>
 struct Requantization {
   Rows<const uint8_t> stored_codes;
@@ -265,8 +271,7 @@ __global__ void __launch_bounds__(warps* warp_size) requantize_columns_kernel(Re
         ptx::store_if(exists, job.codes.data + own + size_t{static_cast<unsigned>(job.outputs)} * column,
                       int8_codes(values, __shfl_sync(all_lanes, factor, column)));
       } else {
-        const uint32_t bits = ptx::warp_max(exists ? absmax_bits(values) : 0);
-        if (lane() == 0) raise_absmax(job.absmax.data[first_column + column], bits, shift);
+        raise_column_absmax(job.absmax.data[first_column + column], values, exists, shift);
       }
     }
   }
