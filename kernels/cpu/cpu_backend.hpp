@@ -63,6 +63,9 @@ class CpuBackend final : public Backend {
   void amplify(const Tensor& input, const Tensor& factors, const Tensor& output) override;
   void add_column_dots(const Tensor& left, const Tensor& right, const Tensor& factors, const Tensor& sums) override;
 
+  std::unique_ptr<DeltaRuleOperations> delta_rule() override;
+  std::unique_ptr<ExpertOperations> experts() override;
+
   void gather_rows(const Tensor& all, const Tensor& indices, const Tensor& picked) override;
   void scatter_rows(const Tensor& picked, const Tensor& indices, const Tensor& all) override;
   void cross_entropy(const CrossEntropy& loss) override;

@@ -12,6 +12,8 @@ class CudaBackend final : public Backend {
   explicit CudaBackend(Gpu gpu);
 
   cudaStream_t stream() const { return stream_.get(); }
+  const Gpu& gpu() const { return gpu_; }
+  size_t most_shared_bytes() const { return (gpu_.architecture < 80 ? 64 : 99) * kibibyte; }
 
   DeviceKind kind() const override { return DeviceKind::cuda; }
   std::string description() const override;
@@ -58,6 +60,9 @@ class CudaBackend final : public Backend {
   void add_column_dots(const Tensor& left, const Tensor& right, const Tensor& factors,
                        const Tensor& accumulators) override;
 
+  std::unique_ptr<DeltaRuleOperations> delta_rule() override;
+  std::unique_ptr<ExpertOperations> experts() override;
+
   void gather_rows(const Tensor& all, const Tensor& indices, const Tensor& picked) override;
   void scatter_rows(const Tensor& picked, const Tensor& indices, const Tensor& all) override;
   void cross_entropy(const CrossEntropy& loss) override;
@@ -66,8 +71,6 @@ class CudaBackend final : public Backend {
 
  private:
   static constexpr int64_t workspace_bytes = 32 * mebibyte;  // what the manual recommends for sm_90
-
-  size_t most_shared_bytes() const { return (gpu_.architecture < 80 ? 64 : 99) * kibibyte; }
 
   Gpu gpu_;
   Owned<cudaStream_t> stream_;

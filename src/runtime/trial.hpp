@@ -70,6 +70,8 @@ void check_matmuls(Trial& trial, Depth depth);
 void check_row_operations(Trial& trial, Depth depth);
 void check_magnitudes(Trial& trial, Depth depth);
 void check_attention(Trial& trial, Depth depth);
+void check_delta_rule(Trial& trial, Depth depth);
+void check_experts(Trial& trial, Depth depth);
 void check_loss_and_optimizer(Trial& trial, Depth depth);
 
 }  // namespace pptrain

@@ -128,6 +128,11 @@ void copy_async(void* shared, const void* global) {
   gpusim::start_async_copy(shared, global);
 }
 
+void copy_word_async(void* shared, const void* global) {
+  require_ampere("cp.async");
+  gpusim::start_async_copy(shared, global, sizeof(uint32_t));
+}
+
 void copy_async_or_zero(uint32_t shared, const void* global, bool exists) {
   require_ampere("cp.async");
   gpusim::start_async_copy(shared_pointer(shared), exists ? std::optional(global) : std::nullopt);
@@ -222,6 +227,10 @@ template uint32_t multiply_pairs<false>(uint32_t, uint32_t);
 template uint32_t multiply_pairs<true>(uint32_t, uint32_t);
 
 uint32_t warp_max(uint32_t value) { return gpusim::largest_in_warp(value); }
+
+float max_magnitude(float a, float b) {
+  return std::isnan(a) || std::isnan(b) ? NAN : std::max(std::abs(a), std::abs(b));
+}
 
 float reciprocal(float x) {
   const auto flushed = [](float value) { return std::abs(value) < FLT_MIN ? std::copysign(0.0F, value) : value; };

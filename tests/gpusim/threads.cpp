@@ -29,6 +29,7 @@ struct AsyncCopy {
   void* to;
   const void* from;
   int64_t group;
+  int bytes;
 };
 
 struct Thread {
@@ -149,20 +150,20 @@ uint32_t largest_in_warp(uint32_t value) {
 
 void* shared_block() { return shared->data(); }
 
-void require_shared_vector(const void* address) {
-  if (!shared->holds(address, vector_bytes)) fault("an access out of bounds of shared memory");
-  if (reinterpret_cast<uintptr_t>(address) % vector_bytes != 0) fault("a misaligned access to shared memory");
+void require_shared_vector(const void* address, int bytes) {
+  if (!shared->holds(address, bytes)) fault("an access out of bounds of shared memory");
+  if (reinterpret_cast<uintptr_t>(address) % bytes != 0) fault("a misaligned access to shared memory");
 }
 
-void start_async_copy(void* to, std::optional<const void*> global) {
+void start_async_copy(void* to, std::optional<const void*> global, int bytes) {
   alignas(vector_bytes) static constexpr std::array<std::byte, vector_bytes> zeros{};
   const void* from = global.value_or(zeros.data());
-  require_shared_vector(to);
-  if (global) require_device_memory(from, vector_bytes);
-  if (reinterpret_cast<uintptr_t>(from) % vector_bytes != 0) fault("a misaligned cp.async");
+  require_shared_vector(to, bytes);
+  if (global) require_device_memory(from, bytes);
+  if (reinterpret_cast<uintptr_t>(from) % bytes != 0) fault("a misaligned cp.async");
   // The data may arrive at any moment up to the wait, so until then neither the old nor the new may be read.
-  std::memset(to, poison, vector_bytes);
-  current->copies.push_back({to, from, current->committed_groups});
+  std::memset(to, poison, bytes);
+  current->copies.push_back({to, from, current->committed_groups, bytes});
 }
 
 void commit_async_copies() { ++current->committed_groups; }
@@ -170,7 +171,7 @@ void commit_async_copies() { ++current->committed_groups; }
 void finish_async_copies(int pending) {
   std::erase_if(current->copies, [&](const AsyncCopy& copy) {
     const bool due = copy.group < current->committed_groups - pending;
-    if (due) std::memcpy(copy.to, copy.from, vector_bytes);
+    if (due) std::memcpy(copy.to, copy.from, copy.bytes);
     return due;
   });
 }

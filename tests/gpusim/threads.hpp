@@ -35,9 +35,9 @@ void join_warp(WarpOperation operation, void* operands);
 uint32_t largest_in_warp(uint32_t value);
 
 void* shared_block();
-void require_shared_vector(const void* address);
+void require_shared_vector(const void* address, int bytes = 16);
 /// Without a source, it brings zeros.
-void start_async_copy(void* shared, std::optional<const void*> global);
+void start_async_copy(void* shared, std::optional<const void*> global, int bytes = 16);
 void commit_async_copies();
 /// Of all committed groups but the latest `pending`.
 void finish_async_copies(int pending);

@@ -40,6 +40,8 @@ class CopyStream {
   virtual void acquire() = 0;
 };
 
+class DeltaRuleOperations;
+class ExpertOperations;
 class Profile;
 
 /// One device. Operations run in the order of the calls, perhaps after they return, and give the same bits for
@@ -125,6 +127,10 @@ class Backend {
   virtual void amplify(const Tensor& input, const Tensor& factors, const Tensor& output) = 0;
   /// sums[i] += dot(column i of left, column i of right) * factors[i]
   virtual void add_column_dots(const Tensor& left, const Tensor& right, const Tensor& factors, const Tensor& sums) = 0;
+
+  /// The operations that only one kind of block needs. They hold no state, and must not outlive the backend.
+  virtual std::unique_ptr<DeltaRuleOperations> delta_rule() = 0;
+  virtual std::unique_ptr<ExpertOperations> experts() = 0;
 
   /// picked[i] = all[indices[i]], or zeros where the index is negative.
   virtual void gather_rows(const Tensor& all, const Tensor& indices, const Tensor& picked) = 0;

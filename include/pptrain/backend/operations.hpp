@@ -68,6 +68,7 @@ struct Attention {
   Tensor log_sum_exp;      ///< [query heads, tokens] f32, of each query's scores
   int window = no_window;  ///< the most keys that a query sees, its own included
   float cap = 0;           ///< if set, a score becomes cap x tanh(score / cap)
+  Tensor sinks{};          ///< [1, query heads] f32, if each head has one more score, without a value
 };
 
 struct AttentionGradients {

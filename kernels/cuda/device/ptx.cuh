@@ -30,7 +30,14 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global) {
                        : "memory");
 }
 
-/// The same, or 16 zeros if the source does not `exist`.
+/// The same for 4 bytes.
+__device__ __forceinline__ void copy_word_async(void* shared, const void* global) {
+  PPTRAIN_SINCE_AMPERE("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)),
+                       "l"(__cvta_generic_to_global(global))
+                       : "memory");
+}
+
+/// Starts a copy of 16 bytes, or of 16 zeros if the source does not `exist`.
 __device__ __forceinline__ void copy_async_or_zero(uint32_t shared, const void* global, bool exists) {
   PPTRAIN_SINCE_AMPERE(
       "{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(shared),
@@ -148,6 +155,16 @@ __device__ __forceinline__ uint32_t warp_max(uint32_t value) {
   return value;
 #else
   return __reduce_max_sync(~0U, value);
+#endif
+}
+
+/// The larger of two magnitudes, or NaN if either is one.
+__device__ __forceinline__ float max_magnitude(float a, float b) {
+#if __CUDA_ARCH__ < 800
+  return __uint_as_float(max(__float_as_uint(a) & 0x7fffffffU, __float_as_uint(b) & 0x7fffffffU));
+#else
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(a) : "f"(fabsf(a)), "f"(fabsf(b)));
+  return a;
 #endif
 }
 

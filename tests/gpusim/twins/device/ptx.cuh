@@ -12,6 +12,7 @@ uint32_t shared_address(const void* pointer);
 void* shared_pointer(uint32_t address);
 bool is_turing();
 void copy_async(void* shared, const void* global);
+void copy_word_async(void* shared, const void* global);
 void copy_async_or_zero(uint32_t shared, const void* global, bool exists);
 void wait_for_copies();
 void commit_copies();
@@ -34,6 +35,7 @@ uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector);
 template <bool is_f16>
 uint32_t multiply_pairs(uint32_t a, uint32_t b);
 uint32_t warp_max(uint32_t value);
+float max_magnitude(float a, float b);
 float reciprocal(float x);
 float exp2(float x);
 

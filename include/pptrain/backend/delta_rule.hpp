@@ -1,0 +1,10 @@
+#pragma once
+
+namespace pptrain {
+
+class DeltaRuleOperations {
+ public:
+  virtual ~DeltaRuleOperations() = default;
+};
+
+}  // namespace pptrain

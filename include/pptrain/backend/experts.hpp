@@ -1,0 +1,10 @@
+#pragma once
+
+namespace pptrain {
+
+class ExpertOperations {
+ public:
+  virtual ~ExpertOperations() = default;
+};
+
+}  // namespace pptrain

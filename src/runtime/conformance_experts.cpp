@@ -1,0 +1,7 @@
+#include "trial.hpp"
+
+namespace pptrain {
+
+void check_experts(Trial& /*trial*/, Depth /*depth*/) {}
+
+}  // namespace pptrain
