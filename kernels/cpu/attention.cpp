@@ -5,36 +5,12 @@
 
 #include "cpu_backend.hpp"
 #include "rows.hpp"
+#include "sequences.hpp"
 
 namespace pptrain::cpu {
 namespace {
 
 constexpr int64_t block_rows = 64;
-
-struct Sequence {
-  int64_t first;
-  int64_t length;
-};
-
-/// Longest first, so that the threads end together.
-std::vector<Sequence> sequences_of(const Tensor& positions) {
-  std::vector<Sequence> sequences;
-  for (int64_t token = 0; token < positions.columns; ++token) {
-    if (positions.row<int32_t>()[token] == 0) sequences.push_back({token, 0});
-    ++sequences.back().length;
-  }
-  std::ranges::stable_sort(sequences, std::greater(), &Sequence::length);
-  return sequences;
-}
-
-/// Calls `body` for every sequence and query head.
-template <class Body>
-void for_each_head(const Attention& attention, const Body& body) {
-  const std::vector<Sequence> sequences = sequences_of(attention.positions);
-  const int heads = attention.heads.query_heads;
-#pragma omp parallel for schedule(dynamic)
-  for (int64_t task = 0; task < std::ssize(sequences) * heads; ++task) body(sequences[task / heads], task % heads);
-}
 
 Tensor head_of(const Tensor& tensor, const HeadShape& heads, Sequence sequence, int64_t head) {
   return tensor.row_range(sequence.first, sequence.length).column_range(head * heads.size, heads.size);
@@ -74,11 +50,15 @@ void apply_cap(const Tensor& scores, float cap) {
     row_of(scores, row) = (row_of(scores, row) / cap).tanh() * cap;
 }
 
-/// In place. Returns the log-sum-exp.
-float softmax(Row scores) {
-  const float maximum = scores.maxCoeff();
+float sink_of(const Attention& attention, int64_t head) {
+  return attention.sinks.empty() ? -INFINITY : attention.sinks.row<float>()[head];
+}
+
+/// In place. Returns the log-sum-exp, which includes the sink.
+float softmax(Row scores, float sink) {
+  const float maximum = std::max(scores.maxCoeff(), sink);
   scores = (scores - maximum).exp();
-  const float sum = scores.sum();
+  const float sum = scores.sum() + std::exp(sink - maximum);
   scores *= 1.0F / sum;
   return maximum + std::log(sum);
 }
@@ -119,14 +99,15 @@ struct ScoreBlock {
 }  // namespace
 
 void CpuBackend::attend(const Attention& attention) {
-  for_each_head(attention, [&](Sequence sequence, int64_t head) {
+  for_each_head(attention.positions, attention.heads.query_heads, [&](Sequence sequence, int64_t head) {
     const Qkv qkv(attention.qkv, attention.heads, sequence, head);
     const Tensor output = head_of(attention.output, attention.heads, sequence, head);
     float* log_sum_exp = attention.log_sum_exp.row<float>(head) + sequence.first;
     for (int64_t first = 0; first < sequence.length; first += block_rows) {
       const ScoreBlock block(*this, attention, qkv, first);
       const Tensor& scores = block.scores;
-      for (int64_t row = 0; row < scores.rows; ++row) log_sum_exp[first + row] = softmax(block.visible(row));
+      for (int64_t row = 0; row < scores.rows; ++row)
+        log_sum_exp[first + row] = softmax(block.visible(row), sink_of(attention, head));
       matmul(scores, block.for_keys(qkv.values), 1, block.for_queries(output), Write::replace);
     }
   });
@@ -149,7 +130,8 @@ void CpuBackend::attend_cached(const Attention& attention, const Tensor& cache) 
     matmul(group_in(attention.qkv), transpose(head_of(cache, heads, seen, key_head)), attention.scale, scores,
            Write::replace);
     apply_cap(scores, attention.cap);
-    for (int64_t row = 0; row < scores.rows; ++row) softmax(row_of(scores, row));
+    for (int64_t row = 0; row < scores.rows; ++row)
+      softmax(row_of(scores, row), sink_of(attention, key_head * heads.group() + row));
     matmul(scores, head_of(cache, heads, seen, heads.key_heads + key_head), 1, group_in(attention.output),
            Write::replace);
   });
@@ -160,7 +142,7 @@ void CpuBackend::attend_backward(const Attention& attention, const AttentionGrad
   // Each query head gets key and value gradients of its own, so that no two tasks write to one place.
   const int64_t tokens = attention.qkv.rows;
   const Tensor by_head = matrix_in(key_value_gradients_, 2 * tokens * heads.query_heads, heads.size);
-  for_each_head(attention, [&](Sequence sequence, int64_t head) {
+  for_each_head(attention.positions, attention.heads.query_heads, [&](Sequence sequence, int64_t head) {
     thread_local AlignedBuffer buffer;
     const Qkv qkv(attention.qkv, heads, sequence, head);
     const Tensor output = head_of(attention.output, heads, sequence, head);

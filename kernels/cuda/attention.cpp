@@ -34,6 +34,9 @@ class Workspace {
 
 int64_t tiles_of(const Attention& attention) {
   expect(attention.qkv.rows % tile_tokens == 0 && attention.scale > 0, "whole tiles of tokens, and a positive scale");
+  expect(attention.heads.size <= 256 ||
+             (attention.heads.size == wide_head_size && attention.qkv.type == DType::bf16 && attention.cap == 0),
+         "heads that have kernels");
   return attention.qkv.rows / tile_tokens;
 }
 
@@ -53,6 +56,7 @@ void CudaBackend::attend_backward(const Attention& attention, const AttentionGra
                         workspace.take_integers(attention.qkv.rows)};
   order_tiles(card, attention, order);
   find_query_gradient(card, attention, order, gradients);
+  if (attention.heads.size == wide_head_size) return find_wide_key_value_gradient(card, attention, order, gradients);
   find_key_value_gradient(card, attention, order, gradients, workspace.rest());
 }
 

@@ -12,6 +12,9 @@ namespace pptrain::cuda {
 /// So short sequences fill tiles as well as long ones, and no row needs a bounds check.
 constexpr int tile_tokens = 128;
 
+/// The one head size above 256. It has kernels for bf16 without a cap.
+constexpr int wide_head_size = 512;
+
 /// What follows from the packing of sequences. All are rows of i32, and the forward pass leaves the last two empty.
 struct TileOrder {
   Tensor query_tiles;   ///< [tiles] those whose queries see the most keys first
@@ -33,5 +36,7 @@ void find_query_gradient(const AttentionCard& card, const Attention& attention, 
 /// Reads delta. `workspace` is a row of f32.
 void find_key_value_gradient(const AttentionCard& card, const Attention& attention, const TileOrder& order,
                              const AttentionGradients& gradients, const Tensor& workspace);
+void find_wide_key_value_gradient(const AttentionCard& card, const Attention& attention, const TileOrder& order,
+                                  const AttentionGradients& gradients);
 
 }  // namespace pptrain::cuda

@@ -9,26 +9,40 @@ namespace {
 __global__ void attend_cached_kernel(AttentionInput input, Rows<const Half> cache, Rows<Half> output) {
   const auto query = static_cast<int>(blockIdx.x);
   const auto head = static_cast<int>(blockIdx.y);
-  const int column = lane() * vector_size;
-  const auto head_in = [&](Place<const Half> row, int index) {
-    return column < input.head_size ? load(row + (index * input.head_size + column)) : Vector{};
+  constexpr int parts = wide_head_size / (warp_size * vector_size);
+  const auto column_of = [](int part) { return (part * warp_size + lane()) * vector_size; };
+  const auto head_in = [&](Place<const Half> row, int index, int part) {
+    return column_of(part) < input.head_size ? load(row + (index * input.head_size + column_of(part))) : Vector{};
   };
-  const Vector own = head_in(input.qkv[query], head);
-  float largest = -1e30F;
-  float sum = 0;
-  Vector result{};
+  Vector own[parts];
+#pragma unroll
+  for (int part = 0; part < parts; ++part) own[part] = head_in(input.qkv[query], head, part);
+  float largest = fmaxf(input.sink(head), least_exponent);
+  float sum = ptx::exp2(input.sink(head) - largest);
+  Vector result[parts] = {};
   const int last = input.positions[0][query];
   for (int key = last - input.reach(query); key <= last; ++key) {
-    const float product = reduce_lanes<warp_size>(sum_of(own * head_in(cache[key], head / input.group)), Sum());
+    float product = 0;
+#pragma unroll
+    for (int part = 0; part < parts; ++part)
+      product += sum_of(own[part] * head_in(cache[key], head / input.group, part));
+    product = reduce_lanes<warp_size>(product, Sum());
     const float exponent = (input.squash_factor == 0 ? product : input.squashed(product)) * input.score_to_exponent;
     const float grown = fmaxf(largest, exponent);
     const float shrink = ptx::exp2(largest - grown);
     const float weight = ptx::exp2(exponent - grown);
     sum = sum * shrink + weight;
-    result = result * shrink + head_in(cache[key], input.key_heads + head / input.group) * weight;
+#pragma unroll
+    for (int part = 0; part < parts; ++part) {
+      result[part] = result[part] * shrink + head_in(cache[key], input.key_heads + head / input.group, part) * weight;
+    }
     largest = grown;
   }
-  if (column < input.head_size) store(output[query] + (head * input.head_size + column), result * (1 / sum));
+#pragma unroll
+  for (int part = 0; part < parts; ++part) {
+    const int column = column_of(part);
+    if (column < input.head_size) store(output[query] + (head * input.head_size + column), result[part] * (1 / sum));
+  }
 }
 
 }  // namespace

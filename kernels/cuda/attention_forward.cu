@@ -10,10 +10,13 @@ struct RunningSoftmax {
   /// Rescaling is lazy: the references follow the rows' maxima only once a weight in the warp would exceed 2^this.
   static constexpr float most_excess = 8;
 
-  PPTRAIN_DEVICE RunningSoftmax() {
-    // Finite, so that a row that has seen no key yet makes no NaN.
+  /// The sink counts as the first key, and the four lanes of a row share its weight.
+  PPTRAIN_DEVICE explicit RunningSoftmax(float sink) {
 #pragma unroll
-    for (float& reference : references) reference = -1e30F;
+    for (int row = 0; row < rows; ++row) {
+      references[row] = fmaxf(sink, least_exponent);
+      totals[row] = ptx::exp2(sink - references[row]) / 4;
+    }
   }
 
   /// The maxima skip a NaN, but its weight is NaN all the same.
@@ -42,7 +45,7 @@ struct RunningSoftmax {
   }
 
   float references[rows];
-  float totals[rows] = {};  ///< of the lane's own weights
+  float totals[rows];  ///< of the lane's own weights
 };
 
 template <class Tiling>
@@ -57,7 +60,7 @@ __global__ void __launch_bounds__(Tiling::threads, Tiling::blocks)
   own.start_loading_first_keys();
   queries.settle();
 
-  RunningSoftmax<Scores> softmax;
+  RunningSoftmax<Scores> softmax(input.sink(own.head));
   typename Warp::Result result;
   own.stream_keys(queries, [&](Scores& scores, const auto& /*keys*/, const auto& values) {
     softmax.make_room(scores, input.score_to_exponent, result);
@@ -91,6 +94,7 @@ void find_output(const AttentionCard& card, const Attention& attention, const Ti
     launch(attend_kernel<Tiling>, Tiling::template shape<1>("attending", card.stream, attention),
            AttentionInput(attention), order.query_tiles, attention.output, attention.log_sum_exp);
   };
+  if (attention.heads.size == wide_head_size) return run(WideQueryTiling<32>());
   visit_head_kind(attention, [&]<class Kind>(Kind) {
     if constexpr (std::is_same_v<Kind, HeadKind<128, false, false>>) {
       if (card.is_roomy) return run(QueryTiling<Kind, 32, 64, Kept::in_shared, 2>());

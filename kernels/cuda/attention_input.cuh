@@ -5,6 +5,9 @@
 
 namespace pptrain::cuda {
 
+/// Where a running softmax starts. It is finite, so that a query that has seen no key yet makes no NaN.
+constexpr float least_exponent = -1e30F;
+
 /// Which keys each query sees.
 struct Visibility {
   explicit Visibility(const Attention& attention)
@@ -29,6 +32,7 @@ struct AttentionInput : Visibility {
   explicit AttentionInput(const Attention& attention)
       : Visibility(attention),
         qkv(attention.qkv),
+        sinks(attention.sinks),
         query_heads(attention.heads.query_heads),
         key_heads(attention.heads.key_heads),
         group(attention.heads.group()),
@@ -42,7 +46,11 @@ struct AttentionInput : Visibility {
     return 1 - 2 * ptx::reciprocal(1 + ptx::exp2(product * squash_factor));
   }
 
+  /// The exponent of a head's sink. Without one, its weight is 0.
+  PPTRAIN_DEVICE float sink(int head) const { return sinks.data == nullptr ? -INFINITY : sinks.data[head] * log2_e; }
+
   Rows<const Half> qkv;
+  Rows<const float> sinks;
   int query_heads;
   int key_heads;
   int group;

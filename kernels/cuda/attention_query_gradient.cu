@@ -8,7 +8,7 @@ template <class Kind>
 PPTRAIN_DEVICE float dot_heads(const HeadRows<const Half>& left, const HeadRows<const Half>& right) {
   float sum = 0;
 #pragma unroll
-  for (int first = 0; first < Kind::width; first += 4 * vector_size) {
+  for (int first = 0; first < Kind::parts * Kind::width; first += 4 * vector_size) {
     const int column = first + lane() % 4 * vector_size;
     const auto vector_of = [&](const Half* row) {
       const uint4 bits = column < left.size ? load_bits(row + column) : uint4{};
@@ -76,6 +76,7 @@ void find_query_gradient(const AttentionCard& card, const Attention& attention, 
            AttentionInput(attention), order.query_tiles, attention.output, gradients.output, attention.log_sum_exp,
            gradients.scratch, gradients.qkv.column_range(0, attention.heads.query_width()));
   };
+  if (attention.heads.size == wide_head_size) return run(WideQueryTiling<16>());
   visit_head_kind(attention, [&]<class Kind>(Kind) {
     if constexpr (std::is_same_v<Kind, HeadKind<128, false, false>>) {
       if (card.is_roomy) return run(QueryTiling<Kind, 32, 32, Kept::in_shared, 2>());

@@ -12,6 +12,7 @@ template <int tile_width, bool f16, bool cap>
 struct HeadKind {
   static constexpr int width = tile_width;
   static constexpr int row_bytes = 2 * width;
+  static constexpr int parts = 1;  ///< the warps of a team, which each take `width` columns of the same rows
   static constexpr bool is_f16 = f16;
   static constexpr bool is_capped = cap;
   /// fp16 is for sm_75, so its tiles are smaller on every card.
@@ -19,6 +20,12 @@ struct HeadKind {
 
   /// Saves compiling bf16 for sm_75, which never runs it.
   static PPTRAIN_DEVICE bool runs_here() { return is_f16 || !ptx::is_turing(); }
+};
+
+/// No warp has the registers for the sums of a head of 512.
+struct WideHead : HeadKind<128, false, false> {
+  static constexpr int row_bytes = 2 * wide_head_size;
+  static constexpr int parts = wide_head_size / width;
 };
 
 /// Calls `visit` with the HeadKind. No model caps heads of 64, so they need no kernels of their own.
@@ -80,6 +87,12 @@ struct HeadRows {
         size(head_size),
         data(tensor.data + (uint64_t{static_cast<unsigned>(token)} * stride + static_cast<unsigned>(head * size))) {}
 
+  PPTRAIN_DEVICE HeadRows from_column(unsigned column) const {
+    HeadRows rest = *this;
+    rest.data += column;
+    return rest;
+  }
+
   unsigned stride;
   int size;
   T* data;
@@ -131,6 +144,15 @@ struct HeadTile {
     return ptx::shared_pointer((in_first_fragment ^ (column % 64 * 2)) + column / 64 * 128 + row * Kind::row_bytes);
   }
 };
+
+/// Two teams load 16 rows of two wide heads, one tile behind the other. Each warp takes its own part.
+PPTRAIN_DEVICE void start_loading_wide_stage(uint32_t stage, int own_warp, const HeadRows<const Half>& first,
+                                             const HeadRows<const Half>& second) {
+  const int team = own_warp / WideHead::parts;
+  const int column = own_warp % WideHead::parts * WideHead::width;
+  HeadTile<WideHead>{stage + team * fragment_rows * WideHead::row_bytes + 2 * column}
+      .start_loading<fragment_rows, warp_size>((team == 0 ? first : second).from_column(column));
+}
 
 /// 16 columns of a warp's rows, as left factors of mma. A register holds the two columns that a lane has of a row.
 template <int rows>
@@ -198,6 +220,31 @@ struct Sums {
     }
   }
 
+  /// Gives each warp its team's sum, with the same bits. The whole block calls it, and needs a barrier before it uses
+  /// `exchange` again.
+  PPTRAIN_DEVICE void add_team(uint32_t exchange) {
+    constexpr int vectors = rows / fragment_rows * columns / 8;
+    const auto slot = [&](int owner, int i) -> float4& {
+      return in_shared<float4>(exchange + ((owner * vectors + i) * warp_size + lane()) * vector_bytes);
+    };
+#pragma unroll
+    for (int i = 0; i < vectors; ++i) {
+      const float(&own)[4] = values[i / (columns / 8)][i % (columns / 8)];
+      slot(warp(), i) = {own[0], own[1], own[2], own[3]};
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < vectors * Kind::parts; ++i) {
+      const int part = i % Kind::parts;
+      const int vector = i / Kind::parts;
+      const float4 bits = slot(warp() / Kind::parts * Kind::parts + part, vector);
+      const float terms[] = {bits.x, bits.y, bits.z, bits.w};
+      float(&own)[4] = values[vector / (columns / 8)][vector % (columns / 8)];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) own[j] = part == 0 ? terms[j] : own[j] + terms[j];
+    }
+  }
+
   /// Leaves a row only the columns from `first` to `first + reach`, and makes the others -infinity.
   PPTRAIN_DEVICE void mask(int row, int first, int reach) {
 #pragma unroll
@@ -233,7 +280,9 @@ struct Sums {
 template <class Kind, int rows, bool in_registers>
 class KeptRows {
  public:
-  PPTRAIN_DEVICE KeptRows(uint32_t address, const HeadRows<const Half>& source) : tile{address} {
+  /// `exchange` is where a team adds up its products.
+  PPTRAIN_DEVICE KeptRows(uint32_t address, const HeadRows<const Half>& source, uint32_t exchange = 0)
+      : tile{address}, exchange_(exchange) {
     tile.template start_loading<rows, warp_size>(source);
   }
 
@@ -261,6 +310,7 @@ class KeptRows {
         products.add(row, left, right);
       }
     }
+    if constexpr (Kind::parts > 1) products.add_team(exchange_);
     return products;
   }
 
@@ -283,6 +333,7 @@ class KeptRows {
     return left;
   }
 
+  uint32_t exchange_;
   LeftFactors<rows> held_[in_registers ? Kind::width / fragment_rows : 1];
 };
 

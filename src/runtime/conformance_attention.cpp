@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "packed_positions.hpp"
 #include "trial.hpp"
 
 namespace pptrain {
@@ -11,11 +12,13 @@ namespace {
 /// One query at a time, straight from the definition.
 struct AttentionReference {
   AttentionReference(const HeadShape& heads, double scale, int window, double score_cap,
-                     const std::vector<int32_t>& positions, const Matrix& qkv, const Matrix& incoming)
+                     const std::vector<int32_t>& positions, const Matrix& qkv, const Matrix& incoming,
+                     const Matrix& head_sinks)
       : output(qkv.rows, heads.query_width()),
         log_sum_exp(heads.query_heads, qkv.rows),
         gradient(qkv.rows, qkv.columns),
-        cap(score_cap) {
+        cap(score_cap),
+        sinks(head_sinks) {
     for (int64_t token = 0; token < qkv.rows; ++token) {
       for (int64_t head = 0; head < heads.query_heads; ++head) {
         add_query(heads, scale, token - std::min(positions[token], window - 1), token, head, qkv, incoming);
@@ -36,7 +39,7 @@ struct AttentionReference {
     std::vector<double> weights;
     for (int64_t key = first; key <= token; ++key)
       weights.push_back(std::exp(cap > 0 ? cap * squashed(key) : scale * dot(qkv, key, k)));
-    const double sum = std::reduce(weights.begin(), weights.end());
+    const double sum = std::reduce(weights.begin(), weights.end(), sinks.rows > 0 ? std::exp(sinks(0, head)) : 0);
     log_sum_exp(head, token) = std::log(sum);
     double mean = 0;
     for (int64_t key = first; key <= token; ++key) mean += weights[key - first] / sum * dot(incoming, key, v);
@@ -56,6 +59,7 @@ struct AttentionReference {
   Matrix log_sum_exp;
   Matrix gradient;
   double cap;
+  Matrix sinks;
 };
 
 /// Spreads the rise over the first 16 columns of each head, in sixteenths, which every type holds exactly.
@@ -71,22 +75,20 @@ void add_rise(const HeadShape& heads, double rise, Matrix& qkv) {
 }
 
 /// With a `rise`, scores grow by that much from the first key to the last, so that a running softmax must rescale.
-void check_case(Trial& trial, HeadShape heads, std::vector<int32_t> lengths, int window = no_window, float cap = 0,
-                double rise = 0) {
+/// With a `sink_size`, the heads have sinks within that of 0.
+void check_case(Trial& trial, HeadShape heads, const std::vector<int32_t>& lengths, int window = no_window,
+                float cap = 0, double rise = 0, double sink_size = 0) {
   const int64_t given = std::reduce(lengths.begin(), lengths.end());
   const int64_t tokens = trial.tokens(given);
   trial.begin(fmt::format("attention {} tokens in {} sequences, {} + {} heads of {}", given, lengths.size(),
                           heads.query_heads, heads.key_heads, heads.size));
-  lengths.push_back(static_cast<int32_t>(tokens - given));
-  std::vector<int32_t> positions;
-  for (const int32_t length : lengths) {
-    for (int32_t position = 0; position < length; ++position) positions.push_back(position);
-  }
+  const std::vector<int32_t> positions = packed_positions(lengths, tokens);
   Matrix qkv = trial.random(tokens, heads.qkv_width(), 2);
   if (rise > 0) add_rise(heads, rise, qkv);
   const Matrix incoming = trial.random(tokens, heads.query_width());
   const float scale = 1.0F / std::sqrt(static_cast<float>(heads.size));
-  const AttentionReference reference(heads, scale, window, cap, positions, qkv, incoming);
+  const Matrix sinks = trial.random(sink_size > 0 ? 1 : 0, heads.query_heads, sink_size, DType::f32);
+  const AttentionReference reference(heads, scale, window, cap, positions, qkv, incoming, sinks);
 
   const Attention attention{heads,
                             scale,
@@ -95,7 +97,8 @@ void check_case(Trial& trial, HeadShape heads, std::vector<int32_t> lengths, int
                             trial.blank(tokens, heads.query_width()),
                             trial.blank(heads.query_heads, tokens, DType::f32),
                             window,
-                            cap};
+                            cap,
+                            sink_size > 0 ? trial.put(sinks, DType::f32) : Tensor{}};
   trial.backend.attend(attention);
   // The weights are rounded before each product, and a gradient passes two of them and the rounded output.
   trial.compare("output", attention.output, reference.output, 4);
@@ -115,7 +118,8 @@ void check_case(Trial& trial, HeadShape heads, std::vector<int32_t> lengths, int
                        trial.blank(count, heads.query_width()),
                        {},
                        window,
-                       cap};
+                       cap,
+                       attention.sinks};
   trial.backend.attend_cached(last, attention.qkv.column_range(heads.query_width(), 2 * heads.key_width()));
   trial.compare(
       "cached", last.output,
@@ -151,6 +155,12 @@ void check_attention(Trial& trial, Depth depth) {
   check_case(trial, {8, 2, 32}, {250}, 200, 5);
   check_case(trial, {1, 1, 64}, {256}, no_window, 0, 16);
   check_case(trial, {1, 1, 128}, {256}, no_window, 0, 16);
+  check_case(trial, {4, 2, 64}, {90, 1, 30}, 19, 0, 0, 4);
+  check_case(trial, {3, 1, 128}, {128}, no_window, 0, 16, 12);
+  if (trial.precision == DType::f16) return;  // heads of 512 have no kernels in fp16
+  check_case(trial, {4, 2, 512}, {50, 1, 60});
+  check_case(trial, {3, 1, 512}, {150, 20}, 70, 0, 0, 4);
+  check_case(trial, {1, 1, 512}, {128}, no_window, 0, 16);
 }
 
 }  // namespace pptrain
