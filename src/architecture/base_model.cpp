@@ -1,6 +1,6 @@
 #include "pptrain/architecture/base_model.hpp"
 
-#include "pptrain/architecture/adapter.hpp"
+#include "pptrain/architecture/adapter_files.hpp"
 #include "pptrain/base/digest.hpp"
 #include "pptrain/base/json.hpp"
 #include "pptrain/base/numbers.hpp"

@@ -1,4 +1,5 @@
 #include "pptrain/plan/plan.hpp"
+#include "pptrain/architecture/adapter_files.hpp"
 
 #include <iostream>
 

@@ -1,6 +1,6 @@
 // GGUF version 3: keys, then each tensor's description, then their aligned data.
 
-#include "pptrain/architecture/adapter.hpp"
+#include "pptrain/architecture/adapter_files.hpp"
 #include "pptrain/architecture/base_model.hpp"
 #include "pptrain/base/error.hpp"
 #include "pptrain/export/export.hpp"

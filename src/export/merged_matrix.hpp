@@ -1,6 +1,6 @@
 #pragma once
 
-#include "pptrain/architecture/adapter.hpp"
+#include "pptrain/architecture/adapter_files.hpp"
 #include "pptrain/architecture/model_weights.hpp"
 #include "pptrain/backend/backend.hpp"
 

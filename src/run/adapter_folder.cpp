@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "pptrain/architecture/adapter_files.hpp"
 #include "pptrain/base/activity.hpp"
 #include "pptrain/base/log.hpp"
 
@@ -63,9 +64,10 @@ void AdapterFolder::inspect(const CheckpointFolder& checkpoints, const Checkpoin
 void AdapterFolder::write_weights(const CheckpointReader& latest, const fs::path& file,
                                   const std::function<void()>& on_work) const {
   std::vector<TensorEntry> entries;
-  for (const auto& [shape, layer, part] : tensors_) {
+  for (const AdapterTensor& tensor : tensors_) {
+    const MatrixShape& shape = tensor.shape;
     const auto sizes =
-        part == LoraPart::magnitudes ? std::vector{shape.columns} : std::vector{shape.rows, shape.columns};
+        tensor.part == LoraPart::magnitudes ? std::vector{shape.columns} : std::vector{shape.rows, shape.columns};
     entries.emplace_back(TensorEntry{shape.name, {}, sizes}).set_type(DType::f32);
   }
   File weights(file, File::Mode::replace);

@@ -21,11 +21,12 @@ StateMember member_of(StatePart part) {
 void AdapterExchange::scatter(StatePart part,
                               const std::function<std::vector<float>(const AdapterTensor&)>& values_of) const {
   for (const AdapterTensor& tensor : tensors) {
-    std::vector<float> values = world.is_root() ? values_of(tensor) : std::vector<float>();
+    std::vector<float> values = world.is_root() ? tensor.to_device_order(values_of(tensor)) : std::vector<float>();
     for (int replica = 0; replica < layout.replicas; ++replica) {
       const int owner = layout.rank_of(replica, layout.stage_of_layer(tensor.layer));
       world.hand_over(values, tensor.shape.rows * tensor.shape.columns, 0, owner);
-      if (world.rank() == owner) stage.adapter().parameters().write(backend, member_of(part), tensor.shape, values);
+      if (world.rank() == owner)
+        stage.adapter().parameters().write(backend, member_of(part), tensor.device_shape(), values);
     }
     note_progress();
   }
@@ -35,16 +36,18 @@ void AdapterExchange::gather(StatePart part, const std::function<void(std::vecto
   for (const AdapterTensor& tensor : tensors) {
     const int owner = layout.rank_of(0, layout.stage_of_layer(tensor.layer));
     std::vector<float> values;
-    if (world.rank() == owner) values = stage.adapter().parameters().read(backend, member_of(part), tensor.shape);
+    if (world.rank() == owner)
+      values = stage.adapter().parameters().read(backend, member_of(part), tensor.device_shape());
     world.hand_over(values, tensor.shape.rows * tensor.shape.columns, owner, 0);
-    if (world.is_root()) take(std::move(values));
+    if (world.is_root()) take(tensor.to_file_order(std::move(values)));
   }
 }
 
 void AdapterExchange::initialize(uint64_t seed) const {
   for (const AdapterTensor& tensor : tensors) {
     if (layout.stage_of_layer(tensor.layer) != layout.stage_of(world.rank())) continue;
-    stage.adapter().parameters().write(backend, &TrainedState::master, tensor.shape, initial_values(tensor, seed));
+    stage.adapter().parameters().write(backend, &TrainedState::master, tensor.device_shape(),
+                                       initial_values(tensor, seed));
   }
   stage.start_adapter();
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "pptrain/architecture/model_weights.hpp"
+#include "pptrain/architecture/weight_source.hpp"
 #include "pptrain/base/digest.hpp"
 #include "pptrain/comm/world.hpp"
 #include "pptrain/formats/checkpoint.hpp"

@@ -2,6 +2,7 @@
 
 #include <regex>
 
+#include "pptrain/architecture/adapter_files.hpp"
 #include "pptrain/base/json.hpp"
 #include "pptrain/text/tokenizer_files.hpp"
 

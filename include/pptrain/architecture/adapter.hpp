@@ -1,18 +1,14 @@
 #pragma once
 
-// LoRA adapters in PEFT's format.
+// A LoRA adapter's form and its tensors.
 
 #include <cmath>
 #include <functional>
 
 #include "pptrain/architecture/model_spec.hpp"
 #include "pptrain/formats/safetensors.hpp"
-#include "pptrain/hub/model_files.hpp"
 
 namespace pptrain {
-
-inline constexpr const char* adapter_config_name = "adapter_config.json";
-inline constexpr const char* adapter_weights_name = "adapter_model.safetensors";
 
 struct AdapterSpec {
   int rank = 0;
@@ -40,33 +36,25 @@ struct AdapterSpec {
 /// An adapter computes B x A x input. DoRA adds a magnitude for each output.
 enum class LoraPart : uint8_t { a, b, magnitudes };
 
+/// PEFT's files and checkpoints have it in `shape`. The parameter store has it in device_shape(), where B's rows and
+/// the magnitudes are in the order of the frozen weight's rows. For experts, both have A as [experts * rank, inputs],
+/// expert after expert. Their B is [experts * outputs, rank] on the device, likewise, and [outputs, rank * experts] in
+/// files, where expert e owns columns e, e + experts and so on.
 struct AdapterTensor {
   MatrixShape shape;
   int layer = 0;
   LoraPart part = LoraPart::a;
+  int experts = 0;
+  RowOrder order{};
+
+  MatrixShape device_shape() const;
+  std::vector<float> to_device_order(std::vector<float> values) const;
+  std::vector<float> to_file_order(std::vector<float> values) const;
 };
 
 std::string adapter_tensor_name(const TensorSpec& weight, LoraPart part);
 /// There are none unless `weight` is adapted.
 std::vector<AdapterTensor> adapter_tensors_of(const TensorSpec& weight, const AdapterSpec& adapter);
 std::vector<AdapterTensor> adapter_tensors(const ModelSpec& model, const AdapterSpec& adapter);
-
-std::string adapter_config_text(const ModelFiles& base, const ModelSpec& model, const AdapterSpec& adapter);
-/// For commands that use a run's result.
-void require_adapter(const fs::path& folder);
-
-class AdapterReader {
- public:
-  AdapterReader(const fs::path& folder, const ModelSpec& model);
-
-  const AdapterSpec& spec() const { return spec_; }
-  std::vector<float> read(const AdapterTensor& tensor) const { return stored(tensor).read_floats(); }
-
- private:
-  StoredMatrix stored(const AdapterTensor& tensor) const;
-
-  AdapterSpec spec_;
-  SafetensorsReader weights_;
-};
 
 }  // namespace pptrain

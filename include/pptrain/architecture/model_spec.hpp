@@ -27,16 +27,22 @@ struct ModelSpec : ModelEnds {
   /// Those of all layers, each once.
   std::vector<RopeSpec> ropes() const;
   /// A block's scale is one of its weights, so their type holds it exactly, unless it was itself quantized.
-  DType scale_type() const { return prequantized ? DType::f32 : stored_type; }
+  DType scale_type() const { return prequantized || stored_in_fp8 ? DType::f32 : stored_type; }
 
   std::vector<LayerSpec> kinds;  ///< the layers that differ
   std::vector<int> kind_of_layer;
   TensorTable tensors;
 
+  std::string_view model_type;  ///< of the text model
   std::string_view gguf_architecture;
-  bool multimodal;                  ///< the text model is one part of the checkpoint
-  bool prequantized = false;        ///< by bitsandbytes
-  DType stored_type = DType::bf16;  ///< of the weights in the checkpoint
+  bool overflows_fp16 = false;   ///< its activations do, so it needs bf16 or fp32
+  int skipped_layers = 0;        ///< after the last; the checkpoint has them for predicting further tokens
+  bool multimodal;               ///< the text model is one part of the checkpoint
+  bool prequantized = false;     ///< by bitsandbytes
+  bool stored_in_mxfp4 = false;  ///< the routed experts are
+  bool stored_in_fp8 = false;
+  std::array<int64_t, 2> fp8_block{};  ///< the rows and columns that share a scale; zeros if a whole tensor does
+  DType stored_type = DType::bf16;     ///< of the weights in the checkpoint
   /// The formats whose rounded values the weights stay close to, because adapters were merged onto those.
   std::vector<Quantization> merged_onto;
 };

@@ -2,35 +2,10 @@
 
 #include <set>
 
-#include "pptrain/architecture/model_spec.hpp"
-#include "pptrain/formats/safetensors.hpp"
+#include "pptrain/architecture/weight_source.hpp"
 #include "pptrain/hub/model_files.hpp"
 
 namespace pptrain {
-
-/// A weight that the checkpoint has in NF4.
-struct PackedWeight {
-  StoredMatrix codes;
-  StoredMatrix scales;
-};
-
-/// Where a model's frozen weights come from.
-class WeightSource {
- public:
-  WeightSource() = default;
-  WeightSource(const WeightSource&) = delete;
-  WeightSource& operator=(const WeightSource&) = delete;
-  virtual ~WeightSource() = default;
-
-  virtual bool has(const std::string& name) const = 0;
-  /// A weight that has tensor_names::scales_of is stored in NF4, and gives its codes as bytes.
-  virtual StoredMatrix matrix(const std::string& name, int64_t rows, int64_t columns) = 0;
-
-  /// A model that ties its embedding and its head may store only one of them.
-  StoredMatrix stored(const TensorSpec& tensor, const ModelSpec& spec);
-  /// Empty unless it is stored so.
-  std::optional<PackedWeight> packed(const TensorSpec& tensor);
-};
 
 /// A model's safetensors shards. A shard is opened, and downloaded, only when a tensor in it is asked for.
 class ModelWeights final : public WeightSource {

@@ -6,7 +6,7 @@
 namespace pptrain {
 
 struct RopeSpec {
-  /// Radians a position, for each pair of a head's columns that RoPE rotates.
+  /// Radians a position, for each pair of a head's columns that RoPE rotates. A pair at 0 stays as it is.
   std::vector<double> frequencies;
   double amplitude = 1;
   bool interleaved = false;  ///< neighbouring columns form the pairs, instead of a head's two halves

@@ -30,9 +30,6 @@ class Block {
   virtual BlockCost cost(const CostBasis& basis) const = 0;
 };
 
-struct DeltaRuleSpec;
-struct ExpertsSpec;
-
 /// Without `needs_input_gradient`, its backward pass adds only the adapter's gradients.
 std::unique_ptr<Block> make_block(LayerPlacement& place, const AttentionSpec& spec, bool needs_input_gradient);
 std::unique_ptr<Block> make_block(LayerPlacement& place, const DeltaRuleSpec& spec, bool needs_input_gradient);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "pptrain/architecture/model_weights.hpp"
+#include "pptrain/architecture/weight_source.hpp"
 #include "pptrain/backend/backend.hpp"
 
 namespace pptrain {

@@ -2,6 +2,7 @@
 
 // The adapter's files are on rank 0, and its tensors on the stages. All ranks make each of these calls.
 
+#include "pptrain/architecture/adapter_files.hpp"
 #include "pptrain/config/config.hpp"
 #include "pptrain/formats/checkpoint.hpp"
 #include "pptrain/pipeline/stage.hpp"

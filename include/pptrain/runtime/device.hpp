@@ -3,6 +3,7 @@
 // The checks before every run. All ranks call each of them.
 
 #include "pptrain/comm/transport.hpp"
+#include "pptrain/hub/model_files.hpp"
 #include "pptrain/plan/plan.hpp"
 
 namespace pptrain {
