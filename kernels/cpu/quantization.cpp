@@ -8,6 +8,7 @@
 #include "blocks.hpp"
 #include "cpu_backend.hpp"
 #include "pptrain/backend/int8.hpp"
+#include "pptrain/backend/mxfp4.hpp"
 #include "pptrain/backend/nf4.hpp"
 #include "rows.hpp"
 
@@ -64,8 +65,9 @@ float quantize_block(const float* weights, Quantization format, uint8_t* packed)
     case Quantization::int8:
       for (int64_t i = 0; i < block_size; ++i) packed[i] = int8::nearest_code(scaled[i]);
       break;
+    case Quantization::mxfp4:
     case Quantization::none:
-      expect_quantized();
+      broken_promise("a format that weights can be quantized to");
   }
   return absmax;
 }
@@ -79,8 +81,19 @@ void dequantize_block(const uint8_t* __restrict packed, Quantization format, flo
     case Quantization::int8:
       for (int64_t i = 0; i < block_size; ++i) weights[i] = int8::level_of(packed[i]) * scale;
       break;
+    case Quantization::mxfp4:
     case Quantization::none:
-      expect_quantized();
+      broken_promise("a format with one scale for a block");
+  }
+}
+
+/// Writes one block's weights `stride` apart.
+void dequantize_mxfp4(const FrozenMatrix& matrix, int64_t row, int64_t block, float* weights, int64_t stride) {
+  const uint8_t* packed = codes_of(matrix, row, block);
+  for (int64_t i = 0; i < block_size; ++i) {
+    const int64_t scale = (block * block_size + i) / weights_per_scale(Quantization::mxfp4);
+    weights[i * stride] =
+        mxfp4::level_of(packed[i / 2] >> (i % 2 * 4) & 15U) * mxfp4::scale_of(matrix.scales.row<uint8_t>(row)[scale]);
   }
 }
 
@@ -100,6 +113,11 @@ void CpuBackend::quantize(const Tensor& weights, const FrozenMatrix& matrix) {
 }
 
 void dequantize_row(const FrozenMatrix& matrix, int64_t row, float* weights) {
+  if (matrix.quantization == Quantization::mxfp4) {
+    for (int64_t block = 0; block < matrix.inputs() / block_size; ++block)
+      dequantize_mxfp4(matrix, row, block, weights + block * block_size, 1);
+    return;
+  }
   const int64_t scale_bytes = size_of(matrix.scales.type);
   const std::byte* stored = matrix.scales.data + row * matrix.scales.stride * scale_bytes;
   std::array<float, 64> scales;
@@ -113,6 +131,10 @@ void dequantize_row(const FrozenMatrix& matrix, int64_t row, float* weights) {
 }
 
 void dequantize_columns(const FrozenMatrix& matrix, int64_t first_row, int64_t block, float* columns, int64_t stride) {
+  if (matrix.quantization == Quantization::mxfp4) {
+    for (int i = 0; i < lanes; ++i) dequantize_mxfp4(matrix, first_row + i, block, columns + i, stride);
+    return;
+  }
   const int64_t scale_bytes = size_of(matrix.scales.type);
   std::array<std::byte, sizeof(Lanes)> stored;
   std::array<const uint8_t*, lanes> rows;
@@ -137,8 +159,9 @@ void dequantize_columns(const FrozenMatrix& matrix, int64_t first_row, int64_t b
       for (int i = 0; i < lanes * block_size; ++i)
         columns[i / lanes * stride + i % lanes] = int8::level_of(rows[i % lanes][i / lanes]) * scales[i % lanes];
       break;
+    case Quantization::mxfp4:
     case Quantization::none:
-      expect_quantized();
+      broken_promise("a format with one scale for a block");
   }
 }
 

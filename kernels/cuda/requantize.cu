@@ -4,8 +4,8 @@
 // The same kernels find each row's absmax when the weights are loaded. It then comes from the very values that are
 // rounded later, so no code can pass 127.
 
-#include "cuda_backend.hpp"
 #include "hadamard.cuh"
+#include "requantize.hpp"
 #include "tiles.cuh"
 #include "weight_formats.cuh"
 
@@ -69,7 +69,8 @@ struct Requantization {
   Rows<const Stored> scales;
   Rows<float> absmax;
   Rows<int8_t> codes;
-  int outputs;
+  int matrices;
+  int outputs;  ///< of each
   int inputs;
   int hadamard_size;
 
@@ -77,9 +78,11 @@ struct Requantization {
 };
 
 constexpr int row_threads = 256;
-/// Wider words take more registers.
+/// Wider words and a second scale take more registers.
 template <class Format>
-constexpr int row_blocks_per_processor = sizeof(typename Format::Word) == 4 ? 4 : 2;
+constexpr int row_blocks_per_processor = sizeof(typename Format::Word) > 4  ? 2
+                                         : Format::scale_width < block_size ? 3
+                                                                            : 4;
 
 /// The bits of the largest scale among the neighbouring lanes' blocks that one transform mixes.
 PPTRAIN_DEVICE uint32_t largest_in_transform(float scale, int size) {
@@ -97,13 +100,14 @@ template <class Format, class Stored, Output output>
 __global__ void __launch_bounds__(row_threads, row_blocks_per_processor<Format>)
     requantize_rows_kernel(Requantization<Stored> job) {
   using Word = typename Format::Word;
+  constexpr int scales_per_block = block_size / Format::scale_width;
   struct Run {
     Word words[lanes_per_block];
-    Stored scale;
+    Stored scales[scales_per_block];
     float absmax;
   };
   const unsigned per_row = job.inputs / block_size;
-  const unsigned blocks = job.outputs * per_row;
+  const unsigned blocks = job.matrices * job.outputs * per_row;
   // Blocks past the end repeat the last one, and are not stored.
   const auto fetch = [&](unsigned first) {
     Run run;
@@ -112,7 +116,8 @@ __global__ void __launch_bounds__(row_threads, row_blocks_per_processor<Format>)
     for (int i = 0; i < lanes_per_block; ++i)
       run.words[i] = words[Min()(first * lanes_per_block + i * warp_size + lane(), blocks * lanes_per_block - 1)];
     const unsigned block = Min()(first + lane(), blocks - 1);
-    run.scale = job.scales.data[block];
+#pragma unroll
+    for (int i = 0; i < scales_per_block; ++i) run.scales[i] = job.scales.data[block * scales_per_block + i];
     run.absmax = output == Output::codes ? job.absmax.data[block / per_row] : 0;
     return run;
   };
@@ -127,9 +132,11 @@ __global__ void __launch_bounds__(row_threads, row_blocks_per_processor<Format>)
   for (; first < blocks; first += stride) {
     const Run run = next;
     next = fetch(first + stride);
-    const float scale = job.widened(run.scale);
-    const float shift = range_shift(largest_in_transform(scale, job.hadamard_size));
-    const uint32_t scale_pair = pack(scale * shift, scale * shift, true);
+    const float left = job.widened(run.scales[0]);
+    const float right = job.widened(run.scales[scales_per_block - 1]);
+    const float shift =
+        range_shift(largest_in_transform(scales_per_block == 1 ? left : Max()(left, right), job.hadamard_size));
+    const uint32_t scale_pair = pack(left * shift, right * shift, true);
     const float factor = output == Output::codes ? __fdividef(code_factor(run.absmax), shift) : shift;
     const int remaining = static_cast<int>(blocks - first) - lane() / lanes_per_block;
     uint2* codes = reinterpret_cast<uint2*>(job.codes.data);
@@ -138,7 +145,9 @@ __global__ void __launch_bounds__(row_threads, row_blocks_per_processor<Format>)
     for (int i = 0; i < lanes_per_block; ++i) {
       constexpr int at_once = warp_size / lanes_per_block;
       const int owner = i * at_once + lane() / lanes_per_block;
-      const uint32_t own_scale = __shfl_sync(all_lanes, scale_pair, owner);
+      uint32_t own_scale = __shfl_sync(all_lanes, scale_pair, owner);
+      if constexpr (scales_per_block == 2)
+        own_scale = ptx::permute_bytes(own_scale, 0, lane() % lanes_per_block < lanes_per_block / 2 ? 0x1010 : 0x3232);
       const float own_factor = __shfl_sync(all_lanes, factor, owner);
       Pairs weights;
 #pragma unroll
@@ -163,7 +172,8 @@ struct ColumnTile {
   static constexpr int words = sizeof(uint4) / sizeof(typename Format::Word);
   static constexpr int chunk_columns = words * vector_size;
   static constexpr int columns = warps * chunk_columns;
-  static constexpr int blocks = columns / block_size;
+  static constexpr int scale_width = Format::scale_width;
+  static constexpr int blocks = columns / scale_width;
 
   /// Lanes read rows that lie eight apart, which this spreads over the banks.
   PPTRAIN_DEVICE uint4& chunk(unsigned row, unsigned index) { return chunks[(row * warps + index) ^ (row / 8 % 8)]; }
@@ -180,10 +190,15 @@ struct TileFetch {
   static constexpr int warps = Shape::threads / warp_size;
   static constexpr int scales_per_thread = largest_hadamard * Shape::blocks / Shape::threads;
 
-  PPTRAIN_DEVICE void start(const Requantization<Stored>& job, unsigned tile_row, unsigned tile_column) {
+  PPTRAIN_DEVICE void start(const Requantization<Stored>& job, unsigned matrix, unsigned tile_row,
+                            unsigned tile_column) {
     first_row = static_cast<int>(tile_row) * largest_hadamard;
     first_column = static_cast<int>(tile_column) * Shape::columns;
-    const auto row_at = [&](unsigned row) { return Min()(first_row + static_cast<int>(row), job.outputs - 1); };
+    columns_before = static_cast<int>(matrix) * job.inputs;
+    const int top = static_cast<int>(matrix) * job.outputs;
+    const auto row_at = [&](unsigned row) {
+      return Min()(top + first_row + static_cast<int>(row), top + job.outputs - 1);
+    };
     const auto unit_at = [&](unsigned unit, int width) {
       return Min()(first_column / width + static_cast<int>(unit), job.inputs / width - 1);
     };
@@ -195,11 +210,11 @@ struct TileFetch {
       uint4& to = shared_memory<Shape>()->chunk(row, threadIdx.x % warps);
       ptx::is_turing() ? store_bits(&to, *from) : ptx::copy_async(&to, from);
     }
-    if (job.codes.data) absmax = job.absmax.data[unit_at(warp() * Shape::chunk_columns + lane(), 1)];
+    if (job.codes.data) absmax = job.absmax.data[columns_before + unit_at(warp() * Shape::chunk_columns + lane(), 1)];
 #pragma unroll
     for (int turn = 0; turn < scales_per_thread; ++turn) {
       const unsigned i = turn * Shape::threads + threadIdx.x;
-      scales[turn] = job.scales[row_at(i / Shape::blocks)][unit_at(i % Shape::blocks, block_size)];
+      scales[turn] = job.scales[row_at(i / Shape::blocks)][unit_at(i % Shape::blocks, Shape::scale_width)];
     }
   }
 
@@ -214,7 +229,8 @@ struct TileFetch {
 
   int first_row = 0;
   int first_column = 0;
-  float absmax = 0;  ///< of the warp's columns, one in each lane
+  int columns_before = 0;  ///< of the earlier matrices
+  float absmax = 0;        ///< of the warp's columns, one in each lane
   Stored scales[scales_per_thread] = {};
 };
 
@@ -223,11 +239,12 @@ __global__ void __launch_bounds__(warps* warp_size) requantize_columns_kernel(Re
   using Shape = ColumnTile<Format, warps>;
   Shape& tile = *shared_memory<Shape>();
   const unsigned across = (job.inputs + Shape::columns - 1) / Shape::columns;
-  const unsigned tiles = (job.outputs + largest_hadamard - 1) / largest_hadamard * across;
+  const unsigned down = (job.outputs + largest_hadamard - 1) / largest_hadamard;
+  const unsigned tiles = job.matrices * down * across;
   const int own_column = warp() * Shape::chunk_columns;
   TileFetch<Shape, Stored> next;
   const auto fetch = [&](unsigned index) {
-    if (index < tiles) next.start(job, index / across, index % across);
+    if (index < tiles) next.start(job, index / across / down, index / across % down, index % across);
   };
   fetch(blockIdx.x);
   const ByteTable table;
@@ -237,9 +254,11 @@ __global__ void __launch_bounds__(warps* warp_size) requantize_columns_kernel(Re
   for (unsigned index = blockIdx.x; index < tiles; index += gridDim.x) {
     const int first_row = next.first_row + lane() * vector_size;
     const int first_column = next.first_column + own_column;
+    const unsigned first_result = next.columns_before + first_column;
     const float absmax = next.absmax;
     next.finish(job);
-    const Vector scales = load(Place<const float>{&tile.scales[own_column / block_size][lane() * vector_size], false});
+    const Vector scales =
+        load(Place<const float>{&tile.scales[own_column / Shape::scale_width][lane() * vector_size], false});
     typename Format::Word rows[vector_size][Shape::words];
 #pragma unroll
     for (int i = 0; i < vector_size; ++i) {
@@ -256,7 +275,7 @@ __global__ void __launch_bounds__(warps* warp_size) requantize_columns_kernel(Re
 #pragma unroll
     for (int i = 0; i < vector_size; i += 2) scale_pairs[i / 2] = pack(scales[i] * shift, scales[i + 1] * shift, true);
     const bool exists = first_row < job.outputs;
-    const size_t own = size_t{static_cast<unsigned>(first_column)} * job.outputs + first_row;
+    const size_t own = size_t{first_result} * job.outputs + first_row;
 #pragma unroll
     for (int column = 0; column < Shape::chunk_columns; ++column) {
       const int word = column / vector_size;
@@ -271,7 +290,7 @@ __global__ void __launch_bounds__(warps* warp_size) requantize_columns_kernel(Re
         ptx::store_if(exists, job.codes.data + own + size_t{static_cast<unsigned>(job.outputs)} * column,
                       int8_codes(values, __shfl_sync(all_lanes, factor, column)));
       } else {
-        raise_column_absmax(job.absmax.data[first_column + column], values, exists, shift);
+        raise_column_absmax(job.absmax.data[first_result + column], values, exists, shift);
       }
     }
   }
@@ -289,26 +308,28 @@ LaunchShape resident_grid(const char* name, const Gpu& gpu, cudaStream_t stream,
 template <class Format, Output output, int warps, class Stored>
 void launch_columns(const Gpu& gpu, cudaStream_t stream, const Requantization<Stored>& job) {
   using Shape = ColumnTile<Format, warps>;
-  const int64_t tiles = divide_up(job.outputs, largest_hadamard) * divide_up(job.inputs, Shape::columns);
+  const int64_t tiles = job.matrices * divide_up(job.outputs, largest_hadamard) * divide_up(job.inputs, Shape::columns);
   launch(requantize_columns_kernel<Format, Stored, output, warps>,
          resident_grid("requantizing weights backward", gpu, stream, tiles, Shape::threads, sizeof(Shape), 2), job);
 }
 
 template <Output output>
-void requantize(const Gpu& gpu, cudaStream_t stream, const FrozenMatrix& matrix, Direction direction,
+void requantize(const Gpu& gpu, cudaStream_t stream, const FrozenMatrix& matrix, int64_t matrices, Direction direction,
                 const Tensor& codes) {
   const bool forward = direction == Direction::forward;
   expect(codes.dense() && (!forward || (matrix.values.dense() && matrix.scales.dense())), "dense rows of weights");
-  const int64_t blocks = matrix.scales.count();
+  const int64_t outputs = matrix.outputs() / matrices;
+  const int64_t blocks = matrix.outputs() * matrix.inputs() / block_size;
   expect(blocks * lanes_per_block <= INT32_MAX, "a matrix that 32 bits can index");
-  visit_types(matrix, [&]<class Format, class Stored>(Format /*format*/, Stored /*stored*/) {
+  const auto launch_for = [&]<class Format, class Stored>(Format /*format*/, Stored /*stored*/) {
     const Requantization<Stored> job{matrix.values,
                                      matrix.scales,
                                      matrix.absmax_for(direction),
                                      codes,
-                                     static_cast<int>(matrix.outputs()),
+                                     static_cast<int>(matrices),
+                                     static_cast<int>(outputs),
                                      static_cast<int>(matrix.inputs()),
-                                     hadamard_size(forward ? matrix.inputs() : matrix.outputs())};
+                                     hadamard_size(forward ? matrix.inputs() : outputs)};
     if (forward) {
       return launch(requantize_rows_kernel<Format, Stored, output>,
                     resident_grid("requantizing weights", gpu, stream, divide_up(blocks, row_threads), row_threads,
@@ -320,18 +341,28 @@ void requantize(const Gpu& gpu, cudaStream_t stream, const FrozenMatrix& matrix,
       if (gpu.architecture >= 80) return launch_columns<Format, output, 8>(gpu, stream, job);
     }
     launch_columns<Format, output, 4>(gpu, stream, job);
-  });
+  };
+  matrix.quantization == Quantization::mxfp4 ? launch_for(Mxfp4Format(), Exponent()) : visit_types(matrix, launch_for);
 }
 
 }  // namespace
 
+void measure_stack_absmax(CudaBackend& backend, const FrozenMatrix& stack, int64_t matrices, Direction direction) {
+  backend.zero(stack.absmax_for(direction));
+  requantize<Output::absmax>(backend.gpu(), backend.stream(), stack, matrices, direction, {});
+}
+
+void requantize_stack(CudaBackend& backend, const FrozenMatrix& stack, int64_t matrices, Direction direction,
+                      const Tensor& codes) {
+  requantize<Output::codes>(backend.gpu(), backend.stream(), stack, matrices, direction, codes);
+}
+
 void CudaBackend::measure_int8_absmax(const FrozenMatrix& matrix, Direction direction) {
-  zero(matrix.absmax_for(direction));
-  requantize<Output::absmax>(gpu_, stream(), matrix, direction, {});
+  measure_stack_absmax(*this, matrix, 1, direction);
 }
 
 void CudaBackend::requantize_to_int8(const FrozenMatrix& matrix, Direction direction, const Tensor& codes) {
-  requantize<Output::codes>(gpu_, stream(), matrix, direction, codes);
+  requantize_stack(*this, matrix, 1, direction, codes);
 }
 
 }  // namespace pptrain::cuda

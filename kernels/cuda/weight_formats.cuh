@@ -2,6 +2,7 @@
 
 #include "pptrain/backend/frozen_matmul.hpp"
 #include "pptrain/backend/int8.hpp"
+#include "pptrain/backend/mxfp4.hpp"
 #include "pptrain/backend/nf4.hpp"
 #include "vectors.cuh"
 
@@ -10,6 +11,7 @@ namespace pptrain::cuda {
 /// A format says how the codes of one vector are packed into a word.
 struct Nf4Format {
   using Word = uint32_t;
+  static constexpr int scale_width = block_size;
   static PPTRAIN_DEVICE int shift_of(int i) { return 4 * (i ^ 1); }
   static PPTRAIN_DEVICE Word encode(float scaled, int i) { return nf4::nearest_code(scaled) << shift_of(i); }
   /// Sixteen levels lie in sixteen banks of shared memory, so look-ups never conflict.
@@ -33,6 +35,7 @@ struct Nf4Format {
 
 struct Int8Format {
   using Word = uint64_t;
+  static constexpr int scale_width = block_size;
   static PPTRAIN_DEVICE Word encode(float scaled, int i) { return Word{int8::nearest_code(scaled)} << (8 * i); }
   static PPTRAIN_DEVICE float decode(Word word, int i) {
     return int8::level_of(static_cast<uint32_t>(word >> (8 * i)) & 255U);
@@ -51,6 +54,29 @@ struct Int8Format {
     return ptx::permute_bytes(level(upper), level(lower), 0x5410);
   }
 };
+
+/// It is only read, and only from a look-up table.
+struct Mxfp4Format {
+  using Word = uint32_t;
+  static constexpr int scale_width = weights_per_scale(Quantization::mxfp4);
+
+  static PPTRAIN_DEVICE uint32_t f16_levels(uint32_t byte, const nf4::Levels& /*levels*/) {
+    return pack(mxfp4::level_of(byte & 15U), mxfp4::level_of(byte >> 4U), true);
+  }
+  template <class Table>
+  static PPTRAIN_DEVICE uint32_t pair_in_row(const Table& table, Word word, int pair) {
+    return table(word, pair);
+  }
+  /// NF4's, with the nibbles of a byte in the other order.
+  template <class Table>
+  static PPTRAIN_DEVICE uint32_t pair_in_column(const Table& table, Word upper, Word lower, int column) {
+    return Nf4Format::pair_in_column(table, lower, upper, column ^ 1);
+  }
+};
+
+/// A scale of MXFP4.
+enum class Exponent : uint8_t {};
+PPTRAIN_DEVICE float load_one(Place<const Exponent> place) { return mxfp4::scale_of(static_cast<uint8_t>(place[0])); }
 
 /// Comes before a barrier, and that before any decoding.
 PPTRAIN_DEVICE void share_levels() {
@@ -108,8 +134,9 @@ void visit_types(const FrozenMatrix& matrix, const Visitor& visit) {
         return visit(Nf4Format(), stored);
       case Quantization::int8:
         return visit(Int8Format(), stored);
+      case Quantization::mxfp4:
       case Quantization::none:
-        expect_quantized();
+        broken_promise("a format with one scale for a block");
     }
   };
   matrix.scales.type == DType::f32 ? with_format(0.0F) : with_format(Half());

@@ -12,6 +12,8 @@ std::string_view name_of(Quantization format) {
       return "int8";
     case Quantization::none:
       return "none";
+    case Quantization::mxfp4:
+      return "mxfp4";
   }
   broken_promise("a known format");
 }

@@ -89,6 +89,30 @@ void multiply_all(const std::array<void*, lanes>& all) {
   }
 }
 
+struct Int8Product {
+  int32_t* sums;
+  const uint32_t* a;
+  uint32_t b[2];
+};
+
+/// A register holds four neighbouring steps of the sum.
+void multiply_all_int8(const std::array<void*, lanes>& all) {
+  int8_t a[16][32];
+  int8_t b_transposed[8][32];
+  for (int lane = 0; lane < lanes; ++lane) {
+    const Int8Product& own = *static_cast<Int8Product*>(all[lane]);
+    for (int i = 0; i < 4; ++i) std::memcpy(&a[lane / 4 + i % 2 * 8][lane % 4 * 4 + i / 2 * 16], &own.a[i], 4);
+    for (int i = 0; i < 2; ++i) std::memcpy(&b_transposed[lane / 4][lane % 4 * 4 + i * 16], &own.b[i], 4);
+  }
+  for (int lane = 0; lane < lanes; ++lane) {
+    for (int i = 0; i < 4; ++i) {
+      int32_t sum = 0;
+      for (int k = 0; k < 32; ++k) sum += a[lane / 4 + i / 2 * 8][k] * b_transposed[2 * (lane % 4) + i % 2][k];
+      static_cast<Int8Product*>(all[lane])->sums[i] += sum;
+    }
+  }
+}
+
 template <bool is_f16>
 uint32_t rounded_pair(float low, float high) {
   const auto bits = [](float value) -> uint32_t {
@@ -136,6 +160,10 @@ void copy_word_async(void* shared, const void* global) {
 void copy_async_or_zero(uint32_t shared, const void* global, bool exists) {
   require_ampere("cp.async");
   gpusim::start_async_copy(shared_pointer(shared), exists ? std::optional(global) : std::nullopt);
+}
+
+void copy_async_if(bool condition, void* shared, const void* global) {
+  if (condition) copy_async(shared, global);
 }
 
 void wait_for_copies() {
@@ -190,6 +218,12 @@ void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 }
 template void mma<false>(float (&)[4], const uint32_t (&)[4], uint32_t, uint32_t);
 template void mma<true>(float (&)[4], const uint32_t (&)[4], uint32_t, uint32_t);
+
+void mma_int8(int32_t (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  require_ampere("mma.m16n8k32");
+  Int8Product own{sums, a, {b0, b1}};
+  gpusim::join_warp(multiply_all_int8, &own);
+}
 
 void mma_k8(float (&sums)[4], uint32_t a0, uint32_t a1, uint32_t b) {
   const uint32_t a[] = {a0, a1};

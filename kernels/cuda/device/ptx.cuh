@@ -45,6 +45,15 @@ __device__ __forceinline__ void copy_async_or_zero(uint32_t shared, const void* 
       : "memory");
 }
 
+/// A predicated copy of 16 bytes, so that a loop stays one basic block. L2 fetches the 128 bytes around them.
+__device__ __forceinline__ void copy_async_if(bool condition, void* shared, const void* global) {
+  PPTRAIN_SINCE_AMPERE(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.cg.shared.global.L2::128B [%1], [%2], 16; }" ::"r"(
+          int{condition}),
+      "r"(shared_address(shared)), "l"(__cvta_generic_to_global(global))
+      : "memory");
+}
+
 /// Waits for the calling thread's copies only.
 __device__ __forceinline__ void wait_for_copies() { PPTRAIN_SINCE_AMPERE("cp.async.wait_all;" ::: "memory"); }
 
@@ -104,6 +113,14 @@ __device__ __forceinline__ void mma(float (&sums)[4], const uint32_t (&a)[4], ui
   } else {
     PPTRAIN_MMA("bf16");
   }
+}
+
+/// sums (16 x 8, i32) += a (16 x 32, int8) x b (32 x 8, int8)
+__device__ __forceinline__ void mma_int8(int32_t (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  PPTRAIN_SINCE_AMPERE(
+      "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
 /// sums (16 x 8, f32) += a (16 x 8, fp16) x b (8 x 8, fp16)

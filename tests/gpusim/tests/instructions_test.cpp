@@ -54,6 +54,27 @@ void mma_k8_kernel(float* result) {
   for (int i = 0; i < 4; ++i) result[place_in_c(lane(), i).row * 8 + place_in_c(lane(), i).column] = sums[i];
 }
 
+/// "Matrix Fragments for mma.m16n8k32" numbers the bytes of a lane's registers.
+void mma_int8_kernel(float* result) {
+  const int group = group_id(lane());
+  const int quad = thread_in_group(lane()) * 4;
+  int8_t a[16];
+  int8_t b[8];
+  for (int i = 0; i < 16; ++i) {
+    const bool upper = i < 4 || (i >= 8 && i < 12);
+    a[i] = static_cast<int8_t>(a_at({upper ? group : group + 8, quad + (i & 3) + (i >= 8 ? 16 : 0)}));
+  }
+  for (int i = 0; i < 8; ++i) b[i] = static_cast<int8_t>(b_at({quad + (i & 3) + (i >= 4 ? 16 : 0), group}));
+  uint32_t a_words[4];
+  uint32_t b_words[2];
+  std::memcpy(a_words, a, sizeof a);
+  std::memcpy(b_words, b, sizeof b);
+  int32_t sums[4] = {-7, -7, -7, -7};
+  ptx::mma_int8(sums, a_words, b_words[0], b_words[1]);
+  for (int i = 0; i < 4; ++i)
+    result[place_in_c(lane(), i).row * 8 + place_in_c(lane(), i).column] = static_cast<float>(sums[i]);
+}
+
 /// With sums in fp16, register i holds the elements 2 i and 2 i + 1.
 template <int depth>
 void mma_to_f16_kernel(float* result) {
@@ -123,6 +144,7 @@ TEST_CASE("mma multiplies fragments that are laid out as the manual says") {
   if (ptx::is_turing()) return;
   check_matmul_shapes(mma_kernel, 16, 1000);
   check_matmul_shapes(mma_to_f16_kernel<16>, 16, 5);
+  check_matmul_shapes(mma_int8_kernel, 32, -7);
 }
 
 TEST_CASE("cp.async.wait_group leaves the latest groups, and copies that are in no group") {
@@ -177,6 +199,11 @@ TEST_CASE("a vote, a maximum and a broadcast each stay within their warp") {
     ptx::store_if(lane() == 7, out + 2 * size_t{threadIdx.x / 32}, {__float_as_uint(static_cast<float>(sum)), 0});
   };
   CHECK(Device(4).run(kernel, 64) == std::vector<float>{3103, 0, 16335, 0});
+}
+
+TEST_CASE("a ballot has a bit for each lane of its warp") {
+  const auto kernel = [](float* out) { out[warp()] = static_cast<float>(__ballot_sync(~0U, threadIdx.x % 33 == 2)); };
+  CHECK(Device(2).run(kernel, 64) == std::vector<float>{4, 8});
 }
 
 TEST_CASE("ldmatrix gives four lanes a row, and with .trans a column") {

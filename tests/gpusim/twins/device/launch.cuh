@@ -61,6 +61,18 @@ inline bool __any_sync(unsigned mask, bool vote) {
   return gpusim::largest_in_warp(vote ? 1 : 0) != 0;
 }
 
+inline uint32_t __ballot_sync(unsigned mask, bool vote) {
+  if (mask != 0xffffffffU) gpusim::fault("a vote of only some lanes is not simulated");
+  uint32_t own = vote ? 1 : 0;
+  const auto collect = [](const std::array<void*, gpusim::lanes>& all) {
+    uint32_t votes = 0;
+    for (size_t lane = 0; lane < all.size(); ++lane) votes |= *static_cast<uint32_t*>(all[lane]) << lane;
+    for (void* result : all) *static_cast<uint32_t*>(result) = votes;
+  };
+  gpusim::join_warp(collect, &own);
+  return own;
+}
+
 inline void __syncwarp() {
   gpusim::join_warp([](const std::array<void*, gpusim::lanes>& /*all*/) {}, nullptr);
 }

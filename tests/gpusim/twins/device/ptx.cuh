@@ -14,6 +14,7 @@ bool is_turing();
 void copy_async(void* shared, const void* global);
 void copy_word_async(void* shared, const void* global);
 void copy_async_or_zero(uint32_t shared, const void* global, bool exists);
+void copy_async_if(bool condition, void* shared, const void* global);
 void wait_for_copies();
 void commit_copies();
 void wait_for_groups(int pending);
@@ -28,6 +29,7 @@ void load_matrices(uint32_t (&matrices)[4], const void* row);
 void load_matrices_transposed(uint32_t (&matrices)[4], const void* row);
 template <bool is_f16>
 void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
+void mma_int8(int32_t (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
 void mma_k8(float (&sums)[4], uint32_t a0, uint32_t a1, uint32_t b);
 void mma_to_f16(uint32_t (&sums)[2], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
 void mma_k8_to_f16(uint32_t (&sums)[2], uint32_t a0, uint32_t a1, uint32_t b);
