@@ -97,7 +97,7 @@ if(with_cuda)
   target_compile_options(pptrain_device PRIVATE -lineinfo "$<$<BOOL:${PPTRAIN_WERROR}>:--Werror=all-warnings>")
   # Some kernels fill the registers by design. For them, tools/kernel_figures.py allows a few bytes of spill.
   set(never_spilling ${cuda_kernel_sources})
-  list(FILTER never_spilling EXCLUDE REGEX "/attention_(forward|query_gradient|key_gradient).cu$")
+  list(FILTER never_spilling EXCLUDE REGEX "/(attention_(forward|query_gradient|key_gradient)|delta_rule_gradients).cu$")
   set_source_files_properties(${never_spilling} PROPERTIES COMPILE_OPTIONS
                               -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
   set(device_libraries pptrain_cuda_host pptrain_device)

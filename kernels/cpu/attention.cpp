@@ -5,6 +5,7 @@
 
 #include "cpu_backend.hpp"
 #include "rows.hpp"
+#include "scratch_matrix.hpp"
 #include "sequences.hpp"
 
 namespace pptrain::cpu {
@@ -14,12 +15,6 @@ constexpr int64_t block_rows = 64;
 
 Tensor head_of(const Tensor& tensor, const HeadShape& heads, Sequence sequence, int64_t head) {
   return tensor.row_range(sequence.first, sequence.length).column_range(head * heads.size, heads.size);
-}
-
-Tensor matrix_in(AlignedBuffer& buffer, int64_t rows, int64_t columns) {
-  const size_t lines = divide_up(rows * columns * size_of(DType::f32), sizeof(CacheLine));
-  if (buffer.size() < lines) buffer.resize(lines);
-  return {reinterpret_cast<std::byte*>(buffer.data()), DType::f32, rows, columns, columns};
 }
 
 Tensor dense_copy(const Tensor& head, AlignedBuffer& buffer) {
