@@ -1,6 +1,7 @@
 """Proves and times pptrain on one GPU, from a bundle or a checkout. It needs PyTorch, transformers and PEFT.
 
-Each step runs in a process of its own under a time limit, and a failed step does not stop the others.
+Each step runs in a process of its own under a time limit, and a failed step does not stop the others. A step is
+skipped if its limit would take the whole check past 10 minutes.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Callable
+from typing import Any, Callable
 
 from reference.files import overrides, read_metrics, write_config
 from reference.shapes import SHAPES, Shape
@@ -24,6 +25,7 @@ from reference.shapes import SHAPES, Shape
 ROOT = Path(__file__).parent.parent
 PROGRAMS = ROOT / ("bin" if (ROOT / "bin").exists() else "build")
 SKIPPED = 77
+MOST_SECONDS = 590
 
 TIMED = {
     "8B": SHAPES["Llama-3.1-8B"],
@@ -106,32 +108,48 @@ class Steps:
             print(f"\n{shape} at rank {rank}, a step in {examples} sequence(s)")
             self.bench(shape, rank, examples)
 
-    def bench_peer(self, shape: str) -> None:
-        from reference import speed
+    def import_unsloth(self) -> Any:
+        """None if it is missing or does not run here. It must come before transformers."""
+        os.environ["HF_HUB_OFFLINE"] = "1"  # or it would report the card to the Hub
+        os.environ["UNSLOTH_COMPILE_LOCATION"] = str(self.folder / "compiled")
+        try:
+            import unsloth
+        except Exception as error:  # it has several kinds for a host that it does not support
+            print(f"Unsloth cannot be imported ({error}), so the peer is transformers + PEFT")
+            return None
+        return unsloth
 
-        model = speed.with_adapter(speed.random_model(self.write_shape(shape), "cpu" if self.rehearsal else "cuda"), 16)
+    def bench_peer(self, shape: str) -> None:
+        unsloth = self.import_unsloth()
+        from reference import speed, unsloth_peer
+
+        folder, device = self.write_shape(shape), "cpu" if self.rehearsal else "cuda"
+        if unsloth:
+            peer, model = "Unsloth in NF4", unsloth_peer.random_model(unsloth, Path(folder), device, self.length, 16)
+        else:
+            peer, model = "compiled PEFT in 16 bits", speed.with_adapter(speed.random_model(folder, device), 16)
+            speed.compile_layers(model, "eager" if self.rehearsal else "inductor")
         tokens = [position % 100 for position in range(self.length)]
         batches = [[{"input_ids": tokens, "labels": tokens}] * EXAMPLES_PER_STEP] * 3
-        speed.compile_layers(model, "eager" if self.rehearsal else "inductor")
         for size in (2, 1):  # each size is compiled anew, so the slower one runs only if the other does not fit
             if rate := speed.tokens_per_second(model, batches, size):
-                print(f"{rate:.0f} tokens/s with 16-bit weights and compiled layers, {size} example(s) at a time")
+                print(f"{rate:.0f} tokens/s with {peer}, {size} example(s) at a time")
                 return
-        raise MemoryError("transformers + PEFT do not fit this card")
+        raise MemoryError(f"{peer} does not fit this card")
 
 
-# The limits, in seconds, add up to less than 10 minutes.
+# With its limit in seconds. The peers come last, since they spend minutes on compiling.
 STEPS: dict[str, tuple[int, Callable[[Steps], None]]] = {
     "doctor": (35, Steps.doctor),
     "PEFT on 1 rank": (70, lambda steps: steps.agree_with_peft(1)),
     "PEFT on 2 stages over NCCL": (65, lambda steps: steps.agree_with_peft(2)),
     "memcheck": (45, lambda steps: steps.sanitize("memcheck")),
-    "racecheck": (45, lambda steps: steps.sanitize("racecheck")),
+    "racecheck": (60, lambda steps: steps.sanitize("racecheck")),
     "pptrain at 8B": (55, lambda steps: steps.bench("8B")),
-    "transformers + PEFT at 8B": (90, lambda steps: steps.bench_peer("8B")),
     "pptrain at 70B, 8 layers": (50, lambda steps: steps.bench("70B")),
-    "transformers + PEFT at 70B, 8 layers": (85, lambda steps: steps.bench_peer("70B")),
     "pptrain on a long sequence, rank 64 and a small model": (50, Steps.bench_other_jobs),
+    "peer at 8B": (150, lambda steps: steps.bench_peer("8B")),
+    "peer at 70B, 8 layers": (150, lambda steps: steps.bench_peer("70B")),
 }
 
 
@@ -155,9 +173,13 @@ def run_step(name: str, limit: float) -> tuple[str, str]:
 def run_all(options: argparse.Namespace) -> int:
     title = "# pptrain: a rehearsal, whose times say nothing about a GPU" if options.rehearse else "# pptrain on a GPU"
     rows, details, verdicts = ["| Step | Result | Seconds |", "|---|---|---|"], [], []
+    deadline = time.monotonic() + MOST_SECONDS * options.patience
     for name in options.only or STEPS:
-        start = time.monotonic()
-        verdict, printed = run_step(name, STEPS[name][0] * options.patience)
+        start, limit = time.monotonic(), STEPS[name][0] * options.patience
+        if options.only or start + limit <= deadline:
+            verdict, printed = run_step(name, limit)
+        else:
+            verdict, printed = "skipped", f"Too little time was left. Run it with --only '{name}'"
         verdicts.append(verdict)
         rows.append(f"| {name} | {verdict} | {time.monotonic() - start:.0f} |")
         details.append(f"## {name}\n\n" + "".join(f"    {line}\n" for line in printed.splitlines()[-200:]))

@@ -14,8 +14,13 @@ from reference import peer
 from reference.files import Example
 
 
+def targets_of(model: Any) -> list[str]:
+    has_delta_rule = any(name.endswith(".linear_attn") for name, _ in model.named_modules())
+    return peer.LINEAR_LAYERS + (["in_proj_qkv", "in_proj_z", "out_proj"] if has_delta_rule else [])
+
+
 def with_adapter(model: Any, rank: int) -> Any:
-    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=peer.LINEAR_LAYERS, task_type="CAUSAL_LM")
+    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets_of(model), task_type="CAUSAL_LM")
     # On a GPU the adapter stays in bf16, which is PEFT's fastest.
     return peft.get_peft_model(model, config, autocast_adapter_dtype=False).train()
 
