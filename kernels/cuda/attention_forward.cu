@@ -10,13 +10,9 @@ struct RunningSoftmax {
   /// Rescaling is lazy: the references follow the rows' maxima only once a weight in the warp would exceed 2^this.
   static constexpr float most_excess = 8;
 
-  /// The sink counts as the first key, and the four lanes of a row share its weight.
-  PPTRAIN_DEVICE explicit RunningSoftmax(float sink) {
+  PPTRAIN_DEVICE RunningSoftmax() {
 #pragma unroll
-    for (int row = 0; row < rows; ++row) {
-      references[row] = fmaxf(sink, least_exponent);
-      totals[row] = ptx::exp2(sink - references[row]) / 4;
-    }
+    for (float& reference : references) reference = least_exponent;
   }
 
   /// The maxima skip a NaN, but its weight is NaN all the same.
@@ -45,7 +41,7 @@ struct RunningSoftmax {
   }
 
   float references[rows];
-  float totals[rows];  ///< of the lane's own weights
+  float totals[rows] = {};  ///< of the lane's own weights
 };
 
 template <class Tiling>
@@ -60,7 +56,7 @@ __global__ void __launch_bounds__(Tiling::threads, Tiling::blocks)
   own.start_loading_first_keys();
   queries.settle();
 
-  RunningSoftmax<Scores> softmax(input.sink(own.head));
+  RunningSoftmax<Scores> softmax;
   typename Warp::Result result;
   own.stream_keys(queries, [&](Scores& scores, const auto& /*keys*/, const auto& values) {
     softmax.make_room(scores, input.score_to_exponent, result);
@@ -75,13 +71,16 @@ __global__ void __launch_bounds__(Tiling::threads, Tiling::blocks)
     }
   });
 
+  // The sink is the last key, and has no value.
+  const float sink = input.sink(own.head);
   float inverses[Scores::own_rows];
 #pragma unroll
   for (int row = 0; row < Scores::own_rows; ++row) {
-    const float total = reduce_lanes<4>(softmax.totals[row], Sum());
-    inverses[row] = ptx::reciprocal(total);
-    if (lane() % 4 == 0)
-      log_sum_exp[own.head][own.query(row)] = (softmax.references[row] + log2f(total)) * (1 / log2_e);
+    const float reference = fmaxf(softmax.references[row], sink);
+    const float shrink = ptx::exp2(softmax.references[row] - reference);
+    const float total = reduce_lanes<4>(softmax.totals[row], Sum()) * shrink + ptx::exp2(sink - reference);
+    inverses[row] = shrink * ptx::reciprocal(total);
+    if (lane() % 4 == 0) log_sum_exp[own.head][own.query(row)] = (reference + log2f(total)) * (1 / log2_e);
   }
   result.for_each([&](float& value, int row, int /*column*/) { value *= inverses[row]; });
   own.store(result, 1, output, queries);

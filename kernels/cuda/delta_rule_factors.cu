@@ -42,7 +42,8 @@ PPTRAIN_DEVICE void sum_decays(const ChunkInput& input, const GateInput& gate_in
     const float beta = at_least(own[n].beta, least_beta);
     memory.betas[first + n] = beta;
     gates.beta_odds[first + n] = (1 - beta) * ptx::reciprocal(beta);
-    gates.decay_slopes[first + n] = memory.positions[first + n] == 0 || own[n].log_decay < least_log_decay ? 0 : own[n].decay_slope;
+    gates.decay_slopes[first + n] =
+        memory.positions[first + n] == 0 || own[n].log_decay < least_log_decay ? 0 : own[n].decay_slope;
     steps[n] = at_least(own[n].log_decay, least_log_decay) * log2_e;
   }
   const float sum = running_sum(steps[0] + steps[1]);
@@ -159,7 +160,7 @@ __global__ void __launch_bounds__(factor_threads, 4)
       substitute(equations.for_updates, j, m, high, low);
       substitute(equations.for_reads, j, m, high, low);
     }
-    const float* betas = &memory.betas[edge * j];
+    const float* betas = in_fragment(memory.betas, j);
     factors.to_updates.set(i, j, equations.for_updates[j].with_columns_scaled(betas).rounded());
     factors.to_reads.set(i, j, equations.for_reads[j].with_columns_scaled(betas).rounded());
   }

@@ -12,6 +12,13 @@ constexpr int edge = 16;
 constexpr int chunk_fragments = chunk_tokens / edge;
 constexpr int head_fragments = head_size / edge;
 
+/// The part of a list with a value for each token that belongs to fragment i.
+template <class T>
+PPTRAIN_DEVICE T* in_fragment(T* by_token, int i) {
+  const int first = edge * i;
+  return by_token + first;
+}
+
 /// A fragment in bf16, as mma takes it on the left and on the right.
 struct alignas(16) Left {
   uint32_t pairs[4];
@@ -160,7 +167,8 @@ struct ChunkTile : FragmentMatrix<SwizzledRows<columns>> {
     uint4* own = &this->vectors[row * per_row + (index ^ row % 8)];
     global += row * stride + index * vector_size;
 #pragma unroll
-    for (int first = 0; first < chunk_tokens; first += step) body(own[first * per_row], global + int64_t{first} * stride);
+    for (int first = 0; first < chunk_tokens; first += step)
+      body(own[int64_t{first} * per_row], global + int64_t{first} * stride);
   }
 };
 

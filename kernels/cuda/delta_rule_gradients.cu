@@ -44,7 +44,8 @@ struct GateColumn {
   int stride;
 
   PPTRAIN_DEVICE void set(int token, float gradient) const {
-    store_one(Place<Half>{first, false} + int64_t{token * stride}, gradient);
+    const int offset = token * stride;
+    store_one(Place<Half>{first + offset, false}, gradient);
   }
 };
 
@@ -103,8 +104,8 @@ PPTRAIN_DEVICE void find_pair_fragment(GradientMemory& memory, bool of_keys, int
   }
   (of_keys ? memory.key_pairs : memory.read_pairs).set(i, j, pairs.rounded());
   auto& sums = memory.terms.pairs[of_keys ? 1 : 0];
-  store_negated_column_sums(&sums[i + 1][edge * j], dots);
-  store_row_sums(&sums[j][edge * i], row_sums);
+  store_negated_column_sums(in_fragment(sums[i + 1], j), dots);
+  store_row_sums(in_fragment(sums[j], i), row_sums);
 }
 
 /// Four warps share the ten fragments of W and four those of M, in opposite order, so that each scheduler gets five.
@@ -167,8 +168,8 @@ PPTRAIN_DEVICE void add_state_terms(GradientMemory& memory, int own, const State
       later[Fragment::side(n)] += read[n] * queries[n] + erased[n] * keys[n];
       earlier[Fragment::side(n)] += written[n] * keys[n];
     }
-    store_row_sums(&memory.terms.later[own][edge * i], later);
-    store_row_sums(&memory.terms.earlier[own][edge * i], earlier);
+    store_row_sums(in_fragment(memory.terms.later[own], i), later);
+    store_row_sums(in_fragment(memory.terms.earlier[own], i), earlier);
   }
 }
 

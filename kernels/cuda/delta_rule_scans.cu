@@ -115,18 +115,19 @@ __global__ void __launch_bounds__(scan_threads, 1)
             ChunkColumns errors;
 #pragma unroll
             for (int i = 0; i < chunk_fragments; ++i) {
-              errors[i] = (Fragment(in[i]) - by_keys[i].with_columns_scaled(&gates.from_start[edge * i])).rounded();
+              errors[i] =
+                  (Fragment(in[i]) - by_keys[i].with_columns_scaled(in_fragment(gates.from_start, i))).rounded();
             }
 #pragma unroll
             for (int i = 0; i < chunk_fragments; ++i) {
               Fragment updates;
-              Fragment reads = by_queries[i].with_columns_scaled(&gates.from_start[edge * i], query_scale);
+              Fragment reads = by_queries[i].with_columns_scaled(in_fragment(gates.from_start, i), query_scale);
 #pragma unroll
               for (int j = 0; j <= i; ++j) {
                 updates.add_product(errors[j], stage.factors.to_updates.right_transposed(i, j));
                 reads.add_product(errors[j], stage.factors.to_reads.right_transposed(i, j));
               }
-              add_to_state(state, updates.with_columns_scaled(&gates.to_end[edge * i]).rounded(), stage.keys, i);
+              add_to_state(state, updates.with_columns_scaled(in_fragment(gates.to_end, i)).rounded(), stage.keys, i);
               out[i] = transposed(reads);
               if (keeps) record.updates.set(own, i, updates.rounded());
             }
@@ -155,10 +156,11 @@ __global__ void __launch_bounds__(scan_threads, 1)
              Fragment of_values[chunk_fragments];
 #pragma unroll
              for (int i = 0; i < chunk_fragments; ++i) {
-               add_to_state(gradient,
-                            Fragment(in[i]).with_columns_scaled(&gates.from_start[edge * i], query_scale).rounded(),
-                            stage.queries, i);
-               const Left of_updates = by_keys[i].with_columns_scaled(&gates.to_end[edge * i]).rounded();
+               add_to_state(
+                   gradient,
+                   Fragment(in[i]).with_columns_scaled(in_fragment(gates.from_start, i), query_scale).rounded(),
+                   stage.queries, i);
+               const Left of_updates = by_keys[i].with_columns_scaled(in_fragment(gates.to_end, i)).rounded();
 #pragma unroll
                for (int j = 0; j <= i; ++j) {
                  of_values[j].add_product(in[i], stage.factors.to_reads.right(i, j));
@@ -167,7 +169,7 @@ __global__ void __launch_bounds__(scan_threads, 1)
              }
 #pragma unroll
              for (int i = 0; i < chunk_fragments; ++i) {
-               add_to_state(gradient, of_values[i].with_columns_scaled(&gates.from_start[edge * i], -1).rounded(),
+               add_to_state(gradient, of_values[i].with_columns_scaled(in_fragment(gates.from_start, i), -1).rounded(),
                             stage.keys, i);
                out[i] = transposed(of_values[i]);
              }
