@@ -5,6 +5,7 @@
 #include <set>
 
 #include "pptrain/base/json.hpp"
+#include "stored_names.hpp"
 
 namespace pptrain {
 namespace {
@@ -16,7 +17,7 @@ AdapterSpec to_adapter_spec(const Json& config) {
     const Json& value = field(config, variant);
     if (!value.empty() && value != false) refuse("{} is set. Start from a plain LoRA adapter", variant);
   }
-  for (const char* more : {"modules_to_save", "trainable_token_indices", "target_parameters"}) {
+  for (const char* more : {"modules_to_save", "trainable_token_indices"}) {
     if (field(config, more).empty()) continue;
     refuse(
         "{} is set, so this adapter trains more than the linear layers' LoRA. Merge it with PEFT, and use that model",
@@ -42,6 +43,13 @@ AdapterSpec to_adapter_spec(const Json& config) {
   return spec;
 }
 
+/// transformers loads some multimodal checkpoints as the text model alone, and PEFT then names the layers so.
+std::string for_layout_of(const ModelSpec& model, const std::string& name) {
+  const std::string_view text_only = "base_model.model.model.layers.";
+  if (!model.multimodal || !name.starts_with(text_only)) return name;
+  return "base_model.model.model.language_model.layers." + name.substr(text_only.size());
+}
+
 fs::path weights_in(const fs::path& folder) {
   if (!fs::exists(folder / adapter_weights_name) && fs::exists(folder / "adapter_model.bin")) {
     refuse(
@@ -54,32 +62,22 @@ fs::path weights_in(const fs::path& folder) {
 
 }  // namespace
 
-std::string adapter_config_text(const ModelFiles& base, const ModelSpec& model, const AdapterSpec& adapter) {
-  // Plain names would match the layers of the vision tower too.
-  std::vector<int> layers;
-  for (int layer = 0; layer < model.layer_count(); ++layer) {
-    if (adapter.covers(layer)) layers.push_back(layer);
+std::vector<ExpertPiece> expert_pieces(const ModelSpec& model, const TensorSpec& weight, const AdapterTensor& tensor) {
+  const std::string& wrapped = weight.projection->adapter_name;
+  const std::string module = wrapped.substr(0, wrapped.rfind(".base_layer"));
+  const std::string ending = tensor.shape.name.substr(wrapped.size());
+  const std::vector<std::string> projections = expert_projections(weight);
+  const MatrixShape all = tensor.device_shape();
+  const int64_t expert_rows = all.rows / weight.experts;
+  const int64_t rows = tensor.part == LoraPart::a ? expert_rows : expert_rows / std::ssize(projections);
+  std::vector<ExpertPiece> pieces;
+  for (int expert = 0; expert < weight.experts; ++expert) {
+    for (int64_t i = 0; i < std::ssize(projections); ++i) {
+      const std::string name = as_published(fmt::format("{}.{}.{}{}", module, expert, projections[i], ending), model);
+      pieces.push_back({{name, rows, all.columns}, expert * expert_rows + i * rows % expert_rows});
+    }
   }
-  const bool listed = std::ssize(layers) < model.layer_count() && !model.multimodal;
-  const Json targets = model.multimodal ? Json(fmt::format(R"(.*language_model\.layers\.({})\..*\.({}))",
-                                                           fmt::join(layers, "|"), fmt::join(adapter.targets, "|")))
-                                        : Json(adapter.targets);
-  const bool whole_alpha = adapter.alpha == std::floor(adapter.alpha);  // some readers want an integer
-  const Json config{{"peft_type", "LORA"},
-                    {"task_type", "CAUSAL_LM"},
-                    {"base_model_name_or_path", base.name()},
-                    {"revision", base.revision().empty() ? Json() : Json(base.revision())},
-                    {"r", adapter.rank},
-                    {"lora_alpha", whole_alpha ? Json(std::llround(adapter.alpha)) : Json(adapter.alpha)},
-                    {"lora_dropout", adapter.dropout},
-                    {"target_modules", targets},
-                    {"layers_to_transform", listed ? Json(layers) : Json()},
-                    {"use_rslora", adapter.rslora},
-                    {"use_dora", adapter.dora},
-                    {"bias", "none"},
-                    {"fan_in_fan_out", false},
-                    {"inference_mode", true}};
-  return config.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+  return pieces;
 }
 
 void require_adapter(const fs::path& folder) {
@@ -89,43 +87,96 @@ void require_adapter(const fs::path& folder) {
 
 AdapterReader::AdapterReader(const fs::path& folder, const ModelSpec& model)
     : spec_(read_json_file(folder / adapter_config_name, to_adapter_spec)), weights_(weights_in(folder)) {
-  // The tensors say what is adapted; target_modules may be a pattern.
-  const std::vector<std::string> names = weights_.names();
-  std::set<std::string> unused(names.begin(), names.end());
-  const auto is_adapted = [&](const TensorSpec& weight) {
-    return weight.projection && unused.contains(adapter_tensor_name(weight, LoraPart::a));
-  };
+  std::set<std::string> unused;
+  for (const std::string& name : weights_.names()) {
+    names_[for_layout_of(model, name)] = name;
+    unused.insert(name);
+  }
+  find_targets(model);
+  for (const TensorSpec& weight : model.tensors.all()) {
+    for (const AdapterTensor& tensor : adapter_tensors_of(weight, spec_)) {
+      const std::vector<ExpertPiece> pieces = pieces_of(model, weight, tensor);
+      if (tensor.part == LoraPart::a && !names_.contains(pieces[0].shape.name)) {
+        refuse(
+            "the adapter in {} covers layers {} to {}, but leaves out {} of layer {}. pptrain needs the same linear "
+            "layers "
+            "adapted in one unbroken range of layers. Merge this adapter with PEFT, and use that model",
+            folder.string(), spec_.first_layer, spec_.last_layer, weight.projection->target, weight.layer);
+      }
+      for (const ExpertPiece& piece : pieces) unused.erase(stored_name(piece.shape.name));
+      if (pieces[0].shape.name != tensor.shape.name) pieces_[tensor.shape.name] = pieces;
+    }
+  }
+  if (!unused.empty() || spec_.targets.empty()) {
+    refuse(
+        "{} holds {}. Start from an adapter of this model that has the same linear layers in one range of decoder "
+        "layers",
+        (folder / adapter_weights_name).string(), unused.empty() ? "no tensors" : *unused.begin());
+  }
+  for (const AdapterTensor& tensor : adapter_tensors(model, spec_)) check_shape(tensor);
+}
+
+/// The tensors say what is adapted; target_modules may be a pattern.
+void AdapterReader::find_targets(const ModelSpec& model) {
   std::set<std::string> targets;
   for (const TensorSpec& weight : model.tensors.all()) {
-    if (!is_adapted(weight)) continue;
+    if (!weight.projection) continue;
+    const AdapterTensor a{
+        {adapter_tensor_name(weight, LoraPart::a), weight.experts}};  // of rank 1; only its name counts
+    if (!names_.contains(pieces_of(model, weight, a)[0].shape.name)) continue;
     if (targets.empty()) spec_.first_layer = weight.layer;
     targets.insert(weight.projection->target);
     spec_.last_layer = weight.layer;
   }
   spec_.targets = model.tensors.targets();
   std::erase_if(spec_.targets, [&](const std::string& target) { return !targets.contains(target); });
-  for (const TensorSpec& weight : model.tensors.all()) {
-    if (spec_.adapts(weight) && !is_adapted(weight)) {
-      refuse(
-          "the adapter in {} covers layers {} to {}, but leaves out {} of layer {}. pptrain needs the same linear "
-          "layers adapted in one unbroken range of layers. Merge this adapter with PEFT, and use that model",
-          folder.string(), spec_.first_layer, spec_.last_layer, weight.projection->target, weight.layer);
-    }
-    for (const AdapterTensor& tensor : adapter_tensors_of(weight, spec_)) {
-      stored(tensor);
-      unused.erase(tensor.shape.name);
-    }
-  }
-  if (!unused.empty() || targets.empty()) {
-    refuse(
-        "{} holds {}. Start from an adapter of this model that has the same linear layers in one range of decoder "
-        "layers",
-        (folder / adapter_weights_name).string(), unused.empty() ? "no tensors" : *unused.begin());
-  }
 }
 
-StoredMatrix AdapterReader::stored(const AdapterTensor& tensor) const {
-  return weights_.matrix(tensor.shape.name, tensor.shape.rows, tensor.shape.columns, adapter_config_name);
+std::vector<ExpertPiece> AdapterReader::pieces_of(const ModelSpec& model, const TensorSpec& weight,
+                                                  const AdapterTensor& tensor) const {
+  if (weight.experts == 0 || names_.contains(tensor.shape.name)) return {{tensor.shape}};
+  return expert_pieces(model, weight, tensor);
+}
+
+void AdapterReader::check_shape(const AdapterTensor& tensor) const {
+  if (pieces_.contains(tensor.shape.name)) {
+    for (const ExpertPiece& piece : pieces_.at(tensor.shape.name)) stored(piece.shape);
+    return;
+  }
+  const TensorEntry& entry = weights_.entry(stored_name(tensor.shape.name), adapter_config_name);
+  if (tensor.experts > 0 && entry.shape != std::vector{tensor.shape.rows, tensor.shape.columns}) {
+    refuse(
+        "the adapter's {} has the shape [{}], but PEFT 0.22 gives this model's experts [{}, {}]. If PEFT 0.18 wrote "
+        "it, merge it with that version, and use that model",
+        entry.name, fmt::join(entry.shape, ", "), tensor.shape.rows, tensor.shape.columns);
+  }
+  stored(tensor.shape);
+}
+
+std::string AdapterReader::stored_name(const std::string& name) const {
+  return names_.contains(name) ? names_.at(name) : name;
+}
+
+StoredMatrix AdapterReader::stored(const MatrixShape& shape) const {
+  return weights_.matrix(stored_name(shape.name), shape.rows, shape.columns, adapter_config_name);
+}
+
+std::vector<float> AdapterReader::read(const AdapterTensor& tensor) const {
+  const auto pieces = pieces_.find(tensor.shape.name);
+  if (pieces == pieces_.end()) return stored(tensor.shape).read_floats();
+  std::vector<float> values;
+  for (const auto& [shape, first_row] : pieces->second) {
+    const std::vector<float> piece = stored(shape).read_floats();
+    if (first_row * shape.columns == std::ssize(values)) {
+      values.insert(values.end(), piece.begin(), piece.end());
+    } else if (!std::ranges::equal(piece, std::span(values).last(piece.size()))) {
+      refuse(
+          "the adapter's {} differs from the A of that expert's gate, and pptrain has one A for both. Merge this "
+          "adapter with PEFT, and use that model",
+          shape.name);
+    }
+  }
+  return tensor.to_file_order(std::move(values));
 }
 
 }  // namespace pptrain

@@ -22,12 +22,12 @@ std::string digest_of(const StoredMatrix& stored) {
   return digest.hex();
 }
 
-/// The scales of a quantized weight count as the training loaded them, which is not as they are stored.
+/// A tensor counts as the training loaded it, which is not always as it is stored.
 StoredMatrix as_loaded(const std::string& name, ModelWeights& weights, const ModelSpec& spec) {
-  const TensorSpec* weight = spec.tensors.find(name.substr(0, name.rfind('.')));
-  if (const auto packed = weight ? weights.packed(*weight) : std::nullopt) return packed->scales;
-  const std::string& stored = weights.stored_name(name);
-  return weights.open(weights.shard_by_stored_name().at(stored)).bytes(stored);
+  const TensorSpec* tensor = spec.tensors.find(name);
+  if (!tensor) return weights.packed(spec.tensors.at(name.substr(0, name.rfind('.')))).value().scales;
+  const std::optional<PackedWeight> packed = weights.packed(*tensor);
+  return packed ? packed->codes : weights.stored(*tensor, spec);
 }
 
 bool is_of_a_run(const fs::path& adapter) {

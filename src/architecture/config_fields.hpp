@@ -23,6 +23,10 @@ inline double positive_field(const Json& config, const char* name, std::optional
   return value;
 }
 
+inline float float_field(const Json& config, const char* name, double fallback) {
+  return static_cast<float>(positive_field(config, name, fallback));
+}
+
 /// Refuses a setting that would change the model's arithmetic.
 inline void require_default(const Json& config, const char* name, const Json& supported) {
   const Json& value = field(config, name);

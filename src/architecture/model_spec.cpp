@@ -40,11 +40,16 @@ ModelSpec quantized(ModelSpec spec, Quantization format) {
         R"(model.quantization must be "nf4", since the checkpoint is stored so. Set it, or use the original checkpoint)");
   }
   for (const MatmulSpec& matmul : spec.tensors.matmuls()) {
-    if (format == Quantization::none || matmul.inputs % block_size == 0) continue;
+    if (matmul.inputs % block_size == 0) continue;
+    if (spec.stored_in_mxfp4 && matmul.experts > 0)
+      refuse("the model has experts {} wide, and MXFP4 needs multiples of 64. Use a checkpoint in bf16", matmul.inputs);
+    if (format == Quantization::none) continue;
     refuse("the model has a layer {} wide, and quantizing needs multiples of 64. Set model.quantization = \"none\"",
            matmul.inputs);
   }
   spec.tensors.set_format(format);
+  // No other format holds these values exactly in less memory.
+  if (spec.stored_in_mxfp4) spec.tensors.set_experts_format(Quantization::mxfp4);
   return spec;
 }
 

@@ -40,19 +40,24 @@ void apply_llama3(RopeSpec& rope, const Json& settings, const Json& config) {
 
 /// The same idea, with a ramp over the pairs' numbers, and larger scores.
 void apply_yarn(RopeSpec& rope, double theta, const Json& settings, const Json& config) {
-  for (const char* name : {"mscale", "mscale_all_dim"}) require_default(settings, name, nullptr);
-  require_default(settings, "truncate", true);
   const auto pairs = static_cast<double>(rope.frequencies.size());
   const auto pair_with = [&](double turns) {
     return pairs * std::log(original_length(settings, config) / (2 * std::numbers::pi * turns)) / std::log(theta);
   };
-  const double first = std::max(std::floor(pair_with(positive_field(settings, "beta_fast", 32))), 0.0);
-  const double last = std::min(std::ceil(pair_with(positive_field(settings, "beta_slow", 1))), 2 * pairs - 1);
+  const double fast = pair_with(positive_field(settings, "beta_fast", 32));
+  const double slow = pair_with(positive_field(settings, "beta_slow", 1));
+  const bool truncates = field_or(settings, "truncate", true);
+  const double first = std::max(truncates ? std::floor(fast) : fast, 0.0);
+  const double last = std::min(truncates ? std::ceil(slow) : slow, 2 * pairs - 1);
   const double factor = factor_of(settings, config);
   stretch(rope, factor, [&](size_t pair) {
     return 1 - (static_cast<double>(pair) - first) / (last == first ? 0.001 : last - first);
   });
-  rope.amplitude = positive_field(settings, "attention_factor", 1 + 0.1 * std::log(std::max(factor, 1.0)));
+  const auto growth = [&](double weight) { return 1 + 0.1 * weight * std::log(std::max(factor, 1.0)); };
+  const bool weighted = field_or(settings, "mscale", 0.0) != 0 && field_or(settings, "mscale_all_dim", 0.0) != 0;
+  const double usual =
+      weighted ? growth(positive_field(settings, "mscale")) / growth(positive_field(settings, "mscale_all_dim")) : growth(1);
+  rope.amplitude = positive_field(settings, "attention_factor", usual);
 }
 
 void apply_longrope(RopeSpec& rope, const Json& settings, const Json& config) {
@@ -70,6 +75,14 @@ void apply_longrope(RopeSpec& rope, const Json& settings, const Json& config) {
   rope.short_length = std::llround(length);
   const double growth = std::log(std::max(factor_of(settings, config), 1.0)) / std::log(length);
   rope.amplitude = positive_field(settings, "attention_factor", std::sqrt(1 + growth));
+}
+
+/// The RoPE of a whole head, of which only the fastest pairs turn.
+RopeSpec proportional_rope(double theta, int head_size, int rotated_columns, const Json& settings) {
+  RopeSpec rope = plain_rope(theta, head_size);
+  std::fill(rope.frequencies.begin() + rotated_columns / 2, rope.frequencies.end(), 0);
+  stretch(rope, positive_field(settings, "factor", 1), [](size_t) { return 0; });
+  return rope;
 }
 
 }  // namespace
@@ -92,8 +105,9 @@ RopeSpec read_rope(const Json& settings, const Json& config, int head_size) {
   const auto rotated = static_cast<int>(head_size * std::min(share, 1.0));
   if (rotated == 0 || rotated % 2 != 0)
     refuse("RoPE would rotate {} columns of a head, but needs an even number", rotated);
-  RopeSpec rope = plain_rope(theta, rotated);
   const auto type = field_or(settings, "rope_type", field_or<std::string>(settings, "type", "default"));
+  if (type == "proportional" && head_size % 2 == 0) return proportional_rope(theta, head_size, rotated, settings);
+  RopeSpec rope = plain_rope(theta, rotated);
   // Early versions of Phi-3 had two other names for LongRoPE.
   if (type == "longrope" || type == "su" || (type == "yarn" && settings.contains("long_factor"))) {
     apply_longrope(rope, settings, config);
@@ -105,7 +119,8 @@ RopeSpec read_rope(const Json& settings, const Json& config, int head_size) {
     stretch(rope, positive_field(settings, "factor"), [](size_t) { return 0; });
   } else if (type != "default") {
     refuse(
-        R"(the RoPE type is "{}", and pptrain supports default, linear, llama3, yarn and longrope. Choose another model)",
+        R"(the RoPE type is "{}", and pptrain supports default, linear, llama3, yarn, longrope and proportional. )"
+        "Choose another model",
         type);
   } else if (settings.contains("factor")) {
     refuse("the RoPE settings have a factor but no type of scaling. Add rope_type");

@@ -9,8 +9,11 @@ namespace {
 
 void run_export_command(const Arguments& arguments) {
   const Config config = arguments.config();
-  export_gguf(config.model, arguments.adapter(config), arguments.required("gguf"));
-  std::cout << arguments.required("gguf") << '\n';
+  const bool per_expert = arguments.flags.contains("per-expert");
+  if (per_expert && arguments.flags.contains("gguf")) refuse("--gguf and --per-expert are both given. Keep one");
+  const std::string& output = arguments.required(per_expert ? "per-expert" : "gguf");
+  (per_expert ? export_per_expert : export_gguf)(config.model, arguments.adapter(config), output);
+  std::cout << output << '\n';
 }
 
 }  // namespace
@@ -18,8 +21,11 @@ void run_export_command(const Arguments& arguments) {
 Command export_command() {
   return {"export",
           "export CONFIG --gguf FILE",
-          "write the run's adapter for llama.cpp's --lora",
-          {{"gguf", "a new file", "FILE"}, adapter_flag, other_weights_flag},
+          "write the run's adapter for llama.cpp's --lora, or its experts for vLLM",
+          {{"gguf", "a new file, for llama.cpp", "FILE"},
+           {"per-expert", "instead, a new folder in which each expert has its own matrices, for vLLM", "DIR"},
+           adapter_flag,
+           other_weights_flag},
           run_export_command};
 }
 

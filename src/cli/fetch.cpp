@@ -1,7 +1,8 @@
 #include <iostream>
 
 #include "command.hpp"
-#include "pptrain/architecture/model_weights.hpp"
+#include "pptrain/architecture/model_shards.hpp"
+#include "pptrain/architecture/model_spec.hpp"
 #include "pptrain/text/tokenizer.hpp"
 
 namespace pptrain {
@@ -14,7 +15,7 @@ void run_fetch_command(const Arguments& arguments) {
   for (const char* name : tokenizer_file_names) files->find(name);
   for (const char* name : companion_file_names) files->find(name);
   files->find(tool_template_file);
-  ModelWeights(*files).open_all_shards();
+  ModelShards(*files).open_all();
   std::cout << config_json.parent_path().string() << '\n';
 }
 

@@ -13,8 +13,9 @@ using Auto = std::optional<T>;
 void read_targets(Config& config, const Value& value) {
   config.lora.targets.reset();
   if (value.is("all")) return;
-  if (value.list().empty()) value.reject(R"("all", or a list such as ["q_proj", "v_proj"])");
   config.lora.targets.emplace();
+  if (value.is("dense")) return config.lora.targets->push_back("dense");
+  if (value.list().empty()) value.reject(R"("all", "dense", or a list such as ["q_proj", "v_proj"])");
   for (const Value& item : value.list()) config.lora.targets->push_back(item.text());
 }
 
@@ -68,7 +69,8 @@ std::span<const Key<Config>> config_keys() {
        [](Config& c, const Value& v) { c.lora.alpha = v.positive(); }},
       {"lora.dropout", "0.0", "The share of each adapter's input that is dropped in training.",
        [](Config& c, const Value& v) { c.lora.dropout = v.fraction(); }},
-      {"lora.targets", R"("all")", R"(The linear layers to adapt: `all`, or a list such as `["q_proj", "v_proj"]`.)",
+      {"lora.targets", R"("all")", "The linear layers to adapt: `all`, `dense` for all but the routed experts, or a list such as "
+ R"(`["q_proj", "v_proj", "experts"]`.)",
        read_targets},
       {"lora.first_layer", "0", "The first decoder layer to adapt, from 0. Those before it need no backward pass.",
        [](Config& c, const Value& v) { c.lora.first_layer = v.integer(0); }},

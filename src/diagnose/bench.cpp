@@ -130,7 +130,7 @@ BenchReport measure(World& world, const Config& config, Device& device) {
   Stage stage(request.model, plan.layout, world.rank(), backend, *device.transport);
   BenchReport report{std::ssize(batch.tokens), batch.longest()};
   world.guard([&] {
-    RandomWeights weights(spec.stored_type);
+    RandomWeights weights(spec.stored_type, &request.model.spec.tensors);
     stage.load(weights);
     AdapterExchange{world, stage, backend, plan.layout, adapter_tensors(spec, request.model.adapter)}.initialize(0);
     StepTimer timer(world, backend, stage, request, plan.layout, batch);

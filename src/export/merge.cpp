@@ -1,55 +1,16 @@
 #include <future>
 
-#include "merged_matrix.hpp"
+#include "merged_shards.hpp"
 #include "pptrain/architecture/base_model.hpp"
 #include "pptrain/base/json.hpp"
 #include "pptrain/base/log.hpp"
 #include "pptrain/export/export.hpp"
 #include "pptrain/runtime/device.hpp"
 #include "pptrain/text/tokenizer_files.hpp"
-#include "slices.hpp"
 #include "staged_output.hpp"
 
 namespace pptrain {
 namespace {
-
-/// One tensor of the result.
-struct OutputTensor {
-  TensorEntry entry;
-  const TensorSpec* weight = nullptr;  ///< of a projection; all else is only copied
-};
-using Shards = std::map<std::string, std::vector<OutputTensor>>;
-
-Shards list_output(ModelWeights& weights, const ModelSpec& spec, std::optional<DType> wanted) {
-  std::map<std::string, const TensorSpec*> linears;
-  for (const TensorSpec& tensor : spec.tensors.all()) {
-    if (tensor.projection) linears[weights.stored_name(tensor.name)] = &tensor;
-  }
-  Shards shards;
-  for (const auto& [name, shard] : weights.shard_by_stored_name()) {
-    if (const size_t end = name.find(".weight."); end != std::string::npos) {
-      if (linears.contains(name.substr(0, end + std::strlen(".weight")))) continue;  // its scales
-      refuse("the checkpoint has {}, a quantized part outside the text model. Merge onto the original checkpoint",
-             name);
-    }
-    OutputTensor tensor{weights.open(shard).entry(name)};
-    if (linears.contains(name)) {
-      tensor.weight = linears.at(name);
-      tensor.entry.shape = {tensor.weight->rows, tensor.weight->columns};
-      if (spec.prequantized) tensor.entry.set_type(spec.stored_type);
-    }
-    if (tensor.entry.float_type()) tensor.entry.set_type(wanted.value_or(*tensor.entry.float_type()));
-    shards[shard].push_back(tensor);
-  }
-  return shards;
-}
-
-void copy_tensor(const SafetensorsReader& shard, const TensorEntry& entry, File& file) {
-  const TensorEntry& stored = shard.entry(entry.name);
-  const DType type = stored.float_type().value_or(DType::u8);
-  const StoredMatrix column{shard.bytes(entry.name).read, type, stored.bytes / size_of(type), 1};
-  write_as(file, column, entry.float_type().value_or(DType::u8));
-}
 
 /// Files in the adapter's folder take precedence over the model's.
 FileTexts text_files(ModelFiles& model, const fs::path& adapter) {
@@ -75,12 +36,13 @@ FileTexts text_files(ModelFiles& model, const fs::path& adapter) {
 }
 
 void write_description(ModelFiles& files, std::optional<DType> type, std::span<const Quantization> merged_onto,
-                       const Shards& shards, int64_t bytes, const fs::path& folder) {
+                       bool keeps_mxfp4, const MergedShards& shards, int64_t bytes, const fs::path& folder) {
   Json config = read_json_file(config_json_of(files), [](const Json& whole) { return whole; });
-  config.erase("quantization_config");
+  if (!keeps_mxfp4) config.erase("quantization_config");
   if (type) {
     config["dtype"] = config["torch_dtype"] =
         type == DType::f32 ? "float32" : (type == DType::f16 ? "float16" : "bfloat16");
+    if (field(config, "text_config").contains("dtype")) config["text_config"]["dtype"] = config["dtype"];
   }
   config.erase(merged_onto_field);
   for (const Quantization format : merged_onto) config[merged_onto_field].push_back(name_of(format));
@@ -114,9 +76,7 @@ class BaseModelCheck {
 }  // namespace
 
 void merge_adapter(const ModelSettings& model, const MergeOptions& options) {
-  const fs::path output = (fs::weakly_canonical(fs::absolute(options.output)) / "").parent_path();
-  if (fs::exists(output) && !fs::is_empty(output))
-    refuse("--output: {} is not empty. Name a new folder", options.output.string());
+  const fs::path output = new_folder(options.output, "--output");
   const auto files = open_model(model.path);
   ModelSpec spec = read_model_spec(config_json_of(*files));
   require_adapter(options.adapter.folder);
@@ -130,12 +90,15 @@ void merge_adapter(const ModelSettings& model, const MergeOptions& options) {
       spec.prequantized ? Quantization::nf4 : base.quantization.value_or(model.quantization);
   const Quantization rounding = options.onto_original ? Quantization::none : trained_on;
   const FileTexts texts = text_files(*files, options.adapter.folder);
-  ModelWeights weights(*files);
-  weights.check_all_used(spec);
+  ModelWeights weights(*files, spec);
+  weights.check_all_used();
   // quantized() would refuse this model. Compare the weights first, since it is probably this adapter's own merge.
   if (std::ranges::count(spec.merged_onto, rounding) > 0) base.require_weights(weights, spec);
   spec = quantized(std::move(spec), rounding);
-  const Shards shards = list_output(weights, spec, options.type);
+  // Experts that the adapter leaves alone stay at a quarter of the size.
+  const bool keeps_mxfp4 =
+      spec.stored_in_mxfp4 && !options.type && std::ranges::count(adapter.spec().targets, experts_target) == 0;
+  const MergedShards shards = list_merged(weights, spec, options.type, keeps_mxfp4);
   int64_t bytes = 0;
   for (const auto& [shard, tensors] : shards) {
     for (const OutputTensor& tensor : tensors) bytes += tensor.entry.bytes;
@@ -158,14 +121,14 @@ void merge_adapter(const ModelSettings& model, const MergeOptions& options) {
     file.write(safetensors_header(entries));
     for (const OutputTensor& tensor : tensors) {
       check.poll();
-      tensor.weight ? merger.write(*tensor.weight, tensor.entry.float_type().value(), file)
-                    : copy_tensor(weights.open(shard), tensor.entry, file);
+      tensor.part ? merger.write(*tensor.part, tensor.entry.float_type().value(), file)
+                  : copy_tensor(weights, tensor, file);
       bar->update(done += tensor.entry.bytes, shard);
     }
     file.sync();
   }
   bar.reset();
-  write_description(*files, options.type, merged_onto, shards, bytes, staged.path());
+  write_description(*files, options.type, merged_onto, keeps_mxfp4, shards, bytes, staged.path());
   write_files(staged.path(), texts);
   check.wait();
   staged.publish();

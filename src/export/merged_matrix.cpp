@@ -1,5 +1,6 @@
 #include "merged_matrix.hpp"
 
+#include "pptrain/architecture/stored_views.hpp"
 #include "pptrain/kernels/cpu.hpp"
 #include "slices.hpp"
 
@@ -15,9 +16,9 @@ Tensor tensor_over(std::vector<T>& values, DType type, int64_t columns) {
 /// One stored weight, as the adapter is added to it.
 class BaseRows {
  public:
-  BaseRows(WeightSource& weights, const TensorSpec& weight) : inputs_(weight.columns), rounding_(weight.format) {
-    const std::optional<PackedWeight> packed = weights.packed(weight);
-    stored_ = packed ? packed->codes : weights.matrix(weight.name, weight.rows, weight.columns);
+  BaseRows(ModelWeights& weights, const StoredPart& part) : inputs_(part.tensor->columns), rounding_(part.tensor->format) {
+    const std::optional<PackedWeight> packed = weights.packed_part(part);
+    stored_ = packed ? packed->codes : weights.values_of(part);
     if (packed) scales_ = packed->scales;
   }
 
@@ -31,8 +32,8 @@ class BaseRows {
     if (scales_) {
       slice.read_bytes(stored_);
       std::vector<std::byte> scales = scales_->read_rows(slice.first, slice.rows);
-      backend.dequantize({Quantization::nf4, tensor_over(slice.bytes, DType::u8, stored_.columns),
-                          tensor_over(scales, DType::f32, scales_->columns)},
+      backend.dequantize({rounding_, tensor_over(slice.bytes, DType::u8, stored_.columns),
+                          tensor_over(scales, scales_->type, scales_->columns)},
                          rows);
       return rows;
     }
@@ -73,28 +74,59 @@ void apply_magnitudes(Backend& backend, const Tensor& rows, const Tensor& magnit
   }
 }
 
+/// The slice has whole matrices of [outputs, inputs].
+void transpose_each(Slice& slice, DType type, int64_t outputs, int64_t inputs) {
+  const auto read = [&](int64_t offset, std::span<std::byte> part) { std::copy_n(&slice.bytes[offset], part.size(), part.begin()); };
+  const StoredMatrix transposed = each_transposed({read, type, slice.rows, inputs}, slice.rows / outputs);
+  slice.bytes = transposed.read_rows(0, transposed.rows);
+}
+
 }  // namespace
 
-MatrixMerger::MatrixMerger(WeightSource& weights, const AdapterReader& adapter)
+MatrixMerger::MatrixMerger(ModelWeights& weights, const AdapterReader& adapter)
     : weights_(weights), adapter_(adapter), backend_(make_cpu_backend(1)) {}
 
-void MatrixMerger::write(const TensorSpec& weight, DType type, File& file) {
-  const AdapterSpec& lora = adapter_.spec();
-  std::map<LoraPart, std::vector<float>> parts;
-  for (const AdapterTensor& tensor : adapter_tensors_of(weight, lora)) parts[tensor.part] = adapter_.read(tensor);
+MatrixMerger::LoraValues& MatrixMerger::lora_of(const TensorSpec& weight) {
+  std::erase_if(held_, [&](const auto& held) { return held.first->layer != weight.layer; });
+  const auto [place, is_new] = held_.try_emplace(&weight);
+  if (!is_new) return place->second;
+  for (AdapterTensor& tensor : adapter_tensors_of(weight, adapter_.spec())) {
+    std::vector<float> values = adapter_.read(tensor);
+    tensor.order = {};
+    place->second[tensor.part] = tensor.to_device_order(std::move(values));
+  }
+  return place->second;
+}
 
-  const BaseRows base(weights_, weight);
-  if (parts.empty() && base.is_as_stored()) return write_as(file, base.stored(), type);
-  const auto part = [&](LoraPart which, int64_t columns) { return tensor_over(parts.at(which), DType::f32, columns); };
-  write_in_slices(file, weight.rows, weight.columns, [&](Slice& slice) {
-    const Tensor rows = base.read(*backend_, slice);
-    if (!parts.empty()) {
-      backend_->matmul(part(LoraPart::b, lora.rank).row_range(slice.first, slice.rows),
-                       part(LoraPart::a, weight.columns), lora.scale(), rows, Write::add);
-    }
-    if (parts.contains(LoraPart::magnitudes))
-      apply_magnitudes(*backend_, rows, part(LoraPart::magnitudes, weight.rows).column_range(slice.first, slice.rows));
+void MatrixMerger::add_lora(const TensorSpec& weight, LoraValues& lora, int64_t first_row, const Tensor& rows) const {
+  if (lora.empty()) return;
+  const int64_t rank = adapter_.spec().rank;
+  const auto part = [&](LoraPart which, int64_t columns) { return tensor_over(lora.at(which), DType::f32, columns); };
+  for (int64_t done = 0; done < rows.rows;) {
+    const int64_t expert = (first_row + done) / weight.outputs();
+    const int64_t count = std::min(rows.rows - done, (expert + 1) * weight.outputs() - first_row - done);
+    backend_->matmul(part(LoraPart::b, rank).row_range(first_row + done, count),
+                     part(LoraPart::a, weight.columns).row_range(expert * rank, rank), adapter_.spec().scale(),
+                     rows.row_range(done, count), Write::add);
+    done += count;
+  }
+  if (lora.contains(LoraPart::magnitudes))
+    apply_magnitudes(*backend_, rows, part(LoraPart::magnitudes, weight.rows).column_range(first_row, rows.rows));
+}
+
+void MatrixMerger::write(const StoredPart& part, DType type, File& file) {
+  const TensorSpec& weight = *part.tensor;
+  LoraValues& lora = lora_of(weight);
+  const BaseRows base(weights_, part);
+  if (lora.empty() && base.is_as_stored() && !part.is_transposed()) return write_as(file, base.stored(), type);
+  // Only whole experts can be transposed.
+  const int64_t together = part.is_transposed() ? weight.outputs() : 1;
+  write_in_slices(file, part.rows / together, together * weight.columns, [&](Slice& slice) {
+    slice.first *= together;
+    slice.rows *= together;
+    add_lora(weight, lora, part.first_row + slice.first, base.read(*backend_, slice));
     slice.store_values_as(type);
+    if (part.is_transposed()) transpose_each(slice, type, together, weight.columns);
   });
 }
 

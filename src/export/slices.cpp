@@ -33,7 +33,7 @@ void Slice::store_values_as(DType type) {
 }
 
 void write_in_slices(File& file, int64_t rows, int64_t columns, const std::function<void(Slice&)>& make) {
-  const int64_t step = std::max<int64_t>(1, slice_values / columns);
+  const int64_t step = std::max<int64_t>(1, std::min(slice_values / columns, divide_up(rows, most_threads)));
   FirstFailure failure;
   Slice slice;
 #pragma omp parallel for ordered schedule(static, 1) private(slice) \

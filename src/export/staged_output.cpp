@@ -38,6 +38,13 @@ const fs::path& made(const fs::path& folder) {
 
 }  // namespace
 
+fs::path new_folder(const fs::path& given, std::string_view flag) {
+  fs::path folder = (fs::weakly_canonical(fs::absolute(given)) / "").parent_path();
+  if (fs::exists(folder) && !fs::is_empty(folder))
+    refuse("{}: {} is not empty. Name a new folder", flag, given.string());
+  return folder;
+}
+
 StagedOutput::StagedOutput(fs::path target, std::string flag)
     : target_(std::move(target)),
       flag_(std::move(flag)),

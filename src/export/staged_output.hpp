@@ -4,6 +4,9 @@
 
 namespace pptrain {
 
+/// The absolute path of a folder that `flag` names. Refuses one that has content.
+fs::path new_folder(const fs::path& given, std::string_view flag);
+
 /// A new file or folder that is made under a name of this process's own, and gets the user's name only when it is
 /// whole.
 class StagedOutput {

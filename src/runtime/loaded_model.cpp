@@ -2,8 +2,22 @@
 
 #include "digested_weights.hpp"
 #include "pptrain/base/activity.hpp"
+#include "pptrain/base/error.hpp"
 
 namespace pptrain {
+namespace {
+
+/// The attention block does not compute these yet.
+void refuse_unfinished_attention(const ModelSpec& spec) {
+  for (const LayerSpec& layer : spec.kinds) {
+    const auto* block = std::get_if<AttentionSpec>(&layer.mixer);
+    const bool unfinished = block && (block->query_scale || !block->sinks.empty() || block->has_output_gate);
+    if (unfinished || !layer.output_scale.empty())
+      refuse("pptrain cannot run the attention of {} yet. Choose another model", spec.model_type);
+  }
+}
+
+}  // namespace
 
 LoadedModel::LoadedModel(World& world, const Config& config)
     : world_(world),
@@ -21,11 +35,12 @@ PlanRequest LoadedModel::request(const Workload& workload) const {
 }
 
 Identity LoadedModel::load(PlanRequest request, const std::function<void(WeightSource&)>& inspect) {
+  refuse_unfinished_attention(setup_.spec);
   make_plan(request);  // a job that cannot fit is refused before any weights are downloaded
   note_progress("opening the model's weights");
-  ModelWeights weights(*files_);
-  weights.check_all_used(setup_.spec);
-  if (world_.is_root()) setup_.spec.stored_type = weights.stored_type(setup_.spec);
+  ModelWeights weights(*files_, setup_.spec);
+  weights.check_all_used();
+  if (world_.is_root()) setup_.spec.stored_type = weights.stored_type();
   world_.broadcast(setup_.spec.stored_type);
   request.model = setup_;
   plan_ = settle_plan(world_, request, device_);

@@ -8,6 +8,11 @@ namespace {
 constexpr const char* qwen_words =
     R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 
+// The same, except that a combining mark counts as a letter.
+constexpr const char* qwen3_5_words =
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|)"
+    R"(\s*[\r\n]+|\s+(?!\S)|\s+)";
+
 Json replacing(const char* text, const char* content) {
   return {{"type", "Replace"}, {"pattern", {{"String", text}}}, {"content", content}};
 }
@@ -72,9 +77,10 @@ void load_as_transformers(const TokenizerSettings& settings, Json& file) {
     rebuild_llama(settings, file);
   } else if (name == "GemmaTokenizer") {
     rebuild_gemma(file);
-  } else if (name == "Qwen2Tokenizer") {
+  } else if (name == "Qwen2Tokenizer" || name == "Qwen3_5Tokenizer") {
+    const char* pattern = name == "Qwen2Tokenizer" ? qwen_words : qwen3_5_words;
     const Json words{
-        {"type", "Split"}, {"behavior", "Isolated"}, {"invert", false}, {"pattern", {{"Regex", qwen_words}}}};
+        {"type", "Split"}, {"behavior", "Isolated"}, {"invert", false}, {"pattern", {{"Regex", pattern}}}};
     rebuild_byte_level(settings, words, false, file);
   } else if (name == "CohereTokenizer") {
     rebuild_byte_level(settings, {{"type", "Digits"}, {"individual_digits", true}}, true, file);

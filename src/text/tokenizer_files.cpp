@@ -17,13 +17,18 @@ void add_once(int32_t token, std::vector<int32_t>& tokens) {
   if (std::ranges::count(tokens, token) == 0) tokens.push_back(token);
 }
 
+/// A multimodal model may have it only for its text model.
+const Json& token_setting(const Json& config, const char* name) {
+  return field(field(config, name).is_null() ? field(config, "text_config") : config, name);
+}
+
 std::vector<int32_t> configured_stop_tokens(ModelFiles& files) {
   std::vector<int32_t> stops;
   for (const auto& file : {files.find(generation_config_file), std::optional(config_json_of(files))}) {
     if (!file) continue;
     // One id or a list of them; a number is a range of one.
     read_json_file(*file, [&](const Json& config) {
-      for (const Json& id : field(config, "eos_token_id")) add_once(id, stops);
+      for (const Json& id : token_setting(config, "eos_token_id")) add_once(id, stops);
     });
   }
   return stops;
@@ -94,7 +99,7 @@ std::string generation_config_text(ModelFiles& files, const std::vector<int32_t>
   Json config = content_of(files.find(generation_config_file));
   const Json model = content_of(config_json_of(files));
   for (const char* name : {"bos_token_id", "pad_token_id"}) {
-    if (!field(model, name).is_null()) config.emplace(name, model.at(name));
+    if (const Json& id = token_setting(model, name); !id.is_null()) config.emplace(name, id);
   }
   config.erase("_from_model_config");  // with it, transformers may go back to config.json's end token
   std::vector<int32_t> all = configured_stop_tokens(files);

@@ -13,23 +13,14 @@ import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
 from families import write_family, write_prequantized
-from harness import Job, peak_bytes, run
+from harness import peak_bytes, run
+from merging import job_in, logits_of
 from processes import Running
 from reference import peer, tiny
 from reference.agreement import write_random_adapter
 from runs import faulty_disk
 
-TOKENS = torch.tensor([tiny.random_examples(1, 60, seed=5)[0]["input_ids"]])
 LLAMA_CPP = shutil.which("llama-debug", path=os.environ.get("PPTRAIN_LLAMA_CPP"))
-
-
-def logits_of(model, tokens=TOKENS):
-    with torch.no_grad():
-        return model.eval()(tokens).logits[0]
-
-
-def job_in(folder, model):
-    return Job(folder, {"output_dir": folder, "model.path": model, "data.path": "absent"})
 
 
 @pytest.mark.parametrize(

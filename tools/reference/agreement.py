@@ -28,8 +28,9 @@ CLIP_NORM = 0.3
 
 def write_random_adapter(folder: Path, model: Path, quantization: str, **lora: Any) -> Any:
     torch.manual_seed(0)
-    options = {"r": 6, "lora_alpha": 10, "target_modules": peer.LINEAR_LAYERS, "task_type": "CAUSAL_LM", **lora}
-    adapted = peft.get_peft_model(peer.load_exact(model, quantization), peft.LoraConfig(**options))
+    base = peer.load_exact(model, quantization)
+    options = {"r": 6, "lora_alpha": 10, "task_type": "CAUSAL_LM", **peer.every_target(base), **lora}
+    adapted = peft.get_peft_model(base, peft.LoraConfig(**options))
     for name, weight in adapted.named_parameters():
         if "lora_B" in name:
             weight.data.normal_(std=0.04)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 LINEAR_LAYERS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+# The weights that are quantized and adapted: those of linear layers, and those of fused experts.
+PROJECTION = re.compile(r"^model\.(language_model\.)?layers\.\d+\.(?P<path>.*(_proj|_qkv|_z))(?P<linear>\.weight)?$")
 NF4_LEVELS = [
     -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635, -0.18477343022823334,
     -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
@@ -37,13 +40,25 @@ def round_to_int8(weight: torch.Tensor) -> torch.Tensor:
 
 def load_exact(model: str | Path, quantization: str) -> Any:
     """In fp32 on the CPU, with the values that pptrain's frozen weights have."""
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(
-        model, torch_dtype=torch.float32, attn_implementation="eager"
-    )
+    multimodal = hasattr(transformers.AutoConfig.from_pretrained(model), "text_config")
+    loader = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
+    loaded = loader.from_pretrained(model, torch_dtype=torch.float32, attn_implementation="eager")
     for name, weight in loaded.named_parameters():
-        if quantization != "none" and name.endswith("_proj.weight") and "vision" not in name:
-            weight.data = (round_to_nf4 if quantization == "nf4" else round_to_int8)(weight.data)
+        if quantization != "none" and PROJECTION.match(name):
+            rows = weight.data.mT if weight.dim() == 3 and loaded.config.model_type == "gpt_oss" else weight.data
+            rows.copy_((round_to_nf4 if quantization == "nf4" else round_to_int8)(rows))
     return loaded
+
+
+def every_target(model: Any) -> dict[str, Any]:
+    """For a LoraConfig that adapts what pptrain adapts by default."""
+    found = [match for name, _ in model.named_parameters() if (match := PROJECTION.match(name))]
+    modules = sorted({match["path"] for match in found if match["linear"]})
+    pattern = rf".*language_model\.layers\.\d+\.({'|'.join(modules)})"
+    return {
+        "target_modules": pattern if hasattr(model.config, "text_config") else modules,
+        "target_parameters": sorted({match["path"] for match in found if not match["linear"]}) or None,
+    }
 
 
 def summed_loss(model: Any, examples: list[Example]) -> torch.Tensor:

@@ -18,5 +18,7 @@ struct MergeOptions {
 void merge_adapter(const ModelSettings& model, const MergeOptions& options);
 /// For llama.cpp's --lora.
 void export_gguf(const ModelSettings& model, const AdapterChoice& adapter, const fs::path& output);
+/// A PEFT folder in which each expert has matrices of its own, as vLLM expects of most families.
+void export_per_expert(const ModelSettings& model, const AdapterChoice& adapter, const fs::path& output);
 
 }  // namespace pptrain

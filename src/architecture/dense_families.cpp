@@ -1,112 +1,69 @@
-// A family is its defaults in transformers, and how its layers and ends differ from Llama's.
+// The families whose layers are attention and an MLP.
 
-#include "family.hpp"
+#include "layer_traits.hpp"
 
 namespace pptrain {
 namespace {
 
-float float_field(const Json& config, const char* name, double fallback) {
-  return static_cast<float>(positive_field(config, name, fallback));
-}
-
-void read_attention_bias(const Json& config, DenseLayer& layer) {
-  layer.attention.qkv.has_bias = layer.attention.output.has_bias = field_or(config, "attention_bias", false);
-}
-
-/// Returns whether this layer is a sliding one, which `by_default` says unless the config lists the layers' types.
-bool read_window(const Json& config, DenseLayer& layer, bool by_default) {
-  const Json& types = field(config, "layer_types");
-  if (!types.is_null() && std::ssize(types) != layer.count) refuse("layer_types must have an entry for each layer");
-  const Json type = types.is_null() ? Json(by_default ? "sliding_attention" : "full_attention") : types[layer.index];
-  if (type != "sliding_attention" && type != "full_attention")
-    refuse("layer_types has {}, which pptrain does not support. Choose another model", type.dump());
-  if (type == "sliding_attention") layer.attention.window = size_field(config, "sliding_window", no_window, no_window);
-  return type == "sliding_attention";
-}
-
-void add_head_norms(DenseLayer& layer) {
-  const float epsilon = layer.attention.norms.input.epsilon;
-  layer.attention.head_norms = {{"self_attn.q_norm", epsilon}, {"self_attn.k_norm", epsilon}};
-}
-
-/// For these families llama.cpp pairs neighbouring columns in RoPE, and orders the rows of q and k to suit.
-void interleave_in_gguf(DenseLayer& layer) {
-  std::vector<Projection>& qkv = layer.attention.qkv.projections;
-  qkv[0].gguf_head_size = qkv[1].gguf_head_size = layer.attention.heads.size;
-}
-
-void require_whole_rope(const DenseLayer& layer) {
-  if (2 * std::ssize(layer.attention.rope->frequencies) < layer.attention.heads.size)
-    refuse("partial_rotary_factor is set, which only Phi-3 supports. Choose another model");
-}
-
-void require_llama_arithmetic(const Json& config, const DenseLayer& layer) {
-  require_default(config, "hidden_act", "silu");
-  require_whole_rope(layer);
-}
-
-void llama_layer(const Json& config, DenseLayer& layer) {
+void llama_layer(const Json& config, LayerDraft& layer) {
   require_llama_arithmetic(config, layer);
   read_attention_bias(config, layer);
   layer.mlp.gate_up.has_bias = layer.mlp.down.has_bias = field_or(config, "mlp_bias", false);
   interleave_in_gguf(layer);
 }
 
-void read_window_of_all_layers(const Json& config, DenseLayer& layer) {
-  require_default(config, "layer_types", nullptr);
-  read_window(config, layer, true);
-}
-
-void mistral_layer(const Json& config, DenseLayer& layer) {
+void mistral_layer(const Json& config, LayerDraft& layer) {
   require_llama_arithmetic(config, layer);
   read_window_of_all_layers(config, layer);
   interleave_in_gguf(layer);
 }
 
-void qwen_layer(const Json& config, DenseLayer& layer) {
+void ministral3_layer(const Json& config, LayerDraft& layer) {
+  mistral_layer(config, layer);
+  const Json& rope = rope_settings(config);
+  if (field(rope, "llama_4_scaling_beta") == 0) return;
+  layer.attention.query_scale = {positive_field(rope, "llama_4_scaling_beta"),
+                                 size_field(rope, "original_max_position_embeddings", INT32_MAX)};
+}
+
+void qwen_layer(const Json& config, LayerDraft& layer) {
   require_llama_arithmetic(config, layer);
   if (field_or(config, "use_sliding_window", false))
     read_window(config, layer, layer.index >= field_or(config, "max_window_layers", 28));
 }
 
-void qwen2_layer(const Json& config, DenseLayer& layer) {
+void qwen2_layer(const Json& config, LayerDraft& layer) {
   qwen_layer(config, layer);
   layer.attention.qkv.has_bias = true;
 }
 
-void qwen3_layer(const Json& config, DenseLayer& layer) {
+void qwen3_layer(const Json& config, LayerDraft& layer) {
   qwen_layer(config, layer);
   read_attention_bias(config, layer);
   add_head_norms(layer);
 }
 
 /// Returns whether this layer is a sliding one, which all but every `period`th are.
-bool gemma_layer(const Json& config, DenseLayer& layer, int period) {
-  require_default(config, "hidden_activation", "gelu_pytorch_tanh");
+bool gemma_layer(const Json& config, LayerDraft& layer, int period) {
   require_default(config, "use_bidirectional_attention", false);
   require_whole_rope(layer);
-  const float epsilon = layer.attention.norms.input.epsilon;
-  layer.attention.norms.output = {"post_attention_layernorm", epsilon};
-  layer.mlp.norms = {{"pre_feedforward_layernorm", epsilon}, NormSpec{"post_feedforward_layernorm", epsilon}};
+  use_gemma_blocks(config, layer);
   layer.for_each_norm([](NormSpec& norm) { norm.weight_offset = 1; });
-  layer.mlp.activation = gelu_tanh;
   layer.attention.score_scale = 1 / std::sqrt(positive_field(config, "query_pre_attn_scalar", 256));
-  read_attention_bias(config, layer);
   return read_window(config, layer, (layer.index + 1) % period != 0);
 }
 
 void gemma_ends(const Json& config, ModelEnds& ends) {
   ends.final_norm.weight_offset = 1;
-  ends.embedding_scale = std::sqrt(static_cast<float>(ends.hidden));
-  ends.logit_cap = float_field(config, "final_logit_softcapping", 0);
+  use_gemma_ends(config, ends);
 }
 
-void gemma2_layer(const Json& config, DenseLayer& layer) {
+void gemma2_layer(const Json& config, LayerDraft& layer) {
   gemma_layer(config, layer, 2);
   layer.attention.score_cap = float_field(config, "attn_logit_softcapping", 0);
 }
 
-void gemma3_layer(const Json& config, DenseLayer& layer) {
+void gemma3_layer(const Json& config, LayerDraft& layer) {
   require_default(config, "attn_logit_softcapping", nullptr);
   add_head_norms(layer);
   const bool sliding = gemma_layer(config, layer, size_field(config, "sliding_window_pattern", 1024, 6));
@@ -120,7 +77,7 @@ void gemma3_layer(const Json& config, DenseLayer& layer) {
   }
 }
 
-void phi3_layer(const Json& config, DenseLayer& layer) {
+void phi3_layer(const Json& config, LayerDraft& layer) {
   require_default(config, "hidden_act", "silu");
   for (const char* name : {"resid_pdrop", "embd_pdrop"}) require_default(config, name, 0);
   read_window_of_all_layers(config, layer);
@@ -133,7 +90,7 @@ void as_layer_norm(const Json& config, NormSpec& norm) {
   norm.epsilon = float_field(config, "layer_norm_eps", 1e-5);
 }
 
-void cohere_layer(const Json& config, DenseLayer& layer) {
+void cohere_layer(const Json& config, LayerDraft& layer) {
   require_llama_arithmetic(config, layer);
   read_attention_bias(config, layer);
   layer.parallel = true;
@@ -152,7 +109,7 @@ void cohere_ends(const Json& config, ModelEnds& ends) {
   ends.logit_scale = float_field(config, "logit_scale", 0.0625);
 }
 
-void smollm3_layer(const Json& config, DenseLayer& layer) {
+void smollm3_layer(const Json& config, LayerDraft& layer) {
   llama_layer(config, layer);
   // Despite its name, the list has a 1 for each layer that has RoPE.
   const Json& listed = field(config, "no_rope_layers");
@@ -164,7 +121,7 @@ void smollm3_layer(const Json& config, DenseLayer& layer) {
   read_window(config, layer, !has_rope && field_or(config, "use_sliding_window", false));
 }
 
-void granite_layer(const Json& config, DenseLayer& layer) {
+void granite_layer(const Json& config, LayerDraft& layer) {
   llama_layer(config, layer);
   layer.attention.score_scale = positive_field(config, "attention_multiplier", 1);
   layer.attention.output.output_scale = layer.mlp.down.output_scale = float_field(config, "residual_multiplier", 1);
@@ -175,12 +132,17 @@ void granite_ends(const Json& config, ModelEnds& ends) {
   ends.logit_scale = 1 / float_field(config, "logits_scaling", 1);
 }
 
-constexpr auto table = std::to_array<Family>({
+constexpr auto dense_table = std::to_array<Family>({
     {.model_type = "llama", .describe_layer = llama_layer, .gguf_architecture = "llama"},
     {.model_type = "mistral",
      .defaults = R"({"num_key_value_heads": 8, "sliding_window": 4096})",
      .describe_layer = mistral_layer,
      .gguf_architecture = "llama",
+     .tokenizer_choice = TokenizerChoice::of_family},
+    {.model_type = "ministral3",
+     .defaults = R"({"num_key_value_heads": 8, "head_dim": 128, "rms_norm_eps": 1e-5})",
+     .describe_layer = ministral3_layer,
+     .gguf_architecture = "mistral3",
      .tokenizer_choice = TokenizerChoice::of_family},
     {.model_type = "qwen2",
      .defaults = R"({"num_key_value_heads": 32, "sliding_window": 4096, "max_position_embeddings": 32768})",
@@ -234,6 +196,6 @@ constexpr auto table = std::to_array<Family>({
 
 }  // namespace
 
-std::span<const Family> families() { return table; }
+std::span<const Family> dense_families() { return dense_table; }
 
 }  // namespace pptrain
