@@ -28,6 +28,11 @@ std::vector<ByteRange> trained_ranges(const ChatContent& chat, const RenderedCha
   for (size_t i = 0; i < rendered.answers.size(); ++i) {
     if (chat.trains_rest) ranges.push_back({done, rendered.answers[i].begin});
     if (chat.answers.at(i)) ranges.push_back(rendered.answers[i]);
+    for (const ByteRange& result : rendered.enclosed_results) {
+      if (chat.trains_rest || !chat.answers[i]) break;
+      if (result.begin >= ranges.back().begin && result.end <= ranges.back().end)
+        ranges.push_back({result.end, std::exchange(ranges.back().end, result.begin)});
+    }
     done = rendered.answers[i].end;
   }
   if (chat.trains_rest) ranges.push_back({done, rendered.text.size()});

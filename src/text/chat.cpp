@@ -29,11 +29,22 @@ RenderedChat rendered_from(const Json& reply) {
   bool is_answer = false;
   for (const Json& part : reply) {
     const size_t begin = chat.text.size();
-    chat.text += part.get_ref<const std::string&>();
+    bool is_result = false;
+    for (const Json& piece : part) {  // a string is a range of one
+      const size_t start = chat.text.size();
+      chat.text += piece.get_ref<const std::string&>();
+      if (std::exchange(is_result, !is_result)) chat.enclosed_results.push_back({start, chat.text.size()});
+    }
     if (is_answer) chat.answers.push_back({begin, chat.text.size()});
     is_answer = !is_answer;
   }
   return chat;
+}
+
+std::vector<std::string> stop_texts(const Tokenizer& tokenizer) {
+  std::vector<std::string> texts;
+  for (const int32_t token : tokenizer.settings().stop_tokens) texts.push_back(tokenizer.decode({&token, 1}));
+  return texts;
 }
 
 }  // namespace
@@ -67,6 +78,7 @@ ChatRenderer::ChatRenderer(const Tokenizer& tokenizer, const ChatTemplates& temp
                    {"tool_template", templates.with_tools ? Json(*templates.with_tools) : Json()},
                    {"variables", tokenizer.settings().special_tokens},
                    {"added_tokens", tokenizer.added_tokens()},
+                   {"stop_tokens", stop_texts(tokenizer)},
                    {"arguments", Json::parse(arguments)},
                    {"date", date}};
   const Json fault = Json::parse(helper_->ask(setup.dump()));

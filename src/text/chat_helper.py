@@ -1,7 +1,8 @@
 """Renders chats as transformers does, and finds the assistant's text in the result. It is compiled into pptrain.
 
 A line of input holds a template for the lines after it, or a list of chats. The answer has, for each chat, either a
-message or the rendered text in parts, of which every second one is an assistant turn.
+message or the rendered text in parts, of which every second one is an assistant turn. A turn that has tool results
+inside it is again a list of parts, of which those are every second one.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import re
 import sys
 import time
 from datetime import datetime
-from typing import Any, Dict, List, NoReturn, Optional, Tuple
+from typing import Any, Dict, List, NoReturn, Optional, Tuple, Union
 
 import jinja2
 import jinja2.ext
@@ -27,6 +28,7 @@ import jinja2.utils
 Message = Dict[str, Any]
 Tools = Optional[List[Any]]
 Span = Tuple[int, int]
+Parts = List[Union[str, List[str]]]
 
 # Takes the place of a turn's text, to show where the template puts it. It is a noncharacter, which text does not use.
 PLACEHOLDER = "\ufdd0"
@@ -38,6 +40,8 @@ STAND_IN_TOOLS = [
 DICT_ATTRIBUTES = frozenset(dir(dict))
 PLAIN_TYPES = (str, jinja2.runtime.LoopContext, jinja2.utils.Namespace)
 MUST_BE_SHOWN = {"system": "system prompt", "tool": "tool results"}
+# In gpt-oss's format, the model itself names the channel of each message.
+CHANNEL = re.compile(r"<\|channel\|>(\w+<\|message\|>)?$")
 MOST_OUTLINES = 1000
 REASONING_NAMES = ("reasoning_content", "thinking", "reasoning", "thinking_content", "thought", "thoughts")
 RESERVED_ARGUMENTS = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
@@ -164,6 +168,7 @@ class Renderer:
         tool_template: str | None,
         variables: dict[str, str],
         added_tokens: list[str],
+        stop_tokens: list[str],
         arguments: dict[str, Any],
         date: str,
     ) -> None:
@@ -175,14 +180,35 @@ class Renderer:
         source = template + (tool_template or "")
         self.reasoning_name = next((name for name in REASONING_NAMES if re.search(rf"[.'\"]{name}\b", source)), None)
         self.reads_think_block = "</think>" in source
+        self.has_channels = "<|channel|>final<|message|>" in source
         tokens = sorted((token for token in added_tokens if token.strip()), key=len, reverse=True)
         self.terminator = re.compile(r"\s*({})".format("|".join(map(re.escape, tokens)) or "(?!)"))
         self.outlines: dict[tuple[Any, ...], list[str]] = {}
         self.roles_that_show_tools: set[tuple[str, ...]] = set()
+        self.closers: dict[str, str] = {}
+        self.closers = self.missing_closers(stop_tokens)
+
+    def missing_closers(self, stop_tokens: list[str]) -> dict[str, str]:
+        """GLM ends an answer with the token that opens the next turn, so a chat's last answer lacks it. By role."""
+        question = {"role": "user", "content": "?"}
+
+        def token_after(*later: Message) -> str | None:
+            found = self.terminator.match(
+                (self.try_render([question, STAND_IN, *later], None) or "").partition(PLACEHOLDER)[2]
+            )
+            return found[1] if found else None
+
+        if not stop_tokens or token_after():
+            return {}
+        tokens = {role: token_after({**question, "role": role}) for role in ("user", "tool")}
+        return {role: token for role, token in tokens.items() if token and token in stop_tokens}
 
     def render(self, messages: list[Message], tools: Tools, prompt: bool = False) -> str:
         template = self.tool_template if tools else self.template
-        return template.render(self.variables, messages=messages, tools=tools, add_generation_prompt=prompt)
+        text = template.render(self.variables, messages=messages, tools=tools, add_generation_prompt=prompt)
+        if not self.closers or prompt or messages[-1]["role"] != "assistant":
+            return text
+        return text + self.closers.get("tool" if "tool_calls" in messages[-1] else "user", "")
 
     def try_render(self, messages: list[Message], tools: Tools) -> str | None:
         """For chats of our own making, which the template may refuse though it takes the user's."""
@@ -270,6 +296,9 @@ class Renderer:
             # The template may write any text, even an empty one, as a turn of its own.
             with contextlib.suppress(jinja2.TemplateError, TypeError):
                 calls = self.calls_text(messages[:turn], tools, {**message, "content": None})
+        if text.find(calls, start) < 0 and messages[turn].get("content"):
+            # The turn's text may stand between its calls and their terminator.
+            calls = calls[: max((token.start() for token in self.terminator.finditer(calls)), default=0)] or calls
         begin = text.find(calls, start)
         if begin < 0:
             raise ChatError(
@@ -283,7 +312,28 @@ class Renderer:
         terminator = self.terminator.match(text, content[1])
         if not terminator and is_last:
             raise ChatError(NO_TERMINATOR)
-        return content[0], terminator.end() if terminator else content[1]
+        # Only a chat's history has <|end|> after a final answer. A model that learnt to write it would not stop there.
+        if not terminator or (self.has_channels and not is_last and terminator[1] == "<|end|>"):
+            return content
+        return content[0], terminator.end()
+
+    def calling_spans(
+        self, text: str, start: int, messages: list[Message], tools: Tools, turn: int, content: Span
+    ) -> list[Span]:
+        """Two, if the template writes the calls' results before the turn's text, as Gemma 4's does."""
+        begin, end = self.calls_span(text, start, messages, tools, turn)
+        if content[0] >= content[1]:
+            return [(begin, end)]
+        if content[0] < end:
+            return [(min(begin, content[0]), end)]
+        later = [message["role"] for message in messages[turn + 1 :]]
+        text_end = self.plain_span(text, content, False)[1]
+        if later[:1] == ["tool"]:
+            without = self.render(with_turn(messages, turn + 1, with_text(messages[turn + 1], PLACEHOLDER)), tools)
+            if shared_start(text, without) < content[0]:
+                goes_on = next((role for role in later if role != "tool"), None) == "assistant"
+                return [(begin, end), (content[0], content[1] if goes_on else text_end)]
+        return [(begin, text_end)]
 
     def with_reasoning_named(self, message: Message) -> Message:
         """Templates differ in the field that they read it from, and some find it only in the text."""
@@ -305,14 +355,15 @@ class Renderer:
         other = self.try_render(filled, tools) if "None" in text else None
         return (other, filled) if other and other.count("None") < text.count("None") else (text, messages)
 
-    def parts(self, messages: list[Message], tools: Tools, legacy: bool) -> list[str]:
+    def parts(self, messages: list[Message], tools: Tools, legacy: bool) -> Parts:
         text, messages = self.rendering(messages, tools)
         outline = self.outline(messages, tools)
         self.check_nothing_dropped(text, messages, tools, outline[1::2])
         if not legacy:
             self.check_all_calls_shown(text, messages, tools)
         found = verbatim_spans(text, messages, outline)
-        cuts = [0]
+        parts: Parts = []
+        done = 0
         for turn, message in enumerate(messages):
             if message["role"] != "assistant":
                 continue
@@ -321,17 +372,19 @@ class Renderer:
             else:
                 content = found.get(turn, (len(text), len(text)))
             if "tool_calls" in message:
-                start = max(cuts[-1], (found or {}).get(turn - 1, (0, 0))[1])
-                begin, end = self.calls_span(text, start, messages, tools, turn)
-                begin = min(begin, content[0]) if content[0] < content[1] else begin
-                if end < content[0] < content[1]:  # its text follows as a turn of its own
-                    end = self.plain_span(text, content, False)[1]
+                start = max(done, (found or {}).get(turn - 1, (0, 0))[1])
+                spans = self.calling_spans(text, start, messages, tools, turn, content)
             else:
-                begin, end = self.plain_span(text, content, turn == len(messages) - 1)
-            cuts += [max(begin, cuts[-1]), max(end, cuts[-1])]
-        return [text[begin:end] for begin, end in zip(cuts, [*cuts[1:], len(text)])]
+                spans = [self.plain_span(text, content, turn == len(messages) - 1)]
+            cuts = [done, *(max(cut, done) for span in spans for cut in span)]
+            if self.has_channels and (channel := CHANNEL.search(text, max(done, cuts[1] - 40), cuts[1])):
+                cuts[1] = channel.start()
+            before, *answer = (text[begin:end] for begin, end in zip(cuts, cuts[1:]))
+            parts += [before, answer[0] if len(answer) == 1 else answer]
+            done = cuts[-1]
+        return [*parts, text[done:]]
 
-    def reply_to(self, chat: dict[str, Any]) -> list[str] | str:
+    def reply_to(self, chat: dict[str, Any]) -> Parts | str:
         try:
             arguments = checked(chat.get("arguments", {}))
             self.variables = {**self.usual_variables, **arguments} if arguments else self.usual_variables
@@ -360,7 +413,7 @@ def renderer_for(setup: bytes) -> Renderer:
     return Renderer(**json.loads(setup))
 
 
-def replies_to(renderer: Renderer, chats: list[dict[str, Any]]) -> list[list[str] | str]:
+def replies_to(renderer: Renderer, chats: list[dict[str, Any]]) -> list[Parts | str]:
     replies, last_sign = [], time.monotonic()
     for chat in chats:
         replies.append(renderer.reply_to(chat))

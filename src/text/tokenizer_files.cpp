@@ -22,18 +22,6 @@ const Json& token_setting(const Json& config, const char* name) {
   return field(field(config, name).is_null() ? field(config, "text_config") : config, name);
 }
 
-std::vector<int32_t> configured_stop_tokens(ModelFiles& files) {
-  std::vector<int32_t> stops;
-  for (const auto& file : {files.find(generation_config_file), std::optional(config_json_of(files))}) {
-    if (!file) continue;
-    // One id or a list of them; a number is a range of one.
-    read_json_file(*file, [&](const Json& config) {
-      for (const Json& id : token_setting(config, "eos_token_id")) add_once(id, stops);
-    });
-  }
-  return stops;
-}
-
 std::optional<int32_t> terminator_of(const Tokenizer& tokenizer, const ChatTemplates& templates) {
   const ChatJson exchange = ChatJson::array({chat_message("user", "Hi"), chat_message("assistant", "Hello")});
   const RenderedChat chat =
@@ -46,6 +34,18 @@ std::optional<int32_t> terminator_of(const Tokenizer& tokenizer, const ChatTempl
 }
 
 }  // namespace
+
+std::vector<int32_t> configured_stop_tokens(ModelFiles& files) {
+  std::vector<int32_t> stops;
+  for (const auto& file : {files.find(generation_config_file), std::optional(config_json_of(files))}) {
+    if (!file) continue;
+    // One id or a list of them; a number is a range of one.
+    read_json_file(*file, [&](const Json& config) {
+      for (const Json& id : token_setting(config, "eos_token_id")) add_once(id, stops);
+    });
+  }
+  return stops;
+}
 
 bool AdaptedFiles::is_adapters(const std::string& file) const {
   // A template of the data's own has replaced the model's one for tools too.

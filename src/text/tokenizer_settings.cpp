@@ -56,6 +56,7 @@ TokenizerSettings read_tokenizer_settings(ModelFiles& files) {
   settings.class_name = read_json_file(config_json_of(files), [&](const Json& config) {
     return tokenizer_class_for(field_or<std::string>(config, "model_type", ""), settings.class_name);
   });
+  settings.stop_tokens = configured_stop_tokens(files);
   if (const auto path = files.find("special_tokens_map.json")) {
     read_json_file(*path, [&](const Json& tokens) { add_special_tokens(tokens, settings); });
   }

@@ -21,7 +21,8 @@ struct RenderedChat {
   std::string text;
   /// For each assistant turn, its text, tool calls and terminator. Empty for a turn that the template leaves out.
   std::vector<ByteRange> answers;
-  std::string fault;  ///< why there is no text
+  std::string fault;                          ///< why there is no text
+  std::vector<ByteRange> enclosed_results{};  ///< tool results that the template writes inside an answer
 };
 
 /// As ChatRenderer takes a date.

@@ -22,12 +22,14 @@ std::string read_chat_template(const fs::path& path);
 struct TokenizerSettings {
   std::map<std::string, std::string> special_tokens;  ///< "eos_token" and the like
   ChatTemplates templates;
-  std::string class_name;  ///< that transformers would load
+  std::vector<int32_t> stop_tokens;  ///< that the model's configs list
+  std::string class_name;            ///< that transformers would load
   std::string added_tokens_json = "[]";
   std::optional<bool> add_prefix_space;
   bool legacy = false;
 };
 TokenizerSettings read_tokenizer_settings(ModelFiles& files);
+std::vector<int32_t> configured_stop_tokens(ModelFiles& files);
 
 struct ByteRange {
   size_t begin = 0;
