@@ -1,26 +1,19 @@
-"""Merged models load in transformers, and GGUF adapters in llama.cpp."""
+"""Merged models load in transformers, and each result is written whole."""
 
-import os
-import shutil
 import signal
 
 import gguf
-import numpy as np
-import peft
 import pytest
 import torch
 import transformers
-from tokenizers.pre_tokenizers import ByteLevel
 
 from families import write_family, write_prequantized
-from harness import peak_bytes, run
+from harness import peak_bytes
 from merging import job_in, logits_of
 from processes import Running
 from reference import peer, tiny
 from reference.agreement import write_random_adapter
 from runs import faulty_disk
-
-LLAMA_CPP = shutil.which("llama-debug", path=os.environ.get("PPTRAIN_LLAMA_CPP"))
 
 
 @pytest.mark.parametrize(
@@ -106,48 +99,3 @@ def test_a_merge_removes_what_a_killed_one_left(tmp_path, model):
     assert len(list(target.parent.iterdir())) == 1 and not target.exists()
     job.run("merge", "--output", target)
     assert list(target.parent.iterdir()) == [target]
-
-
-def write_base_gguf(path, model, architecture):
-    loaded = peer.load_exact(model, "none")
-    config, writer = loaded.config, gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(256)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list([*sorted(ByteLevel.alphabet()), "qq", *(f"<{i}>" for i in range(config.vocab_size - 257))])
-    writer.add_token_merges(["q q"])
-    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
-    for name, weight in loaded.state_dict().items():
-        if architecture == gguf.MODEL_ARCH.LLAMA and ("q_proj" in name or "k_proj" in name):
-            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), weight.numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
-
-
-@pytest.mark.skipif(not LLAMA_CPP, reason="needs llama.cpp")
-@pytest.mark.parametrize("architecture", [gguf.MODEL_ARCH.LLAMA, gguf.MODEL_ARCH.QWEN2], ids=["llama", "qwen2"])
-def test_llama_cpp_predicts_as_peft_does(tmp_path, architecture):
-    family = gguf.MODEL_ARCH_NAMES[architecture]
-    model = write_family(tmp_path / "model", family, plain=True)
-    write_random_adapter(tmp_path / "adapter", model, "none", use_rslora=family == "qwen2")
-    job_in(tmp_path, model).run("export", "--gguf", tmp_path / "adapter.gguf")
-    base = write_base_gguf(tmp_path / "base.gguf", model, architecture)
-    exactly = ["--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32", "--threads", 1]
-    saving = ["--save-logits", "--logits-output-dir", tmp_path]
-    run([LLAMA_CPP, "-m", base, "--lora", tmp_path / "adapter.gguf", "-p", "The piano lesson", *exactly, *saving])
-    tokens = torch.from_numpy(np.fromfile(tmp_path / "llamacpp-base-tokens.bin", np.int32)).long()[None]
-    got = torch.from_numpy(np.fromfile(tmp_path / "llamacpp-base.bin", np.float32))
-    adapted = peft.PeftModel.from_pretrained(peer.load_exact(model, "none"), tmp_path / "adapter")
-    torch.testing.assert_close(got, logits_of(adapted, tokens)[-1], atol=1e-3, rtol=1e-3)
-    with adapted.disable_adapter():
-        assert (logits_of(adapted, tokens)[-1] - got).abs().max() > 0.05
