@@ -68,7 +68,7 @@ def gibibytes(planned: Any, key: str) -> str:
 def fitting_row(pptrain: str | Path, case: Case) -> str:
     planned = plan(pptrain, case)
     stages = planned["stages"]
-    kinds = [sum(stage["layers"][kind] for stage in stages) for kind in ("kept", "cheap", "recomputed", "offloaded")]
+    kinds = [sum(stage["layers"][kind] for stage in stages) for kind in ("kept", "recomputed", "offloaded")]
     split = [len(stages), planned["replicas"]] if planned["fits"] else ["does not fit", ""]
     optimizer = "host" if any(stage["optimizer_on_host"] for stage in stages) else "GPU"
     job = [case.model, case.quantization, case.rank, f"{case.length:,}", case.gpus]
@@ -95,7 +95,7 @@ def table(heading: str, rows: list[str]) -> str:
 
 def tables(pptrain: str | Path) -> list[str]:
     fitting = (
-        "Model | Weights | Rank | Length | Cards | Stages | Replicas | Kept | Partly recomputed | Recomputed "
+        "Model | Weights | Rank | Length | Cards | Stages | Replicas | Kept | Recomputed "
         "| Recomputed from the host | Optimizer | Peak GiB | Host GiB"
     )
     return [

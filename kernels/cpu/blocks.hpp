@@ -20,7 +20,5 @@ inline float* floats(int64_t count) {
 void dequantize_row(const FrozenMatrix& matrix, int64_t row, float* weights);
 /// Writes one block of `lanes` rows transposed: each of its columns lies `stride` after the one before.
 void dequantize_columns(const FrozenMatrix& matrix, int64_t first_row, int64_t block, float* columns, int64_t stride);
-/// Quantizes one row's values into its codes. Does nothing if the matmul is exact.
-void quantize_input_row(const QuantizedInput& quantized, int64_t row);
 
 }  // namespace pptrain::cpu

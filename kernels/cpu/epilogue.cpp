@@ -11,7 +11,7 @@ constexpr int64_t rows_at_once = 24;
 void apply_mask(const DropoutMask& mask, uint32_t token_key, const float* from, float* to, int64_t count) {
   for (int64_t group = 0; group < count / DropoutMask::group; ++group) {
     const uint64_t drawn = mask.draw(token_key, group);
-    for (int member = 0; member < DropoutMask::group; ++member) *to++ = *from++ * mask.factor(drawn, member);
+    for (int member = 0; member < DropoutMask::group; ++member) *to++ = *from++ * (mask.keeps(drawn, member) ? 1.0F : 0.0F);
   }
 }
 
@@ -31,10 +31,10 @@ void apply_epilogue_to_rows(Backend& backend, const Epilogue& epilogue, int64_t 
     const bool masked = delta.mask.probability > 0;
     const Tensor target =
         masked ? Tensor{reinterpret_cast<std::byte*>(floats(count * width)), DType::f32, count, width, width} : result;
-    backend.matmul(delta.low.row_range(first, count), transpose(delta.factor), epilogue.delta_scale, target,
+    backend.matmul(delta.low.row_range(first, count), transpose(delta.factor), 1, target,
                    masked ? Write::replace : Write::add);
     for (int64_t row = 0; masked && row < count; ++row) {
-      apply_mask(delta.mask, epilogue.token_keys.row<uint32_t>()[first + row], target.row<float>(row),
+      apply_mask(delta.mask, epilogue.dropout.token_keys.row<uint32_t>()[first + row], target.row<float>(row),
                  target.row<float>(row), width);
       row_of(result, row) += row_of(target, row);
     }
@@ -53,12 +53,13 @@ void CpuBackend::for_each_finished_row(const Epilogue& epilogue, const std::func
 }
 
 void CpuBackend::apply_epilogue(const Epilogue& epilogue) {
+  add_factor_gradients(epilogue.forward_input, epilogue);
   if (!epilogue.is_final()) for_each_finished_row(epilogue, [](int64_t) {});
 }
 
-void CpuBackend::drop(const Tensor& input, const Dropout& dropout, const Tensor& output) {
+void CpuBackend::drop(const Tensor& input, const DropoutMask& mask, const DropoutContext& context) {
   for_each_row(input.rows, [&](int64_t row) {
-    apply_mask(dropout.mask, dropout.token_keys.row<uint32_t>()[row], input.row<float>(row), output.row<float>(row),
+    apply_mask(mask, context.token_keys.row<uint32_t>()[row], input.row<float>(row), context.scratch.row<float>(row),
                input.columns);
   });
 }

@@ -93,18 +93,15 @@ void for_each_hadamard_block(const FrozenMatrix& matrix, Direction direction, co
 
 }  // namespace
 
-void quantize_input_row(const QuantizedInput& quantized, int64_t row) {
-  if (quantized.codes.empty()) return;
-  const int64_t count = quantized.values.columns;
-  float* transformed = floats(count);
-  hadamard_blocks(quantized.values.row<float>(row), transformed, count, hadamard_size(count));
-  const float absmax = quantized.absmax.row<float>()[row] = absmax_of(transformed, count);
-  round_to_codes(transformed, count, absmax, input_levels, input_offset, quantized.codes.row<uint8_t>(row));
-}
-
-void CpuBackend::quantize_input(const QuantizedInput& quantized) {
-  if (!quantized.codes.empty())
-    for_each_row(quantized.values.rows, [&](int64_t row) { quantize_input_row(quantized, row); });
+void CpuBackend::prepare_input(const MatmulInput& input, const InputPreparation& preparation) {
+  const int64_t count = input.values.columns;
+  for_each_row(preparation.codes.rows, [&](int64_t row) {
+    float* transformed = floats(count);
+    hadamard_blocks(input.values.row<float>(row), transformed, count, hadamard_size(count));
+    const float absmax = input.absmax.row<float>()[row] = absmax_of(transformed, count);
+    round_to_codes(transformed, count, absmax, input_levels, input_offset, preparation.codes.row<uint8_t>(row));
+  });
+  run_thin_matmuls(input.values, preparation);
 }
 
 void CpuBackend::measure_int8_absmax(const FrozenMatrix& matrix, Direction direction) {

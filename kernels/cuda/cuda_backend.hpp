@@ -13,6 +13,8 @@ class CudaBackend final : public Backend {
 
   cudaStream_t stream() const { return stream_.get(); }
   const Gpu& gpu() const { return gpu_; }
+  /// f32, for partial sums that do not outlive an operation.
+  Tensor workspace() const { return {workspace_.get(), DType::f32, 1, workspace_bytes / 4, workspace_bytes / 4}; }
   size_t most_shared_bytes() const { return (gpu_.architecture < 80 ? 64 : 99) * kibibyte; }
 
   DeviceKind kind() const override { return DeviceKind::cuda; }
@@ -39,20 +41,27 @@ class CudaBackend final : public Backend {
               Write write) override {
     matmul_.matmul(left, right, scale, result, write);
   }
-  void lora_backward(const Tensor& result_gradient, std::span<const LoraGradients> deltas, float scale) override;
 
-  void quantize_input(const QuantizedInput& quantized) override;
+  void measure_input(const MatmulInput& input) override;
+  void prepare_input(const MatmulInput& input, const InputPreparation& preparation) override;
   void apply_epilogue(const Epilogue& epilogue) override;
-  void add(const Tensor& residual, const Epilogue& branch, const Tensor& sum) override;
-  void normalize(const Tensor& input, const Norm& norm, const QuantizedInput& output) override;
+  void add(const Tensor& residual, const Epilogue& branch, const MatmulInput& sum) override;
+  void normalize(const Tensor& input, const Norm& norm, const MatmulInput& output) override;
   void normalize_backward(const Tensor& input, const Norm& norm, const Tensor& output_gradient,
-                          const QuantizedInput& input_gradient, Write write) override;
-  void apply_rope(const Epilogue& qkv, const Rope& rope, Direction direction) override;
+                          const MatmulInput& input_gradient, Write write) override;
+  void folded_norm_backward(const MatmulInput& input, const Epilogue& output_gradient,
+                            const MatmulInput& input_gradient) override;
+  void transform_heads(const Epilogue& qkv, const HeadTransform& transform, const Tensor& output) override;
+  void transform_heads_backward(const Tensor& input, const HeadTransform& transform,
+                                const MatmulInput& gradient) override;
   void attend(const Attention& attention) override;
   void attend_backward(const Attention& attention, const AttentionGradients& gradients) override;
-  void gate(const Epilogue& gate_up, Activation activation, bool keep, const QuantizedInput& output) override;
-  void gate_backward(const Epilogue& output_gradient, Activation activation, const QuantizedInput& gate_up) override;
-  void drop(const Tensor& input, const Dropout& dropout, const Tensor& output) override;
+  void gate(const Epilogue& gate_up, Activation activation, bool keep, const MatmulInput& output) override;
+  void gate_backward(const Epilogue& output_gradient, Activation activation, const MatmulInput& gate_up) override;
+  void sigmoid_gate(const Tensor& gates, const Tensor& values, const Tensor& output) override;
+  void sigmoid_gate_backward(const Tensor& gates, const Tensor& values, const Tensor& gradient,
+                             const Tensor& gates_gradient) override;
+  void drop(const Tensor& input, const DropoutMask& mask, const DropoutContext& context) override;
 
   void attend_cached(const Attention& attention, const Tensor& cache) override;
   void find_gains(const Tensor& weights, const Tensor& change, const Gains& gains) override;

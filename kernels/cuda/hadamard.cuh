@@ -28,6 +28,14 @@ class Hadamard {
     return is_f16_ ? transform<true>(values) : transform<false>(values);
   }
 
+  /// The largest magnitude among `so_far` and the lane's part of the transform.
+  PPTRAIN_DEVICE float absmax(const Pairs& values, float so_far) const {
+    const Vector transformed = (*this)(values);
+#pragma unroll
+    for (const float value : transformed.values) so_far = ptx::max_magnitude(so_far, value);
+    return so_far;
+  }
+
  private:
   /// An MMA's left operand that transforms groups of `mixed` indices: 4, 8 or all 16. Bit 3 is always summed over.
   PPTRAIN_DEVICE void fill(uint32_t (&matrix)[4], int mixed, float magnitude) const {
@@ -38,11 +46,11 @@ class Hadamard {
                        : __popc(row & column & bits) % 2 == 0 ? magnitude
                                                               : -magnitude;
     const uint32_t quarter = pack(even, row % 2 == 0 ? even : -even, is_f16_);
-    // Three quarters are equal. Made to look different (threadIdx.y is 0), they each stay in a register, where ptxas
-    // would otherwise copy them before every MMA.
+    // Three quarters are equal. The shuffles change nothing, but keep each in a register of its own, where ptxas would
+    // otherwise make them anew before every MMA.
 #pragma unroll
-    for (int i = 0; i < 3; ++i) matrix[i] = quarter + i * threadIdx.y;
-    matrix[3] = quarter ^ 0x80008000U;
+    for (int i = 0; i < 4; ++i)
+      matrix[i] = __shfl_sync(all_lanes, i < 3 ? quarter : quarter ^ 0x80008000U, lane() + i * warp_size);
   }
 
   template <bool is_f16>
@@ -84,44 +92,5 @@ PPTRAIN_DEVICE uint2 int8_codes(const Vector& values, float factor) {
   const auto two = [&](int i) { return ptx::permute_bytes(code(i), code(i + 1), 0x40); };
   return {ptx::permute_bytes(two(0), two(2), 0x5410), ptx::permute_bytes(two(4), two(6), 0x5410)};
 }
-
-/// The codes of a QuantizedInput, for a kernel that has a block for each row.
-class QuantizedRows {
- public:
-  QuantizedRows(const QuantizedInput& quantized)
-      : codes_(quantized.codes),
-        absmax_(quantized.absmax),
-        columns_(static_cast<int>(quantized.values.columns)),
-        size_(hadamard_size(columns_)) {}
-
-  /// The whole block calls it. Each thread reads only the columns of `for_my_columns`, so it may just have written
-  /// them.
-  template <class T>
-  PPTRAIN_DEVICE void quantize_input(Place<T> row) const {
-    if (!codes_.data) return;
-    const Hadamard hadamard(size_, row.is_f16);
-    const auto for_my_rotated_columns = [&](const auto& use) {
-      for (int first = warp() * largest_hadamard; first < columns_; first += blockDim.x * vector_size) {
-        const int column = first + lane() * vector_size;
-        const uint4 stored = column < columns_ ? load_bits(&row[column]) : uint4{};
-        const Vector values = hadamard({stored.x, stored.y, stored.z, stored.w});
-        if (column < columns_) use(values, column);
-      }
-    };
-    uint32_t bits = 0;
-    for_my_rotated_columns([&](const Vector& values, int /*column*/) { bits = absmax_bits(values, bits); });
-    const float absmax = __uint_as_float(reduce_block(bits, Max()));
-    if (threadIdx.x == 0) absmax_[0][blockIdx.x] = absmax;
-    for_my_rotated_columns([&](const Vector& values, int column) {
-      reinterpret_cast<uint2&>(codes_[blockIdx.x][column]) = int8_codes(values, code_factor(absmax));
-    });
-  }
-
- private:
-  Rows<int8_t> codes_;
-  Rows<float> absmax_;
-  int columns_;
-  int size_;
-};
 
 }  // namespace pptrain::cuda

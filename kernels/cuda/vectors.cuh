@@ -157,11 +157,19 @@ PPTRAIN_DEVICE float capped(float x, float cap) {
 /// The slope of `capped`, from its result.
 PPTRAIN_DEVICE float slope_of_cap(float result, float cap) { return 1 - __fdividef(result * result, cap * cap); }
 
-PPTRAIN_DEVICE Vector mask_factors(const DropoutMask& mask, uint32_t token_key, uint32_t column) {
-  return make_vector([&](int i) {
-    return mask.factor(mask.draw(token_key, column / DropoutMask::group + i / DropoutMask::group),
-                       i % DropoutMask::group);
-  });
+/// Bit i is set if the mask keeps column i of the vector at `column`.
+PPTRAIN_DEVICE uint32_t kept_bits(const DropoutMask& mask, uint32_t token_key, uint32_t column) {
+  uint32_t bits = 0;
+#pragma unroll
+  for (int i = 0; i < vector_size; ++i) {
+    const uint64_t drawn = mask.draw(token_key, column / DropoutMask::group + i / DropoutMask::group);
+    bits |= mask.keeps(drawn, i % DropoutMask::group) ? 1U << i : 0;
+  }
+  return bits;
+}
+
+PPTRAIN_DEVICE Vector where_kept(const Vector& values, uint32_t bits) {
+  return make_vector([&](int i) { return (bits >> i & 1U) != 0 ? values[i] : 0; });
 }
 
 /// A matrix with a thread for each vector.

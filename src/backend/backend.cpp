@@ -27,14 +27,6 @@ void check_matmul_shapes(const MatmulOperand& left, const MatmulOperand& right, 
          "a matmul's inputs to fit its result");
 }
 
-void Backend::lora_backward(const Tensor& result_gradient, std::span<const LoraGradients> deltas, float scale) {
-  for (const auto& [delta, low, factor] : deltas) {
-    const Tensor incoming = result_gradient.column_range(delta.first_column, factor.rows);
-    matmul(transpose(incoming), delta.low, scale, factor, Write::add);
-    matmul(incoming, delta.factor, scale, low, Write::replace);
-  }
-}
-
 void Backend::upload_scaled(const void* source, DType source_type, float scale, const Tensor& destination) {
   std::vector<float> values(destination.count());
   convert(source, source_type, values.data(), DType::f32, destination.count());

@@ -18,6 +18,22 @@ FrozenMatrix FrozenMatrix::input_range(int64_t first, int64_t count) const {
           {Tensor{}, absmax[1].empty() ? Tensor{} : absmax[1].column_range(first, count)}};
 }
 
+MatmulInput MatmulInput::row_range(int64_t first, int64_t count) const {
+  const auto rows = [&](const Tensor& matrix) { return matrix.empty() ? matrix : matrix.row_range(first, count); };
+  const auto entries = [&](const Tensor& list) { return list.empty() ? list : list.column_range(first, count); };
+  return {rows(values), entries(absmax), folded_norm, entries(inverse_rms), entries(dots), rows(forward_result)};
+}
+
+float int8_unit(DeviceKind kind, int64_t depth) {
+  return 1 / (input_levels * traits_of(kind).weight_levels * static_cast<float>(hadamard_size(depth)));
+}
+
+void Backend::quantize_input(const QuantizedInput& quantized) {
+  if (quantized.codes.empty()) return;
+  measure_input({quantized.values, quantized.absmax});
+  prepare_input({quantized.values, quantized.absmax}, {quantized.codes});
+}
+
 Epilogue Backend::frozen_matmul(const QuantizedInput& input, const FrozenMatrix& matrix, Direction direction,
                                 const MatmulScratch& scratch, const Tensor& result) {
   const bool forward = direction == Direction::forward;
@@ -30,10 +46,8 @@ Epilogue Backend::frozen_matmul(const QuantizedInput& input, const FrozenMatrix&
   const bool in_int8 = !input.codes.empty();
   const int64_t depth = input.values.columns;
   if (in_int8) {
-    const float unit = matrix.output_scale /
-                       (input_levels * traits_of(kind()).weight_levels * static_cast<float>(hadamard_size(depth)));
     epilogue = {result, scratch.accumulators.reshaped(result.rows, result.columns), input.absmax,
-                matrix.absmax_for(direction), unit};
+                matrix.absmax_for(direction), matrix.output_scale * int8_unit(kind(), depth)};
   }
   // The weights are sliced along the result's columns, so that no dot product is split and rounded twice.
   const DType type = in_int8 ? DType::i8 : result.type;

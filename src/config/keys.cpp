@@ -179,13 +179,12 @@ std::span<const Key<Config>> config_keys() {
       {"hardware.micro_batch_tokens", R"("auto")", "The most tokens in a micro-batch; at least the longest example.",
        [](Config& c, const Value& v) { c.hardware.micro_batch_tokens = v.integer_or_auto(2, most_tokens); }},
       {"hardware.recompute", R"("auto")",
-       "The recompute policy, or what runs again to save memory: `none`, `cheap` (norms and gates), `all`, or `auto` "
-       "for as little as memory "
-       "allows.",
+       "Which layers run again to save memory: `none`, `all`, or `auto` for as few as memory allows. `cheap` means "
+       "`none`, since no layer saves the results of its norms and its gate.",
        [](Config& c, const Value& v) {
          c.hardware.recompute = v.choice<Auto<RecomputePolicy>>({{"auto", {}},
                                                                  {"none", RecomputePolicy::keep},
-                                                                 {"cheap", RecomputePolicy::cheap},
+                                                                 {"cheap", RecomputePolicy::keep},
                                                                  {"all", RecomputePolicy::recompute}});
        }},
       {"hardware.offload_inputs", R"("auto")", "Whether recomputed layers' inputs wait in pinned host memory.",

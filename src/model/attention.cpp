@@ -12,81 +12,86 @@ class AttentionBlock final : public Block {
  public:
   AttentionBlock(LayerPlacement& place, const AttentionSpec& spec, bool needs_input_gradient)
       : spec_(spec),
-        policy_(place.policy),
         needs_input_gradient_(needs_input_gradient),
         start_(place, spec.norms.input, spec.qkv, place.tokens),
         end_(place, spec.output, spec.norms.output, place.tokens),
         cache_(place.arena.take(Purpose::activations, place.precision, place.cache_tokens, 2 * heads().key_width())),
-        qkv_(place.save(Recomputation::costly, place.tokens, heads().qkv_width())),
-        log_sum_exp_(place.save(Recomputation::costly, DType::f32, heads().query_heads, place.tokens)),
-        attended_(place.save(Recomputation::costly, place.tokens, heads().query_width())) {
+        projected_(place.save(place.tokens, spec.qkv.outputs())),
+        log_sum_exp_(place.save(DType::f32, heads().query_heads, place.tokens)),
+        attended_(place.save(place.tokens, heads().query_width())) {
+    const auto take_weights = [&](int64_t rows, int64_t columns) { return place.arena.take(Purpose::weights, DType::f32, rows, columns); };
     Arena& scratch = place.block_scratch();
     branch_ = scratch.take(Purpose::scratch, place.precision, place.tokens,
                            std::max(spec.output.outputs(), heads().query_width()));
-    qkv_gradient_ = scratch.take(Purpose::scratch, place.precision, place.tokens, heads().qkv_width());
+    gradient_ = scratch.take(Purpose::scratch, place.precision, place.tokens, gate_width() + heads().qkv_width());
     row_dots_ = scratch.take(Purpose::scratch, DType::f32, heads().query_heads, place.tokens);
+    if (spec.head_norms || spec.values_from_keys || spec.has_output_gate) qkv_ = place.save(place.tokens, heads().qkv_width());
+    if (!spec.sinks.empty()) {
+      sinks_tensor_ = &place.tensor(spec.sinks);
+      sinks_ = take_weights(1, heads().query_heads);
+    }
     if (!spec.head_norms) return;
     head_norm_tensors_ = {&place.tensor(spec.head_norms->queries.name), &place.tensor(spec.head_norms->keys.name)};
-    const int normalized = heads().query_heads + heads().key_heads;
-    head_norm_ = {place.arena.take(Purpose::weights, DType::f32, normalized, heads().size),
-                  spec.head_norms->queries.epsilon, spec.head_norms->queries.centered, normalized + heads().key_heads};
-    before_head_norm_ = place.save(Recomputation::costly, place.tokens, heads().qkv_width());
+    const int normalized = heads().query_heads + (spec.head_norms->normalizes_values ? 2 : 1) * heads().key_heads;
+    head_norm_ = {take_weights(normalized, heads().size), spec.head_norms->queries.epsilon, spec.head_norms->queries.centered};
   }
 
   void load(const Loader& loader) const override {
     start_.load(loader);
     end_.load(loader);
+    if (sinks_tensor_) loader.load_small(*sinks_tensor_, 1, 0, sinks_);
     if (!spec_.head_norms) return;
-    loader.load_small(*head_norm_tensors_[0], 1, spec_.head_norms->queries.weight_offset,
-                      head_norm_.weight.top(heads().query_heads));
+    const Tensor& weights = head_norm_.weight;
+    loader.backend.upload(std::vector(weights.count(), 1.0F).data(), weights);  // for the values
+    loader.load_small(*head_norm_tensors_[0], 1, spec_.head_norms->queries.weight_offset, weights.top(heads().query_heads));
     loader.load_small(*head_norm_tensors_[1], 1, spec_.head_norms->keys.weight_offset,
-                      head_norm_.weight.row_range(heads().query_heads, heads().key_heads));
+                      weights.row_range(heads().query_heads, heads().key_heads));
   }
 
   std::vector<const Linear*> linears() const override { return {&start_.linear(), &end_.linear()}; }
 
   void check_runs_on(DeviceKind device) const override {
     const size_t pairs = spec_.rope ? spec_.rope->frequencies.size() : 0;
-    if (device == DeviceKind::cpu || (heads().size <= 256 && heads().size % 16 == 0 && pairs % 8 == 0)) return;
+    const int widest = spec_.score_cap == 0 && branch_.type == DType::bf16 ? 512 : 256;
+    if (device == DeviceKind::cpu || (heads().size <= widest && heads().size % 16 == 0 && pairs % 8 == 0)) return;
     refuse(
-        "the model's head size is {}, and on a GPU it and its part under RoPE must be multiples of 16, up to 256. "
+        "the model's head size is {}, and on this GPU it and its part under RoPE must be multiples of 16, up to {}. "
         "Choose another model, or set hardware.device = \"cpu\"",
-        heads().size);
+        heads().size, widest);
   }
 
-  void forward(const Pass& pass, const Tensor& input, const Tensor& residual, const Tensor& sum) const override {
-    Epilogue qkv = start_.forward(pass, input, pass[spec_.head_norms ? before_head_norm_ : qkv_]);
-    if (spec_.head_norms) {
-      pass.as(labels::epilogue)->apply_epilogue(std::exchange(qkv, {pass[qkv_]}));
-      pass.as(labels::norm)->normalize(by_head(pass[before_head_norm_]), head_norm_, {by_head(pass[qkv_])});
-    }
-    apply_rope(pass, qkv, Direction::forward);
+  MatmulInput forward_input(const Pass& pass, const Tensor& input) const override { return start_.forward_input(pass, input); }
+
+  void forward(const Pass& pass, const Tensor& input, const Tensor& residual, const MatmulInput& sum) const override {
+    Epilogue projected = start_.forward(pass, input, pass[projected_]);
+    if (spec_.has_output_gate) pass.as(labels::epilogue)->apply_epilogue(std::exchange(projected, {past_gates(pass[projected_])}));
+    pass.as(labels::rope)->transform_heads(projected, head_transform(pass), qkv(pass));
     attend(pass);
-    end_.linear().quantize(pass, Direction::forward, pass[attended_]);
-    end_.forward(pass, pass[attended_], branch_, residual, sum);
+    end_.forward(pass, end_.linear().measured(pass, Direction::forward, output_input(pass)), branch_, residual, sum);
   }
 
-  QuantizedInput gradient_input(const Pass& pass, const Tensor& gradient) const override {
+  MatmulInput gradient_input(const Pass& pass, const Tensor& gradient) const override {
     return end_.gradient_input(pass, gradient);
   }
 
   void backward(const Pass& pass, const Tensor& input, const Tensor& sum_gradient,
-                const QuantizedInput& input_gradient) const override {
-    const AttentionGradients gradients{pass.view(branch_, heads().query_width()),
-                                       pass.view(qkv_gradient_, heads().qkv_width()),
-                                       row_dots_.reshaped(heads().query_heads, pass.rows())};
-    pass.as(labels::epilogue)->apply_epilogue(end_.backward(pass, pass[attended_], sum_gradient, gradients.output));
-    pass.as(labels::attention_backward)->attend_backward(attention(pass), gradients);
-    apply_rope(pass, {gradients.qkv}, Direction::backward);
-    if (spec_.head_norms) {
-      pass.as(labels::norm)
-          ->normalize_backward(by_head(pass[before_head_norm_]), head_norm_, by_head(gradients.qkv),
-                               {by_head(gradients.qkv)}, Write::replace);
-    }
-    if (policy_ == RecomputePolicy::cheap) start_.normalize_again(pass, input);
-    if (!needs_input_gradient_) return start_.add_adapter_gradients(pass, gradients.qkv);
-    start_.linear().quantize(pass, Direction::backward, gradients.qkv);
-    start_.backward(pass, input, gradients.qkv, input_gradient);
+                const MatmulInput& input_gradient) const override {
+    const Tensor of_attended = pass.view(branch_, heads().query_width());
+    const Epilogue epilogue = end_.backward(pass, output_input(pass), sum_gradient, of_attended);
+    pass.as(labels::epilogue)->apply_epilogue(epilogue);
+    const Tensor gradient = gradient_.top(pass.rows());
+    if (spec_.has_output_gate)
+      pass.as(labels::gate)->sigmoid_gate_backward(gates_in(pass[projected_]), pass[attended_], of_attended, gates_in(gradient));
+    pass.as(labels::attention_backward)
+        ->attend_backward(attention(pass), {of_attended, past_gates(gradient), row_dots_.reshaped(heads().query_heads, pass.rows())});
+
+    const Tensor of_projected = gradient.column_range(0, spec_.qkv.outputs());
+    const MatmulInput wanted = needs_input_gradient_ ? start_.gradient_input(pass, of_projected, pass[projected_]) : MatmulInput{of_projected};
+    const bool is_all_heads = !spec_.has_output_gate && !spec_.values_from_keys;
+    pass.as(labels::rope)
+        ->transform_heads_backward(past_gates(pass[projected_]), head_transform(pass), is_all_heads ? wanted : MatmulInput{past_gates(gradient)});
+    if (!is_all_heads) pass.measure(wanted);
+    needs_input_gradient_ ? start_.backward(pass, input, wanted, input_gradient) : start_.add_adapter_gradients(pass, input, of_projected);
   }
 
   BlockCost cost(const CostBasis& basis) const override {
@@ -99,37 +104,50 @@ class AttentionBlock final : public Block {
     BlockCost own{
         .forward = {{labels::rope, start_.linear().result_bytes(basis, Direction::forward) + qkv},
                     {labels::attention, qkv + attended, 2 * matmul_flops, Arithmetic::attention, 2}},
-        .backward = {{labels::epilogue, end_.linear().result_bytes(basis, Direction::backward) + attended},
+        .backward = {{.label = labels::epilogue, .bytes = end_.linear().result_bytes(basis, Direction::backward) + 2 * attended, .launches = 2},
                      {labels::attention_backward, 2 * (qkv + attended), 5 * matmul_flops, Arithmetic::attention, 3},
-                     {labels::rope, 2 * qkv}},
-        .recompute_cheap = {},
-        .recompute_all = {}};
-    own.forward += end_.linear().quantize_cost(basis, Direction::forward);
-    own.backward += start_.linear().quantize_cost(basis, Direction::backward);
-    if (spec_.head_norms) {
-      own.forward += {{labels::epilogue, 2 * qkv}, {labels::norm, 2 * qkv}};
-      own.backward += {{labels::norm, 3 * qkv}};
+                     {.label = labels::rope, .bytes = (basis.int8_matmul ? 3 : 2) * qkv, .launches = 2}},
+        .recompute = {}};
+    own.forward += end_.linear().measure_cost(basis, Direction::forward);
+    if (!qkv_.empty()) {
+      own.forward += {{labels::rope, 2 * qkv}};
+      own.backward += {{labels::rope, 2 * qkv}};
+    }
+    if (spec_.has_output_gate) {
+      own.forward += {{labels::gate, 3 * attended}};
+      own.backward += {{.label = labels::gate, .bytes = 8 * attended, .launches = 2}};
     }
     BlockCost all = start_.cost(basis) + own + end_.cost(basis);
-    all.recompute_all = all.forward;
+    all.recompute = start_.linear().measure_cost(basis, Direction::forward) + all.forward;
     return all;
   }
 
  private:
   const HeadShape& heads() const { return spec_.heads; }
-  /// A row for each head.
-  Tensor by_head(const Tensor& qkv) const { return qkv.reshaped(qkv.count() / heads().size, heads().size); }
+  int64_t gate_width() const { return spec_.has_output_gate ? heads().query_width() : 0; }
+  Tensor gates_in(const Tensor& projected) const { return projected.column_range(0, gate_width()); }
+  Tensor past_gates(const Tensor& projected) const { return projected.column_range(gate_width(), projected.columns - gate_width()); }
+  Tensor qkv(const Pass& pass) const { return pass[qkv_.empty() ? projected_ : qkv_]; }
 
-  void apply_rope(const Pass& pass, const Epilogue& qkv, Direction direction) const {
-    if (!spec_.rope) return pass.as(labels::rope)->apply_epilogue(qkv);
-    pass.as(labels::rope)->apply_rope(qkv, pass.rope_tables.for_pass(pass, *spec_.rope, heads()), direction);
+  HeadTransform head_transform(const Pass& pass) const {
+    const QueryScale scale = spec_.query_scale.value_or(QueryScale{0, 1});
+    return {heads(), spec_.values_from_keys, head_norm_, spec_.rope ? pass.rope_tables.for_pass(pass, *spec_.rope) : Rope{},
+            static_cast<float>(scale.beta), static_cast<int>(scale.period), pass.positions};
+  }
+
+  /// What the output projection reads. The gated values are not saved.
+  Tensor output_input(const Pass& pass) const {
+    if (!spec_.has_output_gate) return pass[attended_];
+    const Tensor gated = pass.view(gradient_, heads().query_width());
+    pass.as(labels::gate)->sigmoid_gate(gates_in(pass[projected_]), pass[attended_], gated);
+    return gated;
   }
 
   Attention attention(const Pass& pass) const {
     return {heads(),         static_cast<float>(spec_.score_scale),
-            pass.positions,  pass[qkv_],
+            pass.positions,  qkv(pass),
             pass[attended_], log_sum_exp_.whole(pass.slot).reshaped(heads().query_heads, pass.rows()),
-            spec_.window,    spec_.score_cap};
+            spec_.window,    spec_.score_cap, sinks_};
   }
 
   void attend(const Pass& pass) const {
@@ -141,21 +159,22 @@ class AttentionBlock final : public Block {
   }
 
   const AttentionSpec& spec_;
-  RecomputePolicy policy_;
   bool needs_input_gradient_;
   BranchStart start_;
   BranchEnd end_;
   std::array<const TensorSpec*, 2> head_norm_tensors_{};
   Norm head_norm_;
+  const TensorSpec* sinks_tensor_ = nullptr;
+  Tensor sinks_;
   Tensor cache_;  ///< for decoding, [positions, keys and values]
 
-  SavedTensor before_head_norm_;  ///< [tokens, qkv width]
-  SavedTensor qkv_;               ///< the same, after RoPE
-  SavedTensor log_sum_exp_;       ///< [query heads, tokens]
-  SavedTensor attended_;          ///< [tokens, query width]
+  SavedTensor projected_;    ///< [tokens, the gates and Q, K and V]. Unless there is `qkv_`, RoPE works in place.
+  SavedTensor qkv_;          ///< [tokens, qkv width], after the head norms and RoPE
+  SavedTensor log_sum_exp_;  ///< [query heads, tokens]
+  SavedTensor attended_;     ///< [tokens, query width]
 
-  Tensor branch_;  ///< scratch: forward, what is added to the residual; backward, the gradient of `attended_`
-  Tensor qkv_gradient_;
+  Tensor branch_;    ///< scratch: forward, what is added to the residual; backward, the gradient of `attended_`
+  Tensor gradient_;  ///< scratch, of the gates and Q, K and V
   Tensor row_dots_;
 };
 

@@ -7,7 +7,8 @@
 
 namespace pptrain {
 
-/// A block's input norm, and the linear layer after it.
+/// A block's input norm, and the linear layer after it. The normalized values are never saved. Where it can, the norm is
+/// folded into the matmul.
 class BranchStart {
  public:
   BranchStart(LayerPlacement& place, const NormSpec& norm, const LinearSpec& linear, int64_t rows);
@@ -15,19 +16,30 @@ class BranchStart {
   const Linear& linear() const { return linear_; }
   void load(const Loader& loader) const;
 
+  /// How `forward` wants its input to be written.
+  MatmulInput forward_input(const Pass& pass, const Tensor& input) const;
   Epilogue forward(const Pass& pass, const Tensor& input, const Tensor& result) const;
-  /// Under RecomputePolicy::cheap.
-  void normalize_again(const Pass& pass, const Tensor& input) const;
-  void add_adapter_gradients(const Pass& pass, const Tensor& result_gradient) const;
-  /// `result_gradient` must be written as the linear layer wants it.
-  void backward(const Pass& pass, const Tensor& input, const Tensor& result_gradient,
-                const QuantizedInput& input_gradient) const;
+  /// How `backward` wants the result's gradient to be written. `result` is the forward result, or empty if that is gone.
+  MatmulInput gradient_input(const Pass& pass, const Tensor& gradient, const Tensor& result) const;
+  void add_adapter_gradients(const Pass& pass, const Tensor& input, const Tensor& result_gradient) const;
+  /// Adds to `input_gradient`.
+  void backward(const Pass& pass, const Tensor& input, const MatmulInput& result_gradient,
+                const MatmulInput& input_gradient) const;
   BlockCost cost(const CostBasis& basis) const;
 
  private:
+  bool folds(const Pass& pass) const {
+    return !inverse_rms_.empty() && !pass.calibration && linear_.runs_in_int8(pass, Direction::forward);
+  }
+  Tensor inverse_rms_in(const Pass& pass) const { return inverse_rms_.whole(pass.slot).column_range(0, pass.rows()); }
+  Tensor normalized_in(const Pass& pass) const { return pass.view(pass.scratch.normalized, linear_.inputs()); }
+  /// For A's gradient, so it does nothing without an adapter.
+  Tensor normalize_again(const Pass& pass, const Tensor& input) const;
+
   NormWeights norm_;
   Linear linear_;
-  SavedTensor normalized_;  ///< [tokens, hidden]
+  bool has_bias_;
+  SavedTensor inverse_rms_;  ///< [1, tokens], if the norm can be folded
 };
 
 /// A block's last linear layer, its output norm if it has one, and the sum with the residual stream.
@@ -39,12 +51,13 @@ class BranchEnd {
   void load(const Loader& loader) const;
 
   /// `input` must be written as the linear layer wants it.
-  void forward(const Pass& pass, const Tensor& input, const Tensor& scratch, const Tensor& residual,
-               const Tensor& sum) const;
+  void forward(const Pass& pass, const MatmulInput& input, const Tensor& scratch, const Tensor& residual,
+               const MatmulInput& sum) const;
   /// How `recompute` wants its input. Only a norm needs the linear layer's result, so without one no matmul runs.
-  QuantizedInput recompute_input(const Pass& pass, const Tensor& input) const;
-  void recompute(const Pass& pass, const Tensor& input) const;
-  QuantizedInput gradient_input(const Pass& pass, const Tensor& sum_gradient) const;
+  MatmulInput recompute_input(const Pass& pass, const Tensor& input) const;
+  void recompute(const Pass& pass, const MatmulInput& input) const;
+  MatmulInput gradient_input(const Pass& pass, const Tensor& sum_gradient) const;
+  /// As Linear::backward.
   Epilogue backward(const Pass& pass, const Tensor& input, const Tensor& sum_gradient,
                     const Tensor& input_gradient) const;
   BlockCost cost(const CostBasis& basis) const;

@@ -11,16 +11,20 @@ DecoderLayer::DecoderLayer(LayerPlacement& place)
       policy_(place.policy),
       has_backward_(index_ >= place.model.adapter.first_layer),
       parallel_(place.model.spec.layer(index_).parallel),
-      after_mixer_(place.save(Recomputation::costly, place.tokens, place.model.spec.stream_width())) {
+      after_mixer_(place.save(place.tokens, place.model.spec.stream_width())) {
   const LayerSpec& spec = place.model.spec.layer(index_);
   const bool needs_input_gradient = index_ > place.model.adapter.first_layer;
   mixer_ = std::visit([&](const auto& block) { return make_block(place, block, needs_input_gradient); }, spec.mixer);
   feed_forward_ = std::visit([&](const auto& block) { return make_block(place, block); }, spec.feed_forward);
+  if (spec.output_scale.empty()) return;
+  output_scale_tensor_ = &place.tensor(spec.output_scale);
+  output_scales_ = place.arena.take(Purpose::weights, DType::f32, 1, place.model.spec.stream_width());
 }
 
 void DecoderLayer::load(const Loader& loader) const {
   mixer_->load(loader);
   feed_forward_->load(loader);
+  if (output_scale_tensor_) loader.load_small(*output_scale_tensor_, 1, 0, output_scales_);
 }
 
 std::vector<const Linear*> DecoderLayer::linears() const {
@@ -38,19 +42,36 @@ void DecoderLayer::check_runs_on(DeviceKind device) const {
   feed_forward_->check_runs_on(device);
 }
 
-void DecoderLayer::forward(const Pass& pass, const Tensor& input, const Tensor& output) const {
+void DecoderLayer::mix(const Pass& pass, const Tensor& input) const {
   const Tensor after_mixer = pass[after_mixer_];
-  mixer_->forward(pass, input, input, after_mixer);
-  feed_forward_->forward(pass, parallel_ ? input : after_mixer, after_mixer, output);
+  if (!parallel_) return mixer_->forward(pass, input, input, feed_forward_->forward_input(pass, after_mixer));
+  mixer_->forward(pass, input, input, {after_mixer});
+  pass.measure(feed_forward_->forward_input(pass, input));
 }
 
-QuantizedInput DecoderLayer::gradient_input(const Pass& pass, const Tensor& gradient) const {
-  return feed_forward_->gradient_input(pass, gradient);
+void DecoderLayer::scale_output(const Pass& pass, const MatmulInput& values) const {
+  pass.as(labels::epilogue)->amplify(values.values, output_scales_, values.values);
+  pass.measure(values);
 }
 
-void DecoderLayer::backward(const Pass& pass, const Tensor& input, const QuantizedInput& gradient) const {
+void DecoderLayer::forward(const Pass& pass, const Tensor& input, const MatmulInput& output) const {
   const Tensor after_mixer = pass[after_mixer_];
-  if (policy_ >= RecomputePolicy::recompute) mixer_->forward(pass, input, input, after_mixer);
+  mix(pass, input);
+  feed_forward_->forward(pass, parallel_ ? input : after_mixer, after_mixer, output_scale_tensor_ ? MatmulInput{output.values} : output);
+  if (output_scale_tensor_) scale_output(pass, output);
+}
+
+MatmulInput DecoderLayer::gradient_input(const Pass& pass, const Tensor& gradient) const {
+  return output_scale_tensor_ ? MatmulInput{gradient} : feed_forward_->gradient_input(pass, gradient);
+}
+
+void DecoderLayer::backward(const Pass& pass, const Tensor& input, const MatmulInput& gradient) const {
+  const Tensor after_mixer = pass[after_mixer_];
+  if (output_scale_tensor_) scale_output(pass, feed_forward_->gradient_input(pass, gradient.values));
+  if (policy_ != RecomputePolicy::keep) {
+    pass.measure(forward_input(pass, input));
+    mix(pass, input);
+  }
   if (!parallel_) {
     feed_forward_->backward(pass, after_mixer, gradient.values, mixer_->gradient_input(pass, gradient.values));
     return mixer_->backward(pass, input, gradient.values, gradient);
@@ -59,18 +80,21 @@ void DecoderLayer::backward(const Pass& pass, const Tensor& input, const Quantiz
   const Tensor& output_gradient = after_mixer;
   pass.backend.copy(gradient.values, output_gradient);
   feed_forward_->backward(pass, input, gradient.values, {gradient.values});
-  pass.as(labels::quantize_input)->quantize_input(mixer_->gradient_input(pass, output_gradient));
+  pass.measure(mixer_->gradient_input(pass, output_gradient));
   mixer_->backward(pass, input, output_gradient, gradient);
 }
 
 BlockCost DecoderLayer::cost(const CostBasis& basis) const {
-  const BlockCost both = mixer_->cost(basis) + feed_forward_->cost(basis);
-  return has_backward_ ? both : BlockCost{both.forward, {}, {}, {}};
+  BlockCost both = mixer_->cost(basis) + feed_forward_->cost(basis);
+  if (output_scale_tensor_) {
+    const Costs scaling{{.label = labels::epilogue, .bytes = 3 * basis.bytes(static_cast<double>(output_scales_.columns)), .launches = 3}};
+    both = both + BlockCost{scaling, scaling, {}};
+  }
+  return has_backward_ ? both : BlockCost{both.forward, {}, {}};
 }
 
 void LayerNeeds::cover(const LayerNeeds& other) {
-  cheap_bytes = std::max(cheap_bytes, other.cheap_bytes);
-  costly_bytes = std::max(costly_bytes, other.costly_bytes);
+  activation_bytes = std::max(activation_bytes, other.activation_bytes);
   scratch_bytes = std::max(scratch_bytes, other.scratch_bytes);
   linear.cover(other.linear);
 }
@@ -79,7 +103,7 @@ CountedLayer count_layer(const Placement& place, int index) {
   Arena counter;
   LayerPlacement counting(place.in(counter), index, RecomputePolicy::recompute, 1, {});
   DecoderLayer layer(counting);
-  LayerNeeds needs{counting.shared_bytes(Recomputation::cheap), counting.shared_bytes(Recomputation::costly),
+  LayerNeeds needs{counting.shared_activation_bytes(),
                    counting.scratch_bytes()};
   for (const Linear* linear : layer.linears()) needs.linear.cover(linear->scratch_sizes());
   return {std::move(layer), counter.used(), needs};

@@ -7,14 +7,15 @@
 namespace pptrain {
 
 Head::Head(const Placement& place)
-    : vocabulary_(place.model.spec.vocabulary),
+    : matmul_(head_matmul(place.model.spec.tensors)),
+      vocabulary_(place.model.spec.vocabulary),
       logit_scale_(place.model.spec.logit_scale),
       logit_cap_(place.model.spec.logit_cap),
       norm_(place, no_layer, place.model.spec.final_norm) {
   Arena& arena = place.arena;
   const int64_t hidden = place.model.spec.hidden;
   // An odd size, such as 32001, would rule out the fast matmuls.
-  weights_ = arena.take(Purpose::weights, place.precision, round_up(vocabulary_, 64), hidden);
+  weights_ = arena.take(Purpose::weights, place.precision, round_up(vocabulary_, place.int8_head ? HeadCodes::row_multiple : 64), hidden);
   rows_ = arena.take(Purpose::scratch, DType::i32, 1, place.tokens);
   labels_ = arena.take(Purpose::scratch, DType::i32, 1, place.tokens);
   losses_ = arena.take(Purpose::scratch, DType::f32, 1, place.tokens);
@@ -23,20 +24,41 @@ Head::Head(const Placement& place)
     *buffer = arena.take(Purpose::scratch, place.precision, std::min(chunk_tokens, place.tokens), hidden);
   }
   logits_ = arena.take(Purpose::scratch, place.precision, picked_.rows, weights_.rows);
+  if (place.int8_head) codes_.emplace(place, weights_, picked_.rows);
 }
 
 void Head::load(const Loader& loader) const {
   norm_.load(loader);
   loader.load(loader.spec.tensors.at(tensor_names::head), weights_.top(vocabulary_));
   loader.backend.zero(weights_.row_range(vocabulary_, weights_.rows - vocabulary_));
+  if (codes_) codes_->fill(loader, weights_);
 }
 
-Tensor Head::project(Backend& backend, const Tensor& hidden, const Tensor& rows) const {
+Tensor Head::normalize(Backend& backend, const Tensor& hidden, const Tensor& rows) const {
   const int64_t count = rows.columns;
   backend.gather_rows(hidden, rows, picked_.top(count));
   backend.normalize(picked_.top(count), norm_.norm(), {normalized_.top(count)});
-  backend.matmul(normalized_.top(count), transpose(weights_), logit_scale_, logits_.top(count), Write::replace);
-  return logits_.top(count);
+  return normalized_.top(count);
+}
+
+void Head::exact_matmul(Backend& backend, Direction direction, const Tensor& input, const Tensor& result) const {
+  backend.matmul(input, {weights_, direction == Direction::forward}, logit_scale_, result, Write::replace);
+}
+
+void Head::matmul(const Pass& pass, Direction direction, const Tensor& input, const Tensor& result) const {
+  if (!codes_ || !runs_in_int8(pass.options.int8_choice, matmul_, direction))
+    return exact_matmul(pass.backend, direction, input, result);
+  codes_->matmul(pass.backend, direction, input, logit_scale_, result);
+  if (!pass.calibration) return;
+  RowSample in_int8(pass.backend, result);
+  exact_matmul(pass.backend, direction, input, result);
+  RowSample exact(pass.backend, result);
+  const int64_t count = direction == Direction::forward ? vocabulary_ : result.columns;
+  if (direction == Direction::forward) {  // only the differences between logits count
+    in_int8.center(count);
+    exact.center(count);
+  }
+  pass.calibration->note(matmul_, direction, in_int8.error_against(exact, 0, count));
 }
 
 std::vector<float> Head::losses(Backend& backend, int64_t targets) const {
@@ -46,15 +68,16 @@ std::vector<float> Head::losses(Backend& backend, int64_t targets) const {
 std::vector<float> Head::logits(Backend& backend, const Tensor& hidden, int32_t row) const {
   const Tensor rows = rows_.column_range(0, traits_of(backend.kind()).row_multiple);
   backend.upload(std::vector(rows.columns, row).data(), rows);
-  std::vector<float> values =
-      download_floats(backend, project(backend, hidden, rows).top(1).column_range(0, vocabulary_));
+  exact_matmul(backend, Direction::forward, normalize(backend, hidden, rows), logits_.top(rows.columns));
+  std::vector<float> values = download_floats(backend, logits_.top(1).column_range(0, vocabulary_));
   for (float& value : values) value = logit_cap_ > 0 ? logit_cap_ * std::tanh(value / logit_cap_) : value;
   return values;
 }
 
-void Head::run(Backend& backend, const Tensor& hidden, std::span<const int32_t> target_rows,
+void Head::run(const Pass& pass, const Tensor& hidden, std::span<const int32_t> target_rows,
                std::span<const int32_t> target_labels, const Tensor& total,
                const std::optional<LossGradient>& gradient) const {
+  Backend& backend = pass.backend;
   const ProfileScope scope(backend, labels::head);
   const int64_t targets = std::ssize(target_rows);
   backend.upload(target_rows.data(), rows_.column_range(0, targets));
@@ -66,14 +89,15 @@ void Head::run(Backend& backend, const Tensor& hidden, std::span<const int32_t> 
     const int64_t count = std::min(logits_.rows, targets - first);
     const Tensor rows = rows_.column_range(first, count);
     const Tensor picked = picked_.top(count);
-    const Tensor normalized = normalized_.top(count);
-    const Tensor logits = project(backend, hidden, rows);
+    const Tensor normalized = normalize(backend, hidden, rows);
+    const Tensor logits = logits_.top(count);
+    matmul(pass, Direction::forward, normalized, logits);
     ProfileScope(backend, labels::loss)
         ->cross_entropy({logits, labels_.column_range(first, count), losses_.column_range(first, count), vocabulary_,
                          gradient ? gradient->scale : 0, logit_cap_,
                          weighted ? target_weights_.column_range(first, count) : Tensor{}});
     if (!gradient) continue;
-    backend.matmul(logits, weights_, logit_scale_, normalized, Write::replace);
+    matmul(pass, Direction::backward, logits, normalized);
     backend.normalize_backward(picked, norm_.norm(), normalized, {normalized}, Write::replace);
     backend.scatter_rows(normalized, rows, gradient->hidden);
   }
@@ -82,10 +106,19 @@ void Head::run(Backend& backend, const Tensor& hidden, std::span<const int32_t> 
 
 Costs Head::cost(const CostBasis& basis) const {
   const double chunks = std::ceil(basis.targets / static_cast<double>(logits_.rows));
-  const double logit_bytes = basis.targets * static_cast<double>(logits_.columns) * basis.element_bytes;
-  return {{labels::head, 2 * (chunks * static_cast<double>(weights_.bytes()) + logit_bytes),
-           4 * basis.targets * static_cast<double>(weights_.count()), Arithmetic::matmul, 6 * chunks},
-          {.label = labels::loss, .bytes = 2 * logit_bytes, .launches = chunks}};
+  const double logits = basis.targets * static_cast<double>(logits_.columns);
+  const double logit_bytes = logits * basis.element_bytes;
+  const auto weights = static_cast<double>(weights_.count());
+  const double flops = 4 * basis.targets * weights;
+  const OperationCost loss{.label = labels::loss, .bytes = 2 * logit_bytes, .launches = chunks};
+  if (!codes_) {
+    return {{labels::head, 2 * (chunks * weights * basis.element_bytes + logit_bytes), flops, Arithmetic::matmul, 6 * chunks}, loss};
+  }
+  const auto slices = static_cast<double>(divide_up(logits_.columns, codes_->slice_columns()));
+  // The accumulators are scaled into logits, and their gradient is measured and quantized.
+  return {{labels::head, 2 * chunks * weights + 5 * logits, flops, Arithmetic::int8_matmul, (slices + 1) * chunks},
+          {.label = labels::head, .bytes = 5 * logits + 3 * logit_bytes, .launches = (slices + 11) * chunks},
+          loss};
 }
 
 }  // namespace pptrain

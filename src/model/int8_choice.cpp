@@ -1,6 +1,7 @@
 #include "pptrain/model/int8_choice.hpp"
 
 #include <cmath>
+#include <numeric>
 
 namespace pptrain {
 
@@ -11,6 +12,13 @@ RowSample::RowSample(Backend& backend, const Tensor& result) : columns_(result.c
   for (int64_t first = 0; first < result.rows; first += step) {
     const Tensor run = result.row_range(first, std::min(run_rows, result.rows - first));
     std::ranges::copy(download_floats(backend, run), std::back_inserter(values_));
+  }
+}
+
+void RowSample::center(int64_t count) {
+  for (auto row = values_.begin(); row != values_.end(); row += columns_) {
+    const auto mean = static_cast<float>(std::reduce(row, row + count, 0.0) / static_cast<double>(count));
+    std::for_each(row, row + count, [&](float& value) { value -= mean; });
   }
 }
 

@@ -2,24 +2,26 @@
 
 namespace pptrain {
 
-double Linear::code_bytes(const CostBasis& basis, Direction direction) const {
-  return basis.int8_matmul ? basis.tokens * static_cast<double>(depth_of(direction)) : 0;
-}
+namespace {
+
+/// The CPU's fp32 has no fused kernels.
+bool has_strip_kernels(const CostBasis& basis) { return basis.element_bytes < sizeof(float); }
+
+}  // namespace
 
 double Linear::result_bytes(const CostBasis& basis, Direction direction) const {
   const auto width = static_cast<double>(width_of(direction));
   return basis.int8_matmul ? basis.tokens * width * sizeof(int32_t) : basis.bytes(width);
 }
 
-Costs Linear::quantize_cost(const CostBasis& basis, Direction direction) const {
-  if (!basis.int8_matmul) return {};
-  return {
-      {labels::quantize_input, basis.bytes(static_cast<double>(depth_of(direction))) + code_bytes(basis, direction)}};
+Costs Linear::measure_cost(const CostBasis& basis, Direction direction) const {
+  if (!basis.int8_matmul || !has_strip_kernels(basis)) return {};
+  return {{.label = labels::quantize_input, .bytes = basis.bytes(static_cast<double>(depth_of(direction))), .launches = 2}};
 }
 
-Costs Linear::lora_cost(const CostBasis& basis, Direction direction) const {
-  if (low_rank_.empty()) return {};
+Costs Linear::preparation_cost(const CostBasis& basis, Direction direction, bool with_codes) const {
   const bool forward = direction == Direction::forward;
+  const auto depth = static_cast<double>(depth_of(direction));
   double parameters = 0;
   double adapted_outputs = 0;
   double adapted = 0;
@@ -29,12 +31,27 @@ Costs Linear::lora_cost(const CostBasis& basis, Direction direction) const {
     adapted_outputs += static_cast<double>(weight->rows);
     ++adapted;
   }
-  // With dropout, each projection's input is read, written masked, and read again.
-  const double input_readings = room_for_->dropout > 0 ? 3 * adapted : 1;
-  double width = input_readings * static_cast<double>(inputs()) + (forward ? 0 : adapted_outputs);
-  if (room_for_->dora) width += 4 * static_cast<double>(outputs());
-  return {{labels::lora, basis.bytes(width), (forward ? 2 : 4) * basis.tokens * parameters, Arithmetic::matmul,
-           forward ? 1.0 : 3.0}};
+  const double flops = (forward ? 2 : 4) * basis.tokens * parameters;
+  const bool is_fused = has_strip_kernels(basis) && is_adapted() &&
+                        (forward ? rank_groups() <= static_cast<int64_t>(most_deltas) : room_for_->stored_rank() <= group_ranks);
+  Costs costs;
+  if (with_codes || is_fused) {
+    costs.push_back({with_codes ? labels::quantize_input : labels::lora, basis.bytes(depth) + (with_codes ? basis.tokens * depth : 0),
+                     is_fused ? flops : 0, Arithmetic::matmul, is_fused ? 2.0 : 1.0});
+  }
+  if (!is_adapted()) return costs;
+  // With dropout, the library reads each projection's input once it has been read and written masked.
+  const double input_readings = (room_for_->dropout > 0 ? 3 * adapted : 1) * static_cast<double>(inputs());
+  if (!is_fused) {
+    costs.push_back({labels::lora, basis.bytes(forward ? input_readings : 2 * adapted_outputs), flops, Arithmetic::matmul,
+                     forward ? 1 : 2 * adapted});
+  }
+  // A's gradient comes with the epilogue, where its ranks fit the registers.
+  const int64_t most_groups = role_ == LinearRole::starts_block ? most_deltas : 1;
+  if (!forward && !(with_codes && is_fused && inputs() % strip_width == 0 && rank_groups() <= most_groups))
+    costs.push_back({labels::lora, basis.bytes(input_readings)});
+  if (room_for_->dora) costs.push_back({.label = labels::lora, .bytes = basis.bytes(4 * static_cast<double>(outputs())), .launches = 2});
+  return costs;
 }
 
 Costs Linear::cost(const CostBasis& basis, Direction direction) const {
@@ -52,7 +69,7 @@ Costs Linear::cost(const CostBasis& basis, Direction direction) const {
     costs.push_back(
         {.label = labels::dequantize, .bytes = readings * (stored + weights * operand_bytes), .launches = slices});
   }
-  return costs + lora_cost(basis, direction);
+  return costs + preparation_cost(basis, direction, basis.int8_matmul);
 }
 
 }  // namespace pptrain

@@ -47,7 +47,6 @@ Tensor Linear::through_gains(const Pass& pass, const LoraWeights& lora, const Te
                                  projection.outputs_in(lora.inverse_norms), projection.magnitudes.gradient);
   }
   pass.backend.amplify(result_gradient, lora.gains, before_gains);
-  quantize(pass, Direction::backward, before_gains);
   return before_gains;
 }
 

@@ -44,9 +44,9 @@ std::vector<int32_t> RopeTables::long_rope_rows(std::span<const int32_t> positio
   return rows;
 }
 
-Rope RopeTables::for_pass(const Pass& pass, const RopeSpec& spec, const HeadShape& heads) const {
+Rope RopeTables::for_pass(const Pass& pass, const RopeSpec& spec) const {
   const Tensor& table = std::ranges::find(tables_, spec, &Table::spec)->values;
-  return {heads, table.rows > positions_ ? pass.long_rope_rows : pass.positions, table, spec.interleaved};
+  return {table.rows > positions_ ? pass.long_rope_rows : pass.positions, table, spec.interleaved};
 }
 
 bool outdates_cache(const ModelSpec& model, int64_t before, int64_t now) {

@@ -143,8 +143,7 @@ Costs Stage::cost(const CostBasis& basis, bool with_recomputation) const {
     for (const DecoderLayer& layer : range.layers) {
       const BlockCost own = layer.cost(basis);
       costs += own.forward + own.backward;
-      if (!with_recomputation || layer.policy() == RecomputePolicy::keep) continue;
-      costs += layer.policy() == RecomputePolicy::cheap ? own.recompute_cheap : own.recompute_all;
+      if (with_recomputation && layer.policy() != RecomputePolicy::keep) costs += own.recompute;
     }
   }
   return costs;

@@ -19,6 +19,7 @@ Placement placement_for(const ModelSetup& model, const Layout& layout, const Mem
           .host_arena = arenas.host,
           .precision = layout.precision,
           .int8_matmul = layout.int8_matmul,
+          .int8_head = layout.int8_head,
           .tokens = layout.token_capacity,
           .mlp_tokens = options.mlp_tokens,
           .cache_tokens = layout.cache_tokens};
@@ -40,11 +41,9 @@ StageMemory::StageMemory(const Placement& place, const Layout& layout, int stage
       scratch(place, largest, layout.memory_options[stage].dequantized_bytes) {
   RecomputePolicy most_frugal = RecomputePolicy::keep;
   for (const int layer : layout.layers_of(stage)) most_frugal = std::max(most_frugal, layout.recompute[layer]);
-  const auto region_from = [&](RecomputePolicy policy, int64_t bytes) {
-    return place.arena.take_region(Purpose::activations, most_frugal >= policy ? bytes : 0);
-  };
-  const SharedRegions shared{region_from(RecomputePolicy::cheap, largest.cheap_bytes),
-                             region_from(RecomputePolicy::recompute, largest.costly_bytes), scratch.for_blocks};
+  const SharedRegions shared{
+      place.arena.take_region(Purpose::activations, most_frugal > RecomputePolicy::keep ? largest.activation_bytes : 0),
+      scratch.for_blocks};
   if (most_frugal == RecomputePolicy::offload) offload_buffers = take_streams(place, offload_buffer_count);
   for (int index = 0; index < std::ssize(layout.ranges); ++index) {
     if (layout.ranges[index].stage == stage) take_range(place, layout, index, shared);

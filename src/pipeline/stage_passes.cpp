@@ -45,6 +45,7 @@ void Stage::forward(const Work& work) {
   const std::vector<DecoderLayer>& layers = work.range.memory.layers;
   const Pass pass = pass_of(work);
   start_forward(work, pass);
+  pass.measure(layers[0].forward_input(pass, input_of(work, 0)));
   for (size_t layer = 0; layer < layers.size(); ++layer) {
     if (stop_requested()) return;  // the transfers go on, so that the ranks stay in step
     note_progress();
@@ -52,7 +53,8 @@ void Stage::forward(const Work& work) {
     if (is_offloaded(work, layer) && pass.has_backward)
       copy_streams_[layer % 2]->copy(input, work.slot().inputs[layer].top(input.rows));
     if (is_offloaded(work, layer + 1)) copy_streams_[(layer + 1) % 2]->acquire();  // before its buffer is written again
-    layers[layer].forward(pass, input, input_of(work, layer + 1));
+    const Tensor output = input_of(work, layer + 1);
+    layers[layer].forward(pass, input, layer + 1 < layers.size() ? layers[layer + 1].forward_input(pass, output) : MatmulInput{output});
   }
   if (ends_model(work.range)) run_head(work);
 }
@@ -67,7 +69,7 @@ void Stage::run_head(const Work& work) {
   std::optional<LossGradient> gradient;
   if (const auto* training = std::get_if<Training>(&work.task.goal))
     gradient = {work.in(work.range.gradients), training->target_weight, work.tokens.target_weights};
-  head.run(backend_, hidden, work.tokens.target_rows, work.tokens.target_labels,
+  head.run(pass_of(work), hidden, work.tokens.target_rows, work.tokens.target_labels,
            memory_.scratch.totals.column_range(0, 1), gradient);
   const auto* scoring = std::get_if<Scoring>(&work.task.goal);
   if (!scoring || scoring->example_losses.empty()) return;
@@ -85,14 +87,14 @@ void Stage::backward(const Work& work) {
   };
   const Tensor gradient = work.in(work.range.gradients);
   start_fetching(layers.size() - 1);
-  pass.as(labels::quantize_input)->quantize_input(layers.back().gradient_input(pass, gradient));
+  pass.measure(layers.back().gradient_input(pass, gradient));
   for (size_t layer = layers.size(); layer-- > 0 && !stop_requested();) {
     note_progress();
     if (layer > 0) start_fetching(layer - 1);
     if (is_offloaded(work, layer)) copy_streams_[layer % 2]->acquire();
     if (!layers[layer].has_backward()) continue;
     layers[layer].backward(pass, input_of(work, layer),
-                           layer > 0 ? layers[layer - 1].gradient_input(pass, gradient) : QuantizedInput{gradient});
+                           layer > 0 ? layers[layer - 1].gradient_input(pass, gradient) : MatmulInput{gradient});
   }
 }
 

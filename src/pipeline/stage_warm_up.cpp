@@ -25,10 +25,11 @@ std::vector<const DecoderLayer*> distinct_layers(const RangeMemory& range, const
 void Stage::warm_up(const Work& work, const DecoderLayer& layer) {
   const Pass pass = pass_of(work);
   const Tensor input = work.in(work.range.inputs);
-  layer.forward(pass, input, work.in(work.range.outputs));
+  pass.measure(layer.forward_input(pass, input));
+  layer.forward(pass, input, layer.forward_input(pass, work.in(work.range.outputs)));
   if (!pass.has_backward) return;
-  const QuantizedInput gradient = layer.gradient_input(pass, work.in(work.range.gradients));
-  backend_.quantize_input(gradient);
+  const MatmulInput gradient = layer.gradient_input(pass, work.in(work.range.gradients));
+  pass.measure(gradient);
   if (layer.has_backward()) layer.backward(pass, input, gradient);
 }
 
@@ -43,6 +44,16 @@ void Stage::warm_up() {
                           {{.adapter = &adapter(), .dropout = true}, Training{0}}};
   if (layout_.int8_matmul) tasks.push_back({{.adapter = &adapter(), .dropout = true, .int8_choice = all}, Training{0}});
   if (layout_.cache_tokens > 0) tasks.push_back({{.adapter = &adapter()}, Decoding{first_token, logits}});
+  const size_t at_every_size = tasks.size();
+  // These launch further kernels of our own, which unlike the library's are the same at every size.
+  std::vector<double> errors(all.size());
+  std::array<Int8Choice, 2> one_way{all, all};
+  for (size_t entry = 0; entry < all.size(); ++entry) one_way[entry % 2][entry] = 0;
+  if (layout_.int8_matmul) {
+    for (const Int8Choice& choice : one_way) tasks.push_back({{&adapter(), true, choice}, Training{0}});
+    tasks.push_back({{&adapter(), true, all}, Training{0, errors}});
+    tasks.push_back({{.int8_choice = all}, Scoring{}});
+  }
 
   const std::vector<int> representatives = model_.representatives();
   const int64_t row_multiple = traits_of(layout_.device).row_multiple;
@@ -61,6 +72,7 @@ void Stage::warm_up() {
       }
     }
     backend_.finish();
+    while (tasks.size() > at_every_size) tasks.pop_back();
   }
   add_gradient_squares();
   update({});

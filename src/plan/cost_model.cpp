@@ -119,8 +119,7 @@ void CostModel::count(const MemoryOptions& options) {
     const LayerFigures& own = figures.at(layer);
     bytes.resident.push_back(own.resident_bytes);
     bytes.on_host.push_back(own.host_bytes);
-    bytes.cheap.push_back(own.needs.cheap_bytes);
-    bytes.costly.push_back(own.needs.costly_bytes);
+    bytes.activations.push_back(own.needs.activation_bytes);
     gradient_bytes_ += own.gradient_bytes;
   }
 
@@ -128,26 +127,25 @@ void CostModel::count(const MemoryOptions& options) {
   for (int stage = 0; stage < candidate_.stages; ++stage) {
     Nanoseconds& times = times_.back().emplace_back();
     const Speed speed = speed_of(request_, candidate_, stage);
-    std::map<int, std::array<int64_t, 4>> by_kind;
+    std::map<int, std::array<int64_t, 3>> by_kind;
     for (const auto& [layer, own] : figures) {
       // Offloaded state crosses the link both ways, once a step.
       const double optimizer =
           static_cast<double>(2 * own.host_bytes) / link_bytes_per_second / static_cast<double>(micro_batches_);
       by_kind[layer] = {nanoseconds_of(own.cost.forward, speed), nanoseconds_of(own.cost.backward, speed, optimizer),
-                        nanoseconds_of(own.cost.recompute_cheap, speed), nanoseconds_of(own.cost.recompute_all, speed)};
+                        nanoseconds_of(own.cost.recompute, speed)};
     }
     for (const int layer : representatives_) {
-      const auto [forward, backward, recompute_cheap, recompute_all] = by_kind.at(layer);
+      const auto [forward, backward, recompute] = by_kind.at(layer);
       times.forward.push_back(forward);
       times.backward.push_back(backward);
-      times.recompute_cheap.push_back(recompute_cheap);
-      times.recompute_all.push_back(recompute_all);
+      times.recompute.push_back(recompute);
     }
     times.head = nanoseconds_of(head_cost, speed);
   }
   const Nanoseconds& times = times_.back()[0];
   for (const LayerSums* sums :
-       std::array<const LayerSums*, 5>{&bytes.resident, &bytes.cheap, &bytes.costly, &times.forward, &times.backward})
+       std::array<const LayerSums*, 4>{&bytes.resident, &bytes.activations, &times.forward, &times.backward})
     all_layers_cost_the_same_ = all_layers_cost_the_same_ && sums->is_uniform();
 }
 
@@ -173,11 +171,10 @@ std::vector<RecomputeCounts> CostModel::uniform_policies(int layers, int options
   const RecomputeCounts all_offloaded{.recomputed = candidate_.chunks, .offloaded = layers - candidate_.chunks};
   if (settings.offload_inputs == true) return {all_offloaded};
   if (settings.recompute == RecomputePolicy::keep) return {{.kept = layers}};
-  if (settings.recompute == RecomputePolicy::cheap) return {{.cheap = layers}};
   std::vector<RecomputeCounts> policies;
   // The slower memory options come only after recomputation, which a sliced MLP needs anyway.
   if (!settings.recompute && options == 0 && memory_options_[0].mlp_tokens == candidate_.token_capacity)
-    policies = {{.kept = layers}, {.cheap = layers}};
+    policies = {{.kept = layers}};
   policies.push_back({.recomputed = layers});
   if (!settings.offload_inputs && candidate_.device == DeviceKind::cuda) policies.push_back(all_offloaded);
   return policies;
@@ -203,8 +200,7 @@ int64_t CostModel::arena_bytes(const StageChoice& choice) const {
   const Bytes& bytes = bytes_[choice.options];
   const int dropping_all = choice.counts.recomputed + choice.counts.offloaded;
   int64_t sum = bytes.scratch + (choice.stage() + 1 == candidate_.stages ? bytes.head : 0) +
-                (dropping_all + choice.counts.cheap > 0 ? bytes.largest.cheap_bytes : 0) +
-                (dropping_all > 0 ? bytes.largest.costly_bytes : 0) +
+                (dropping_all > 0 ? bytes.largest.activation_bytes : 0) +
                 (choice.counts.offloaded > 0 ? StageMemory::offload_buffer_count * bytes.stream : 0);
   const std::vector<RecomputeCounts> by_range = choice.counts_by_range();
   for (size_t chunk = 0; chunk < by_range.size(); ++chunk) {
@@ -212,8 +208,7 @@ int64_t CostModel::arena_bytes(const StageChoice& choice) const {
     const RecomputeCounts& counts = by_range[chunk];
     const RingSizes rings = rings_of(choice, chunk);
     const int64_t slot = bytes.slot + (range.count - 1 - counts.offloaded) * bytes.stream +
-                         bytes.cheap.over_last(range, counts.kept) +
-                         bytes.costly.over_last(range, counts.kept + counts.cheap);
+                         bytes.activations.over_last(range, counts.kept);
     sum += bytes.resident.over(range.first, range.count) + rings.slots * slot +
            (rings.inputs + rings.outputs + rings.gradients) * bytes.stream;
   }
@@ -253,8 +248,7 @@ std::vector<RangeCost> CostModel::range_costs(const StageChoice& choice) const {
     const int dropping_all = counts.recomputed + counts.offloaded;
     const int64_t forward = times.forward.over(range.first, range.count) + (has_head ? times.head : 0);
     const int64_t backward = times.backward.over(range.first, range.count) +
-                             times.recompute_all.over(range.first, dropping_all) +
-                             times.recompute_cheap.over(range.first + dropping_all, counts.cheap);
+                             times.recompute.over(range.first, dropping_all);
     const double offloading = counts.offloaded * exposed_share * copy_seconds();
     costs.push_back(
         {1e-9 * static_cast<double>(forward) + offloading, 1e-9 * static_cast<double>(backward) + offloading});

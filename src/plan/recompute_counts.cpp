@@ -3,9 +3,8 @@
 namespace pptrain {
 
 RecomputeCounts RecomputeCounts::more_frugal() const {
-  if (kept > 0) return {kept - 1, cheap + 1, recomputed, offloaded};
-  if (cheap > 0) return {kept, cheap - 1, recomputed + 1, offloaded};
-  return {kept, cheap, recomputed - 1, offloaded + 1};
+  if (kept > 0) return {kept - 1, recomputed + 1, offloaded};
+  return {kept, recomputed - 1, offloaded + 1};
 }
 
 std::vector<RecomputePolicy> RecomputeCounts::policies() const {
@@ -13,7 +12,6 @@ std::vector<RecomputePolicy> RecomputeCounts::policies() const {
   // first input stays in its receive buffer.
   std::vector policies(offloaded, RecomputePolicy::offload);
   policies.insert(policies.end(), recomputed, RecomputePolicy::recompute);
-  policies.insert(policies.end(), cheap, RecomputePolicy::cheap);
   policies.insert(policies.end(), kept, RecomputePolicy::keep);
   std::swap(policies.front(), policies[offloaded]);
   return policies;
@@ -26,7 +24,7 @@ std::vector<RecomputeCounts> StageChoice::counts_by_range() const {
     RecomputeCounts& own = by_range.emplace_back();
     int unfilled = range.count;
     for (const auto policy :
-         {&RecomputeCounts::offloaded, &RecomputeCounts::recomputed, &RecomputeCounts::cheap, &RecomputeCounts::kept}) {
+         {&RecomputeCounts::offloaded, &RecomputeCounts::recomputed, &RecomputeCounts::kept}) {
       own.*policy = std::min(left.*policy, policy == &RecomputeCounts::offloaded ? unfilled - 1 : unfilled);
       left.*policy -= own.*policy;
       unfilled -= own.*policy;

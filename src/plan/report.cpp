@@ -9,8 +9,8 @@
 namespace pptrain {
 namespace {
 
-constexpr std::array recompute_names{"kept", "partly recomputed", "recomputed", "recomputed from the host"};
-constexpr std::array recompute_keys{"kept", "cheap", "recomputed", "offloaded"};
+constexpr std::array recompute_names{"kept", "recomputed", "recomputed from the host"};
+constexpr std::array recompute_keys{"kept", "recomputed", "offloaded"};
 constexpr std::array purpose_names{"weights", "adapter", "activations", "scratch"};
 
 int64_t layers_with(const Layout& layout, int stage, size_t recompute) {
@@ -114,7 +114,8 @@ std::string Plan::json(const std::optional<Estimate>& estimate, const std::vecto
               {"chunks", layout.chunks},
               {"micro_batch_tokens", layout.micro_batch_tokens},
               {"precision", name_of(layout.precision)},
-              {"matmul", layout.int8_matmul ? "int8" : "exact"}};
+              {"matmul", layout.int8_matmul ? "int8" : "exact"},
+{"head_matmul", layout.int8_head ? "int8" : "exact"}};
   for (int index = 0; index < layout.stages; ++index) {
     const StagePlan& stage = stages[index];
     const MemoryOptions& options = layout.memory_options[index];

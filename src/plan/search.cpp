@@ -30,7 +30,7 @@ int64_t missing_bytes(const CostModel& model, const StageChoice& choice, const B
 }
 
 /// The least recomputation that fits the device, or else the one that lacks least. Memory can rise with the first
-/// cheap, recomputed or offloaded layer, which brings shared buffers. After that it only falls until all layers have
+/// recomputed or offloaded layer, which brings shared buffers. After that it only falls until all layers have
 /// that policy, so if no uniform policy fits, nothing does.
 void choose_recomputation(const CostModel& model, int layers, const Budget& budget, StageChoice& choice) {
   const auto fits_device = [&](const RecomputeCounts& counts) {
@@ -190,6 +190,28 @@ PricedLayout price(const PlanRequest& request, const Layout& candidate, int64_t 
   return {model, fastest, does_not_fit, true};
 }
 
+/// How much a split does to save memory.
+std::tuple<int, int, int> frugality_of(const Split& split) {
+  std::tuple<int, int, int> sums;
+  for (const auto& [choice, cost] : split) {
+    std::get<0>(sums) += choice.options;
+    std::get<1>(sums) += choice.counts.offloaded;
+    std::get<2>(sums) += choice.counts.recomputed;
+  }
+  return sums;
+}
+
+/// The head's int8 codes take two more bytes a weight. It gets them if that memory is spare, or if they make up for it.
+PricedLayout price_with_best_head(const PlanRequest& request, Layout candidate, int64_t host_bytes) {
+  PricedLayout exact = price(request, candidate, host_bytes);
+  candidate.int8_head = candidate.int8_matmul && request.int8_head != false && HeadCodes::suit(request.model.spec);
+  if (!candidate.int8_head || exact.cost >= does_not_fit) return exact;
+  PricedLayout in_int8 = price(request, candidate, host_bytes);
+  const bool is_wanted =
+      request.int8_head == true || in_int8.cost < exact.cost || frugality_of(in_int8.split) <= frugality_of(exact.split);
+  return in_int8.cost < does_not_fit && is_wanted ? std::move(in_int8) : std::move(exact);
+}
+
 Plan to_plan(const PlanRequest& request, const PricedLayout& chosen) {
   const CostModel& model = chosen.model;
   const std::vector<RangeCost> costs = chosen.range_costs();
@@ -268,6 +290,8 @@ void drop_small_gains(const PlanRequest& request, std::vector<PricedLayout>& lay
   drop_if(layouts, [&](const PricedLayout& layout) {
     return is_enlarged(layout) && std::ranges::any_of(layout.split, is_short_of_memory);
   });
+  const auto has_int8_head = [](const PricedLayout& layout) { return layout.model.candidate().int8_head; };
+  if (request.int8_head == true && std::ranges::any_of(layouts, has_int8_head)) drop_if(layouts, std::not_fn(has_int8_head));
   require_gain(layouts, 1.02, is_enlarged);
   require_gain(layouts, 1.1, [](const PricedLayout& layout) { return layout.model.candidate().int8_matmul; });
 }
@@ -277,7 +301,7 @@ void drop_small_gains(const PlanRequest& request, std::vector<PricedLayout>& lay
 Plan find_plan(const PlanRequest& request) {
   for (int64_t host_bytes = modest_host_bytes;; host_bytes = INT64_MAX) {
     std::vector<PricedLayout> plain;
-    for (const Layout& candidate : candidate_layouts(request)) plain.push_back(price(request, candidate, host_bytes));
+    for (const Layout& candidate : candidate_layouts(request)) plain.push_back(price_with_best_head(request, candidate, host_bytes));
     drop_small_gains(request, plain);
     const PricedLayout& best = *std::ranges::min_element(plain, {}, &PricedLayout::cost);
     if (best.cost < does_not_fit) return to_plan(request, with_best_chunks(request, plain, best, host_bytes));

@@ -1,28 +1,12 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <numeric>
 
 #include "pptrain/backend/nf4.hpp"
 #include "trial.hpp"
 
 namespace pptrain {
 namespace {
-
-Matrix transposed(const Matrix& matrix) {
-  return {matrix.columns, matrix.rows, [&](int64_t row, int64_t column) { return matrix(column, row); }};
-}
-
-Matrix matmul_of(const Matrix& left, const Matrix& right, double scale, const Matrix& addend) {
-  Matrix result = addend;
-  for (int64_t row = 0; row < left.rows; ++row) {
-    for (int64_t k = 0; k < left.columns; ++k) {
-      for (int64_t column = 0; column < right.columns; ++column)
-        result(row, column) += scale * left(row, k) * right(k, column);
-    }
-  }
-  return result;
-}
 
 struct MatmulCase {
   int64_t rows;
@@ -47,36 +31,6 @@ void check_matmul(Trial& trial, const MatmulCase& shape) {
                        result, shape.write);
   // Tensor cores truncate as they add, which an f32 result shows.
   trial.compare("result", result, matmul_of(left, right, 1.5, before), shape.left_transposed ? 16 : 2);
-}
-
-/// The deltas lie eight columns apart, and share their two matrices of tokens, as a fused matmul's adapters do.
-void check_lora_backward(Trial& trial, int64_t rows, int64_t rank, const std::vector<int64_t>& widths) {
-  trial.begin(fmt::format("gradients of {} LoRA deltas of rank {} over {} tokens", widths.size(), rank, rows));
-  const auto columns_of = [](const Matrix& matrix, int64_t first, int64_t count) {
-    return Matrix{matrix.rows, count, [&](int64_t row, int64_t column) { return matrix(row, first + column); }};
-  };
-  const Matrix incoming = trial.random(rows, std::reduce(widths.begin(), widths.end()) + 8 * std::ssize(widths));
-  const Matrix lows = trial.random(rows, rank * std::ssize(widths));
-  const Tensor stored_lows = trial.put(lows);
-  const Tensor low_gradients = trial.blank(rows, lows.columns);
-  std::vector<LoraGradients> deltas;
-  std::vector<std::pair<Matrix, Matrix>> wanted;
-  for (int64_t i = 0, first = 8; i < std::ssize(widths); first += widths[i++] + 8) {
-    const Matrix factor = trial.random(widths[i], rank);
-    const Matrix before = trial.random(widths[i], rank, 1, DType::f32);
-    const Matrix own = columns_of(incoming, first, widths[i]);
-    deltas.push_back({{stored_lows.column_range(i * rank, rank), trial.put(factor), first},
-                      low_gradients.column_range(i * rank, rank),
-                      trial.put(before, DType::f32)});
-    wanted.emplace_back(matmul_of(own, factor, 1.5, {rows, rank}),
-                        matmul_of(transposed(own), columns_of(lows, i * rank, rank), 1.5, before));
-  }
-  trial.backend.lora_backward(trial.put(incoming), deltas, 1.5F);
-  trial.compare("low", low_gradients,
-                {rows, lows.columns,
-                 [&](int64_t row, int64_t column) { return wanted[column / rank].first(row, column % rank); }},
-                2);
-  for (size_t i = 0; i < deltas.size(); ++i) trial.compare("factor", deltas[i].factor, wanted[i].second, 16);
 }
 
 struct Nf4Reference {
@@ -190,44 +144,6 @@ void check_int8_matmul(Trial& trial, Quantization format, int64_t outputs, int64
 
 }  // namespace
 
-std::pair<Epilogue, Matrix> random_epilogue(Trial& trial, int64_t rows, int64_t columns, double size) {
-  const Matrix accumulators{rows, columns, [&](int64_t, int64_t) { return trial.random_below(2'000'001) - 1'000'000; }};
-  const Matrix row_absmax = trial.random(1, rows, 1, DType::f32);
-  const Matrix column_absmax = trial.random(1, columns, size, DType::f32);
-  const Matrix bias = trial.random(1, columns, 1, DType::f32);
-  std::vector<int32_t> keys(rows);
-  for (int32_t& key : keys) key = trial.random_below(int64_t{1} << 32);
-  Epilogue epilogue{trial.blank(rows, columns),
-                    trial.put(accumulators, DType::i32),
-                    trial.put(row_absmax, DType::f32),
-                    trial.put(column_absmax, DType::f32),
-                    0x1p-19F,
-                    trial.put(bias, DType::f32),
-                    {},
-                    0.25F,
-                    trial.put(keys)};
-  Matrix result{rows, columns, [&](int64_t row, int64_t column) {
-                  return accumulators(row, column) * epilogue.unit * row_absmax(0, row) * column_absmax(0, column) +
-                         bias(0, column);
-                }};
-  const auto add_delta = [&](int64_t rank, int64_t first, int64_t count, const DropoutMask& mask) {
-    const Matrix low = trial.random(rows, rank);
-    const Matrix factor = trial.random(count, rank);
-    epilogue.deltas.push_back({trial.put(low), trial.put(factor), first, mask});
-    const Matrix delta = matmul_of(low, transposed(factor), epilogue.delta_scale, {rows, count});
-    for (int64_t i = 0; i < rows * count; ++i) {
-      const uint64_t drawn = mask.draw(keys[i / count], i % count / DropoutMask::group);
-      result(i / count, first + i % count) +=
-          delta.values[i] * mask.factor(drawn, static_cast<int>(i % DropoutMask::group));
-    }
-  };
-  const int64_t third = round_up(columns / 3, 8);
-  add_delta(24, 0, columns, {random_key(0, "mask"), 0.3F});
-  if (third < columns) add_delta(8, third, std::min(third, columns - third), {});
-  add_delta(16, columns - 8, 8, {});
-  return {epilogue, result};
-}
-
 void check_matmuls(Trial& trial, Depth depth) {
   check_matmul(trial, {trial.tokens(9), 64, 24, false, true, Write::add});
   check_matmul(trial, {24, trial.tokens(9), 8, true, false, Write::add});
@@ -236,11 +152,7 @@ void check_matmuls(Trial& trial, Depth depth) {
     check_int8(trial, depth == Depth::quick ? 3 : 67, 320, stored);
   }
   check_int8_matmul(trial, Quantization::nf4, 64, 256, DType::bf16);
-  check_lora_backward(trial, trial.tokens(9), 16, {24, 8});
   if (depth == Depth::quick) return;
-  check_lora_backward(trial, trial.tokens(520), 16, {1160, 72, 512});
-  check_lora_backward(trial, trial.tokens(131), 8, {136});
-  check_lora_backward(trial, trial.tokens(9), 24, {72, 8});
   check_int8_matmul(trial, Quantization::nf4, 768, 320, DType::f32);
   check_int8_matmul(trial, Quantization::int8, 384, 4352, DType::f16);
   // Transforms of 64 and 128 that share a warp with another row, and scales beyond fp16's range.

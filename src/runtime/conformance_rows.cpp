@@ -2,108 +2,82 @@
 
 #include <numbers>
 
-#include "trial.hpp"
+#include "row_references.hpp"
 
 namespace pptrain {
 namespace {
 
-constexpr float epsilon = 1e-3F;
-
-Matrix sum_of(const Matrix& a, const Matrix& b) {
-  return {a.rows, a.columns, [&](int64_t row, int64_t column) { return a(row, column) + b(row, column); }};
-}
-
-/// A column with the mean of `value_at` over each row.
-Matrix row_means(const Matrix& like, const std::function<double(int64_t, int64_t)>& value_at) {
-  return {like.rows, 1, [&](int64_t row, int64_t) {
-            double sum = 0;
-            for (int64_t column = 0; column < like.columns; ++column) sum += value_at(row, column);
-            return sum / static_cast<double>(like.columns);
-          }};
-}
-
-Matrix centred(const Matrix& x, bool centered) {
-  const Matrix means = row_means(x, [&](int64_t row, int64_t column) { return centered ? x(row, column) : 0; });
-  return {x.rows, x.columns, [&](int64_t row, int64_t column) { return x(row, column) - means(row, 0); }};
-}
-
-/// An operation must leave the same codes as `quantize_input` makes of its values.
-void check_codes(Trial& trial, std::string_view what, const QuantizedInput& written) {
-  if (written.codes.empty()) return;
-  const QuantizedInput again{written.values, trial.blank(written.values.rows, written.values.columns, DType::i8),
-                             trial.blank(1, written.values.rows, DType::f32)};
-  trial.backend.quantize_input(again);
-  trial.compare_exactly(fmt::format("{} codes", what), written.codes, trial.get(again.codes));
-  trial.compare_exactly(fmt::format("{} scales", what), written.absmax, trial.get(again.absmax));
-}
-
-/// With room for codes, if its width allows them.
-QuantizedInput with_room_for_codes(Trial& trial, const Tensor& values) {
-  if (values.columns % block_size != 0) return {values};
-  return {values, trial.blank(values.rows, values.columns, DType::i8), trial.blank(1, values.rows, DType::f32)};
-}
-
-/// With a `period` above 1, its last row passes unchanged.
-void check_norm(Trial& trial, int64_t rows, int64_t columns, bool centered, int period) {
+void check_norm(Trial& trial, int64_t rows, int64_t columns, bool centered) {
   trial.begin(fmt::format("{}norm {} x {}", centered ? "centered " : "", rows, columns));
   const Matrix input = trial.random(rows, columns, 0.3);
-  const Matrix weights = trial.random(std::max(1, period - 1), columns, 2, DType::f32);
-  const Norm norm{trial.put(weights, DType::f32), epsilon, centered, period};
-  const auto passes = [&](int64_t row) { return row % period >= weights.rows; };
-  const auto weight = [&](int64_t row, int64_t column) { return passes(row) ? 1 : weights(row % period, column); };
-  const auto room_for = [&](const Tensor& values) {
-    return period > 1 ? QuantizedInput{values} : with_room_for_codes(trial, values);
-  };
-  const Matrix x = centred(input, centered);
-  const Matrix variance =
-      row_means(x, [&](int64_t row, int64_t column) { return x(row, column) * x(row, column) + epsilon; });
-  const auto rms = [&](int64_t row) { return std::sqrt(variance(row, 0)); };
-
-  const QuantizedInput output = room_for(trial.blank(rows, columns));
+  const Matrix weights = trial.random(1, columns, 2, DType::f32);
+  const Norm norm{trial.put(weights, DType::f32), NormReference::epsilon, centered};
+  const NormReference reference(input, weights, centered);
+  const MatmulInput output = int8_input(trial, trial.blank(rows, columns));
   trial.backend.normalize(trial.put(input), norm, output);
-  trial.compare("forward", output.values, {rows, columns, [&](int64_t row, int64_t column) {
-                                             return passes(row) ? input(row, column)
-                                                                : x(row, column) / rms(row) * weight(row, column);
-                                           }});
-  check_codes(trial, "forward", output);
+  trial.compare("forward", output.values, reference.forward());
+  check_measured(trial, "forward", output);
 
   const Matrix incoming = trial.random(rows, columns);
-  const Matrix weighted =
-      centred({rows, columns, [&](int64_t row, int64_t column) { return incoming(row, column) * weight(row, column); }},
-              centered);
-  const Matrix overlap =
-      row_means(x, [&](int64_t row, int64_t column) { return weighted(row, column) * x(row, column); });
-  const Matrix wanted{
-      rows, columns, [&](int64_t row, int64_t column) {
-        return passes(row) ? incoming(row, column)
-                           : (weighted(row, column) - x(row, column) * overlap(row, 0) / variance(row, 0)) / rms(row);
-      }};
+  const Matrix wanted = reference.backward(incoming);
   const Tensor in_place = trial.put(incoming);
   trial.backend.normalize_backward(trial.put(input), norm, in_place, {in_place}, Write::replace);
   trial.compare("backward in place", in_place, wanted);
-  if (period > 1) return;
   const Matrix residual = trial.random(rows, columns);
-  const QuantizedInput gradient = room_for(trial.put(residual));
+  const MatmulInput gradient = int8_input(trial, trial.put(residual));
   trial.backend.normalize_backward(trial.put(input), norm, trial.put(incoming), gradient, Write::add);
   trial.compare("backward", gradient.values, sum_of(residual, wanted));
-  check_codes(trial, "backward", gradient);
+  check_measured(trial, "backward", gradient);
 }
 
-void check_add(Trial& trial, int64_t rows, int64_t columns) {
-  trial.begin(fmt::format("add {} x {}", rows, columns));
+void check_folded_norm(Trial& trial, int64_t rows, int64_t columns, const std::vector<int64_t>& ranks, bool masked) {
+  if (!folds(trial, columns)) return;
+  trial.begin(fmt::format("folded norm {} x {} with {} {}deltas", rows, columns, ranks.size(), masked ? "masked " : ""));
+  const Matrix input = trial.random(rows, columns, 3);
+  const Matrix weights = trial.random(1, columns, 2);
+  const NormReference reference(input, weights, false);
+  const RandomEpilogue incoming(trial, rows, columns, ranks.empty() ? EpilogueCase{} : backward_epilogue(columns, ranks, masked));
   const Matrix residual = trial.random(rows, columns);
-  const auto [epilogue, branch] = random_epilogue(trial, rows, columns);
-  const Tensor sum = trial.blank(rows, columns);
-  trial.backend.add(trial.put(residual), epilogue, sum);
-  trial.compare("sum", sum, sum_of(residual, branch));
-  trial.backend.apply_epilogue(epilogue);
-  trial.compare("epilogue", epilogue.values, branch);
-  trial.backend.add(trial.put(residual), {epilogue.values}, sum);
-  trial.compare("plain sum", sum, sum_of(residual, trial.get(epilogue.values)));
+  const MatmulInput gradient = int8_input(trial, trial.put(residual));
+  trial.backend.folded_norm_backward({trial.put(input), {}, {trial.put(weights, DType::f32)}, trial.put(reference.inverse_rms(), DType::f32),
+                                      trial.put(row_dots(incoming.result, reference.forward()), DType::f32)},
+                                     incoming.epilogue, gradient);
+  trial.compare("backward", gradient.values, sum_of(residual, reference.backward(incoming.result)));
+  incoming.check_gradients(trial, reference.forward());
+  check_measured(trial, "backward", gradient);
 }
 
-void check_gate(Trial& trial, int64_t rows, int64_t width, bool gelu) {
-  trial.begin(fmt::format("{} gate {} x {}", gelu ? "GELU" : "SiLU", rows, width));
+void check_add(Trial& trial, int64_t rows, int64_t columns, const EpilogueCase& shape) {
+  trial.begin(fmt::format("add {} x {} with {} deltas", rows, columns, shape.deltas.size()));
+  const Matrix residual = trial.random(rows, columns);
+  const RandomEpilogue branch(trial, rows, columns, shape);
+  MatmulInput sum = int8_input(trial, trial.blank(rows, columns));
+  if (folds(trial, columns)) {
+    sum.folded_norm = {trial.put(trial.random(1, columns, 2, DType::f32), DType::f32), NormReference::epsilon};
+    sum.inverse_rms = trial.blank(1, rows, DType::f32);
+  }
+  trial.backend.add(trial.put(residual), branch.epilogue, sum);
+  trial.compare("sum", sum.values, sum_of(residual, branch.result));
+  check_measured(trial, "sum", sum);
+  trial.backend.apply_epilogue(branch.epilogue);
+  trial.compare("epilogue", branch.epilogue.values, branch.result);
+  trial.backend.add(trial.put(residual), {branch.epilogue.values}, {sum.values});
+  trial.compare("plain sum", sum.values, sum_of(residual, trial.get(branch.epilogue.values)));
+}
+
+void check_backward_epilogue(Trial& trial, int64_t rows, int64_t columns, int64_t rank, bool masked) {
+  trial.begin(fmt::format("{}backward epilogue {} x {} at rank {}", masked ? "masked " : "", rows, columns, rank));
+  RandomEpilogue gradient(trial, rows, columns, backward_epilogue(columns, {rank}, masked));
+  const Matrix input = trial.random(rows, columns);
+  gradient.epilogue.values = gradient.epilogue.forward_input = trial.put(input);
+  trial.backend.apply_epilogue(gradient.epilogue);
+  trial.compare("result", gradient.epilogue.values, gradient.result);
+  gradient.check_gradients(trial, input);
+}
+
+/// With a `rank` of 0, the epilogues are awkward ones.
+void check_gate(Trial& trial, int64_t rows, int64_t width, bool gelu, int64_t rank, bool masked = false) {
+  trial.begin(fmt::format("{} gate {} x {} at rank {}", gelu ? "GELU" : "SiLU", rows, width, rank));
   const auto activate = [&](double x) {
     return gelu ? x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)))
                 : x / (1 + std::exp(-x));
@@ -113,74 +87,65 @@ void check_gate(Trial& trial, int64_t rows, int64_t width, bool gelu) {
                   [&](int64_t row, int64_t column) { return activate(both(row, column)) * both(row, width + column); }};
   };
   const Activation activation = gelu ? gelu_tanh : silu;
-  const auto [epilogue, finished] = random_epilogue(trial, rows, 2 * width, 4);
-  const QuantizedInput output = with_room_for_codes(trial, trial.blank(rows, width));
-  trial.backend.gate(epilogue, activation, true, output);
-  trial.compare("forward", output.values, gated(finished));
-  trial.compare("kept", epilogue.values, finished);
-  check_codes(trial, "forward", output);
+  const RandomEpilogue projected(trial, rows, 2 * width, rank > 0 ? forward_epilogue(2 * width) : awkward_epilogue(2 * width), 4);
+  const MatmulInput output = int8_input(trial, trial.blank(rows, width));
+  trial.backend.gate(projected.epilogue, activation, true, output);
+  trial.compare("kept", projected.epilogue.values, projected.result);
+  trial.compare("forward", output.values, gated(trial.get(projected.epilogue.values)));
+  check_measured(trial, "forward", output);
 
   Matrix both = trial.random(rows, 2 * width, 6);
   both(0, 0) = -128;  // its exponential overflows
-  const QuantizedInput stored = with_room_for_codes(trial, trial.put(both));
-  trial.backend.gate({stored.values}, activation, false, output);
+  const Tensor stored = trial.put(both);
+  trial.backend.gate({stored}, activation, false, output);
   trial.compare("plain forward", output.values, gated(both));
-  const auto incoming = random_epilogue(trial, rows, width);
-  trial.backend.gate_backward(incoming.first, activation, stored);
-  trial.compare("backward", stored.values,
-                {rows, 2 * width,
-                 [&](int64_t row, int64_t column) {
-                   const double gate = both(row, column % width);
-                   const double slope = (activate(gate + 1e-5) - activate(gate - 1e-5)) / 2e-5;
-                   return incoming.second(row, column % width) *
-                          (column < width ? slope * both(row, width + column) : activate(gate));
-                 }},
-                2);
-  check_codes(trial, "backward", stored);
+  const RandomEpilogue incoming(trial, rows, width, rank > 0 ? backward_epilogue(width, {rank}, masked) : awkward_epilogue(width));
+  const MatmulInput gradient = int8_gradient(trial, stored, stored);
+  trial.backend.gate_backward(incoming.epilogue, activation, gradient);
+  const Matrix wanted{rows, 2 * width, [&](int64_t row, int64_t column) {
+                        const double gate = both(row, column % width);
+                        const double slope = (activate(gate + 1e-5) - activate(gate - 1e-5)) / 2e-5;
+                        return incoming.result(row, column % width) * (column < width ? slope * both(row, width + column) : activate(gate));
+                      }};
+  trial.compare("backward", stored, wanted, 2);
+  if (!gradient.dots.empty()) trial.compare("dots", gradient.dots, row_dots(wanted, both), 4);
+  incoming.check_gradients(trial, gated(both));
+  check_measured(trial, "backward", gradient);
 }
 
-void check_rope(Trial& trial, int64_t rows, HeadShape heads, int64_t rotary_width, bool interleaved) {
-  trial.begin(fmt::format("RoPE on {} tokens, {} of {} + {} heads of {}", rows, rotary_width, heads.query_heads,
-                          heads.key_heads, heads.size));
-  const int64_t pairs = rotary_width / 2;
-  const Matrix table = trial.random(11, rotary_width, 1, DType::f32);
-  std::vector<int32_t> positions(rows);
-  for (int32_t& position : positions) position = trial.random_below(table.rows);
-  for (const double sign : {1, -1}) {
-    auto input = random_epilogue(trial, rows, heads.qkv_width());
-    const Matrix& qkv = input.second;
-    if (sign < 0) {
-      input.second = trial.random(rows, qkv.columns);
-      input.first = {trial.put(qkv)};
-    }
-    trial.backend.apply_rope(input.first, {heads, trial.put(positions), trial.put(table, DType::f32), interleaved},
-                             sign > 0 ? Direction::forward : Direction::backward);
-    trial.compare(
-        sign > 0 ? "forward" : "backward", input.first.values,
-        {rows, qkv.columns, [&](int64_t row, int64_t column) {
-           const int64_t within = column % heads.size;
-           if (column >= heads.query_width() + heads.key_width() || within >= rotary_width) return qkv(row, column);
-           const int64_t apart = interleaved ? 1 : pairs;
-           const int64_t pair = interleaved ? within / 2 : within % pairs;
-           const double partner = within / apart % 2 == 0 ? -qkv(row, column + apart) : qkv(row, column - apart);
-           return qkv(row, column) * table(positions[row], pair) + sign * partner * table(positions[row], pairs + pair);
-         }});
-  }
+void check_sigmoid_gate(Trial& trial, int64_t rows, int64_t columns) {
+  trial.begin(fmt::format("sigmoid gate {} x {}", rows, columns));
+  const Matrix gates = trial.random(rows, columns, 6);
+  const Matrix values = trial.random(rows, columns);
+  const Matrix incoming = trial.random(rows, columns);
+  const auto opened = [&](const Matrix& matrix, double sign) {
+    return Matrix{rows, columns, [&](int64_t row, int64_t column) { return matrix(row, column) / (1 + std::exp(-sign * gates(row, column))); }};
+  };
+  const Tensor output = trial.blank(rows, columns);
+  trial.backend.sigmoid_gate(trial.put(gates), trial.put(values), output);
+  trial.compare("forward", output, opened(values, 1));
+  const Tensor gradient = trial.put(incoming);
+  trial.backend.sigmoid_gate_backward(trial.put(gates), trial.put(values), gradient, output);
+  trial.compare("values", gradient, opened(incoming, 1));
+  const Matrix products{rows, columns, [&](int64_t row, int64_t column) { return incoming(row, column) * values(row, column); }};
+  trial.compare("gates", output, opened(opened(products, 1), -1));
 }
 
 void check_dropout(Trial& trial, int64_t rows, int64_t columns) {
   trial.begin(fmt::format("dropout {} x {}", rows, columns));
-  const DropoutMask mask{random_key(trial.random_below(1000), "mask"), 0.3F};
-  std::vector<int32_t> keys(rows);
-  for (int32_t& key : keys) key = trial.random_below(int64_t{1} << 32);
+  const RandomDropout dropout(trial, rows, columns);
+  const DropoutMask mask = random_mask(trial);
   const Matrix input = trial.random(rows, columns);
-  const Matrix kept{rows, columns, [&](int64_t row, int64_t column) {
-                      const uint64_t drawn = mask.draw(keys[row], column / DropoutMask::group);
-                      return input(row, column) * mask.factor(drawn, static_cast<int>(column % DropoutMask::group));
-                    }};
-  const Tensor replaced = trial.blank(rows, columns);
-  trial.backend.drop(trial.put(input), {mask, trial.put(keys)}, replaced);
-  trial.compare("kept", replaced, kept);
+  trial.backend.drop(trial.put(input), mask, dropout.context);
+  trial.compare_exactly("kept", dropout.context.scratch, dropout.apply(mask, input));
+}
+
+/// What the kernels that keep LoRA's factors in registers take.
+void check_thin_cases(Trial& trial, int64_t rows, int64_t columns, bool masked) {
+  check_add(trial, rows, columns, forward_epilogue(columns));
+  check_gate(trial, rows, columns, false, 16, masked);
+  check_backward_epilogue(trial, rows, columns, masked ? 8 : 16, masked);
+  check_folded_norm(trial, rows, columns, {16, 16, 16}, masked);
 }
 
 }  // namespace
@@ -188,19 +153,26 @@ void check_dropout(Trial& trial, int64_t rows, int64_t columns) {
 void check_row_operations(Trial& trial, Depth depth) {
   std::vector<std::pair<int64_t, int64_t>> sizes{{3, 192}};
   if (depth == Depth::full) sizes.insert(sizes.end(), {{1, 8}, {67, 328}, {5, 8448}});
-  for (const auto& [rows, columns] : sizes) {
+  for (const auto& [wanted_rows, columns] : sizes) {
+    const int64_t rows = trial.tile_rows(wanted_rows);
     for (const bool variant : {false, true}) {
-      check_norm(trial, rows, columns, variant, 1);
-      check_gate(trial, trial.tile_rows(rows), columns, variant);
+      check_norm(trial, rows, columns, variant);
+      check_gate(trial, rows, columns, variant, 0);
     }
-    check_add(trial, trial.tile_rows(rows), columns);
-    check_dropout(trial, rows, columns);
+    check_add(trial, rows, columns, awkward_epilogue(columns));
+    check_sigmoid_gate(trial, wanted_rows, columns);
+    check_dropout(trial, wanted_rows, columns);
   }
-  check_norm(trial, 7, 128, false, 3);
-  check_rope(trial, trial.tile_rows(5), {3, 1, 64}, 64, false);
+  check_thin_cases(trial, trial.tile_rows(3), strip_width, false);
   if (depth == Depth::quick) return;
-  check_rope(trial, trial.tile_rows(77), {6, 2, 128}, 96, false);
-  check_rope(trial, trial.tile_rows(9), {3, 3, 80}, 80, true);
+  const int64_t rows = trial.tile_rows(131);
+  check_thin_cases(trial, rows, 768, false);
+  check_thin_cases(trial, rows, 512, true);
+  check_gate(trial, trial.tile_rows(19), 256, true, 8);
+  check_gate(trial, trial.tile_rows(19), 320, false, 64, true);
+  check_backward_epilogue(trial, trial.tile_rows(19), 328, 24, true);
+  for (const bool masked : {false, true}) check_folded_norm(trial, trial.tile_rows(35), 256, {8, 16}, masked);
+  check_folded_norm(trial, trial.tile_rows(3), 512, {}, false);
 }
 
 }  // namespace pptrain

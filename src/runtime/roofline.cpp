@@ -55,7 +55,7 @@ Roofline measure_roofline(Backend& backend, DType precision) {
   // The CPU's copy has one thread, so its sum shows more of the memory's rate.
   const auto move_bytes = [&](const Squares& squares) {
     const bool adds = backend.kind() == DeviceKind::cpu;
-    adds ? backend.add(squares[0], {squares[1]}, squares[2]) : backend.copy(squares[0], squares[2]);
+    adds ? backend.add(squares[0], {squares[1]}, {squares[2]}) : backend.copy(squares[0], squares[2]);
     return static_cast<double>((adds ? 3 : 2) * squares[0].bytes());
   };
   // The bytes of random floats serve as codes, and a square of f32 as the i32 result.

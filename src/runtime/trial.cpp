@@ -49,6 +49,25 @@ Matrix::Matrix(int64_t row_count, int64_t column_count, const std::function<doub
   for (int64_t i = 0; value_at && i < rows * columns; ++i) values[i] = value_at(i / columns, i % columns);
 }
 
+Matrix transposed(const Matrix& matrix) {
+  return {matrix.columns, matrix.rows, [&](int64_t row, int64_t column) { return matrix(column, row); }};
+}
+
+Matrix matmul_of(const Matrix& left, const Matrix& right, double scale, const Matrix& addend) {
+  Matrix result = addend;
+  for (int64_t row = 0; row < left.rows; ++row) {
+    for (int64_t k = 0; k < left.columns; ++k) {
+      for (int64_t column = 0; column < right.columns; ++column)
+        result(row, column) += scale * left(row, k) * right(k, column);
+    }
+  }
+  return result;
+}
+
+Matrix columns_of(const Matrix& matrix, int64_t first, int64_t count) {
+  return {matrix.rows, count, [&](int64_t row, int64_t column) { return matrix(row, first + column); }};
+}
+
 Matrix Trial::random(int64_t rows, int64_t columns, double size, DType type) {
   return {rows, columns, [&](int64_t, int64_t) {
             alignas(double) std::array<std::byte, sizeof(double)> stored{};
@@ -110,6 +129,10 @@ void Trial::compare(std::string_view what, const Tensor& got, const Matrix& want
   compare_within(what, got, wanted, roundings * rounding_error(got.type));
 }
 
+void Trial::compare_in_precision(std::string_view what, const Tensor& got, const Matrix& wanted, double roundings) {
+  compare_within(what, got, wanted, roundings * rounding_error(precision));
+}
+
 void Trial::compare_within(std::string_view what, const Tensor& got, const Matrix& wanted, double bound) {
   const Matrix values = get(got);
   double squares = 0;
@@ -125,7 +148,7 @@ void Trial::compare_within(std::string_view what, const Tensor& got, const Matri
 
 std::vector<Comparison> check_conformance(Backend& backend, DType precision, Depth depth, uint64_t seed) {
   Trial trial(backend, precision, seed);
-  for (const auto check : {check_matmuls, check_row_operations, check_magnitudes, check_attention, check_delta_rule,
+  for (const auto check : {check_matmuls, check_inputs, check_row_operations, check_heads, check_magnitudes, check_attention, check_delta_rule,
                            check_experts, check_loss_and_optimizer}) {
     check(trial, depth);
   }

@@ -43,6 +43,8 @@ class Trial {
   void begin(std::string name);
   /// Allows `roundings` times the rounding error of the tensor's type.
   void compare(std::string_view what, const Tensor& got, const Matrix& wanted, double roundings = 1);
+  /// For an f32 result whose terms were rounded to the job's precision.
+  void compare_in_precision(std::string_view what, const Tensor& got, const Matrix& wanted, double roundings);
   /// Each value's error is relative to its own size plus the tensor's root mean square.
   void compare_within(std::string_view what, const Tensor& got, const Matrix& wanted, double bound);
   void compare_exactly(std::string_view what, const Tensor& got, const Matrix& wanted) {
@@ -63,11 +65,15 @@ class Trial {
   std::vector<DeviceMemory> memory_;
 };
 
-/// An Epilogue with int8 accumulators, a bias and LoRA deltas, and the result that it stands for.
-std::pair<Epilogue, Matrix> random_epilogue(Trial& trial, int64_t rows, int64_t columns, double size = 1);
+Matrix transposed(const Matrix& matrix);
+Matrix columns_of(const Matrix& matrix, int64_t first, int64_t count);
+/// addend + scale * left x right
+Matrix matmul_of(const Matrix& left, const Matrix& right, double scale, const Matrix& addend);
 
 void check_matmuls(Trial& trial, Depth depth);
+void check_inputs(Trial& trial, Depth depth);
 void check_row_operations(Trial& trial, Depth depth);
+void check_heads(Trial& trial, Depth depth);
 void check_magnitudes(Trial& trial, Depth depth);
 void check_attention(Trial& trial, Depth depth);
 void check_delta_rule(Trial& trial, Depth depth);

@@ -15,6 +15,15 @@ void for_each_entry(const TensorTable& tensors, const Visit& visit) {
   }
 }
 
+std::string head_text(const TensorTable& tensors, const std::vector<double>& errors, const Int8Choice& choice) {
+  if (choice.size() < errors.size()) return "The head is exact, as its int8 codes would take too much memory";
+  const auto text = [&](Direction direction) {
+    const size_t entry = int8_entry(head_matmul(tensors), direction);
+    return fmt::format("{} ({:.1f}%)", choice[entry] != 0 ? "in int8" : "exact", 100 * errors[entry]);
+  };
+  return fmt::format("The head is {} forward and {} backward", text(Direction::forward), text(Direction::backward));
+}
+
 void report_choice(const TensorTable& tensors, std::vector<double> errors, const Int8Choice& choice) {
   std::vector<std::string> excluded;
   for_each_entry(tensors, [&](const MatmulSpec& matmul, Direction direction, size_t entry) {
@@ -23,10 +32,12 @@ void report_choice(const TensorTable& tensors, std::vector<double> errors, const
                                    direction == Direction::forward ? "forward" : "backward", 100 * errors[entry]));
   });
   constexpr size_t most_named = 8;
+  const std::string head = head_text(tensors, errors, choice);
+  errors.resize(2 * head_matmul(tensors));
   std::ranges::sort(errors);
-  log("Matmuls: {:.1f}% of the frozen weights run in int8; the median error is {:.1f}%{}{}",
+  log("Matmuls: {:.1f}% of the frozen weights run in int8; the median error is {:.1f}%{}{}. {}",
       100 * int8_share_of(tensors, choice), 100 * errors[errors.size() / 2],
-      excluded.empty() ? "" : ". Left exact: ", list_some(excluded, most_named, ", "));
+      excluded.empty() ? "" : ". Left exact: ", list_some(excluded, most_named, ", "), head);
 }
 
 /// As many of the first batch's examples as fit one micro-batch in every layout.
@@ -51,7 +62,9 @@ Int8Choice choose_int8_matmuls(const World& world, LoadedModel& model, const Exa
   world.sum(errors);  // one rank has measured each
   Int8Choice choice(errors.size());
   std::ranges::transform(errors, choice.begin(), [](double error) { return error <= tolerated_error; });
-  if (world.is_root()) report_choice(model.setup().spec.tensors, errors, choice);
+  const TensorTable& tensors = model.setup().spec.tensors;
+  if (!model.layout().int8_head) choice.resize(2 * head_matmul(tensors));
+  if (world.is_root()) report_choice(tensors, errors, choice);
   return choice;
 }
 

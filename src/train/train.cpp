@@ -108,7 +108,10 @@ class Trainer {
 
   void load() {
     PlanRequest request = model_.request(run_shape().workload);
-    if (progress_.step > 0) request.int8_matmul = !int8_choice_.empty();
+    if (progress_.step > 0) {
+      request.int8_matmul = !int8_choice_.empty();
+      request.int8_head = has_int8_head(request.model.spec.tensors, int8_choice_);
+    }
     const Identity tensors = model_.load(request, [&](WeightSource& weights) {
       check_tokens_are_trained(world_, model_, weights, usage_,
                                !config_.lora.needs_trained_tokens || progress_.step > 0);

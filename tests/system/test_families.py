@@ -25,7 +25,7 @@ def family(request, tmp_path_factory):
     return PeftRun(folder, write_family(folder / "model", request.param), target_modules="all-linear")
 
 
-@pytest.mark.parametrize("recompute", ["none", "cheap"])
+@pytest.mark.parametrize("recompute", ["none", "all"])
 def test_a_family_agrees_with_peft(tmp_path, family, recompute):
     family.check(Job(tmp_path, family.settings).train(hardware__recompute=recompute), "fp32")
 

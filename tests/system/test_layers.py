@@ -49,7 +49,7 @@ def uneven(tmp_path_factory):
 @pytest.mark.parametrize(
     "layout",
     [
-        {"ranks": 3, "hardware__stages": 3, "hardware__recompute": "cheap"},
+        {"ranks": 3, "hardware__stages": 3, "hardware__recompute": "all"},
         {"ranks": 2, "hardware__stages": 2, "hardware__chunks": 2, "hardware__offload_inputs": True},
     ],
 )

@@ -123,7 +123,7 @@ def test_a_bad_description_of_cards_is_refused(job, options):
 
 STRATEGIES = {
     "keep": ({"hardware__recompute": "none"}, "3 kept"),
-    "cheap": ({"hardware__recompute": "cheap"}, "3 partly recomputed"),
+    "cheap": ({"hardware__recompute": "cheap"}, "3 kept"),
     "recompute": ({"hardware__recompute": "all"}, "3 recomputed"),
     "offload": ({"hardware__offload_inputs": True}, "2 recomputed from the host"),
     "optimizer": ({"hardware__offload_optimizer": True}, "optimizer on the host"),

@@ -21,6 +21,8 @@ struct DeviceTraits {
   float weight_levels;         ///< the weights' largest int8 code. AVX2's 16-bit sums allow only 7 bits.
 };
 DeviceTraits traits_of(DeviceKind kind);
+/// Epilogue::unit for a summed dimension of `depth`.
+float int8_unit(DeviceKind kind, int64_t depth);
 
 using DeviceMemory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 
@@ -90,24 +92,38 @@ class Backend {
   /// Forward: input x matrix^T. Backward: input x matrix.
   Epilogue frozen_matmul(const QuantizedInput& input, const FrozenMatrix& matrix, Direction direction,
                          const MatmulScratch& scratch, const Tensor& result);
-  /// The gradients of one or more LoRA deltas, each of which was added to the result times `scale`. By default, two
-  /// matmuls for each.
-  virtual void lora_backward(const Tensor& result_gradient, std::span<const LoraGradients> deltas, float scale);
 
-  /// Fills the codes, if there are any, from the values. Operations that write a QuantizedInput do that themselves.
-  virtual void quantize_input(const QuantizedInput& quantized) = 0;
+  /// For values that no operation has written as a MatmulInput.
+  virtual void measure_input(const MatmulInput& input) = 0;
+  /// Once for each time that the input was written or measured.
+  virtual void prepare_input(const MatmulInput& input, const InputPreparation& preparation) = 0;
+  /// Both, for a matmul without LoRA. It does nothing if there are no codes.
+  void quantize_input(const QuantizedInput& quantized);
+  /// LoRA's thin matmuls, and the gradients of an epilogue's factors, as library GEMMs.
+  void run_thin_matmuls(const Tensor& input, const InputPreparation& preparation);
+  void add_factor_gradients(const Tensor& forward_input, const Epilogue& epilogue);
+
   /// Leaves the result in `values`. Other operations that take an Epilogue leave `values` undefined, unless they say
   /// otherwise.
   virtual void apply_epilogue(const Epilogue& epilogue) = 0;
+  virtual void add(const Tensor& residual, const Epilogue& branch, const MatmulInput& sum) = 0;
 
-  virtual void add(const Tensor& residual, const Epilogue& branch, const Tensor& sum) = 0;
-  virtual void normalize(const Tensor& input, const Norm& norm, const QuantizedInput& output) = 0;
-  /// The two gradients may be the same memory, and must be if any rows pass the norm unchanged.
+  /// Of a MatmulInput's lists, these two write only `absmax`.
+  virtual void normalize(const Tensor& input, const Norm& norm, const MatmulInput& output) = 0;
+  /// The two gradients may be the same memory.
   virtual void normalize_backward(const Tensor& input, const Norm& norm, const Tensor& output_gradient,
-                                  const QuantizedInput& input_gradient, Write write) = 0;
+                                  const MatmulInput& input_gradient, Write write) = 0;
+  /// Adds to `input_gradient` what an int8 matmul's epilogue gives through the norm that was folded into it.
+  /// `input` has that norm and its saved inverse_rms, and the dots of the matmul's backward pass.
+  virtual void folded_norm_backward(const MatmulInput& input, const Epilogue& output_gradient,
+                                    const MatmulInput& input_gradient) = 0;
 
-  /// Leaves the result in `values`, with RoPE applied to the queries and keys; backward, to their gradients.
-  virtual void apply_rope(const Epilogue& qkv, const Rope& rope, Direction direction) = 0;
+  /// Without a norm, `output` may be `qkv.values`. Otherwise the epilogue's result is left there.
+  virtual void transform_heads(const Epilogue& qkv, const HeadTransform& transform, const Tensor& output) = 0;
+  /// In place. Under a norm, it needs the forward `input`. Without one, the gradient's `forward_result` is the
+  /// transform's output. Where values come from keys, the keys' columns get the sum of both gradients.
+  virtual void transform_heads_backward(const Tensor& input, const HeadTransform& transform,
+                                        const MatmulInput& gradient) = 0;
   virtual void attend(const Attention& attention) = 0;
   virtual void attend_backward(const Attention& attention, const AttentionGradients& gradients) = 0;
 
@@ -115,11 +131,17 @@ class Backend {
   virtual void attend_cached(const Attention& attention, const Tensor& cache) = 0;
 
   /// activation(left half) * right half. With `keep`, it also leaves the epilogue's result in `gate_up.values`.
-  virtual void gate(const Epilogue& gate_up, Activation activation, bool keep, const QuantizedInput& output) = 0;
-  /// Replaces `gate_up` by its gradient.
-  virtual void gate_backward(const Epilogue& output_gradient, Activation activation, const QuantizedInput& gate_up) = 0;
+  virtual void gate(const Epilogue& gate_up, Activation activation, bool keep, const MatmulInput& output) = 0;
+  /// Replaces `gate_up` by its gradient. It computes the epilogue's forward input.
+  virtual void gate_backward(const Epilogue& output_gradient, Activation activation, const MatmulInput& gate_up) = 0;
+  /// output = sigmoid(gates) * values
+  virtual void sigmoid_gate(const Tensor& gates, const Tensor& values, const Tensor& output) = 0;
+  /// Turns `gradient` from the output's into that of the values.
+  virtual void sigmoid_gate_backward(const Tensor& gates, const Tensor& values, const Tensor& gradient,
+                                     const Tensor& gates_gradient) = 0;
 
-  virtual void drop(const Tensor& input, const Dropout& dropout, const Tensor& output) = 0;
+  /// Into the context's scratch. It only clears values, and scales none.
+  virtual void drop(const Tensor& input, const DropoutMask& mask, const DropoutContext& context) = 0;
 
   /// DoRA's gains, from the row norms of weights + change.
   virtual void find_gains(const Tensor& weights, const Tensor& change, const Gains& gains) = 0;

@@ -9,8 +9,7 @@ namespace pptrain {
 
 /// What a layer holds between its forward and its backward pass, from the fastest to the most frugal.
 enum class RecomputePolicy : uint8_t {
-  keep,       ///< every activation
-  cheap,      ///< the results of matmuls and attention; the norms and the gate run again
+  keep,       ///< the results of matmuls and attention
   recompute,  ///< only its input
   offload,    ///< only its input, in host memory. Never a range's first layer, whose input stays in its receive buffer.
 };
@@ -37,6 +36,7 @@ struct Layout {
   int chunks = 1;                             ///< ranges of each stage
   DType precision = DType::f32;               ///< of activations and unquantized weights
   bool int8_matmul = false;                   ///< whether the buffers for int8 matmuls exist
+  bool int8_head = false;  ///< and the head's int8 codes
   int64_t attention_length = INT32_MAX;       ///< the length at which attention is half of an example's time
   std::vector<int> ranks;                     ///< ordered by replica, then by stage
   std::vector<LayerRange> ranges;             ///< in the model's order; a stage runs all that name it

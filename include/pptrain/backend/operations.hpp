@@ -21,21 +21,6 @@ inline MatmulOperand transpose(const Tensor& matrix) { return {matrix, true}; }
 
 void check_matmul_shapes(const MatmulOperand& left, const MatmulOperand& right, const Tensor& result);
 
-/// Where the gradients of a LoRA delta's two matrices go.
-struct LoraGradients {
-  LoraDelta delta;  ///< without a mask
-  Tensor low;       ///< is replaced
-  Tensor factor;    ///< f32, and is added to
-};
-
-/// RMSNorm, or with `centered` a LayerNorm without bias.
-struct Norm {
-  Tensor weight;  ///< f32. Row i of the input takes row i % period, and passes unchanged if there is no such row.
-  float epsilon = 0;
-  bool centered = false;
-  int period = 1;
-};
-
 /// A row of `qkv` holds the query heads, then the key heads, then the value heads.
 struct HeadShape {
   int query_heads = 0;
@@ -50,11 +35,23 @@ struct HeadShape {
 };
 
 struct Rope {
-  HeadShape heads;
-  Tensor table_rows;         ///< [1, tokens] i32
-  Tensor table;              ///< f32: the cosines, then the sines. Its width is how many of a head's columns rotate.
+  Tensor table_rows{};       ///< [1, tokens] i32
+  Tensor table{};            ///< f32: the cosines, then the sines. Its width is how many of a head's columns rotate.
   bool interleaved = false;  ///< neighbouring columns form the pairs, instead of the two halves
 };
+
+/// What lies between the matmul that gives Q, K and V, and attention. Each part may be absent, and they run in this order.
+struct HeadTransform {
+  HeadShape heads;
+  bool values_from_keys = false;  ///< the input has no value heads, and its key heads stand in for them
+  Norm norm{};                    ///< with a row of weights for each head. Heads past its last row pass unchanged.
+  Rope rope{};                    ///< of queries and keys
+  float query_beta = 0;  ///< queries are multiplied by query_factor(query_beta, position / query_period)
+  int query_period = 1;
+  Tensor positions{};
+};
+
+PPTRAIN_SHARED float query_factor(float beta, int periods) { return 1 + beta * logf(static_cast<float>(1 + periods)); }
 
 inline constexpr int no_window = INT32_MAX;
 
@@ -86,11 +83,6 @@ struct Activation {
 };
 inline constexpr Activation silu{1, 0};
 inline constexpr Activation gelu_tanh{1.5957691216F, 1.5957691216F * 0.044715F};
-
-struct Dropout {
-  DropoutMask mask;
-  Tensor token_keys;  ///< [1, tokens] i32
-};
 
 struct CrossEntropy {
   Tensor logits;  ///< replaced by their gradient, which is 0 past the vocabulary and in ignored rows

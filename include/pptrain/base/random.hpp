@@ -2,6 +2,7 @@
 
 // Counter-based randomness: a value depends on its key alone, never on the rank or the order of work.
 
+#include <cmath>
 #include <string_view>
 
 #include "pptrain/base/numbers.hpp"
@@ -42,9 +43,8 @@ struct DropoutMask {
   PPTRAIN_SHARED uint64_t draw(uint32_t token_key, uint32_t column_group) const {
     return tensor.with(uint64_t{token_key} << 32U | column_group).bits;
   }
-  PPTRAIN_SHARED float factor(uint64_t drawn, int member) const {
-    const auto chance = static_cast<float>(static_cast<uint32_t>(drawn >> (16 * member)) & 0xffffU);
-    return chance < probability * 65536.0F ? 0.0F : 1.0F / (1.0F - probability);
+  PPTRAIN_SHARED bool keeps(uint64_t drawn, int member) const {
+    return (static_cast<uint32_t>(drawn >> (16 * member)) & 0xffffU) >= static_cast<uint32_t>(ceilf(probability * 65536));
   }
 };
 

@@ -18,14 +18,16 @@ class Block {
   /// Refuses sizes that the device's kernels do not take.
   virtual void check_runs_on(DeviceKind /*device*/) const {}
 
+  /// How `forward` wants its input to be written, and `backward` too if the block is recomputed.
+  virtual MatmulInput forward_input(const Pass& pass, const Tensor& input) const = 0;
   /// sum = residual + block(input)
-  virtual void forward(const Pass& pass, const Tensor& input, const Tensor& residual, const Tensor& sum) const = 0;
+  virtual void forward(const Pass& pass, const Tensor& input, const Tensor& residual, const MatmulInput& sum) const = 0;
   /// How `backward` wants the sum's gradient to be written.
-  virtual QuantizedInput gradient_input(const Pass& pass, const Tensor& gradient) const = 0;
+  virtual MatmulInput gradient_input(const Pass& pass, const Tensor& gradient) const = 0;
   /// Adds the gradient of `input` to `input_gradient`, which may be the memory of `sum_gradient`. It first recomputes
   /// what it has not saved, except that the layer runs a recomputed mixer's `forward` again, since it needs that sum.
   virtual void backward(const Pass& pass, const Tensor& input, const Tensor& sum_gradient,
-                        const QuantizedInput& input_gradient) const = 0;
+                        const MatmulInput& input_gradient) const = 0;
 
   virtual BlockCost cost(const CostBasis& basis) const = 0;
 };

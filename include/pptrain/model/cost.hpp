@@ -42,12 +42,10 @@ struct CostBasis {
 struct BlockCost {
   Costs forward;
   Costs backward;
-  Costs recompute_cheap;  ///< what RecomputePolicy::cheap adds to the backward pass
-  Costs recompute_all;
+  Costs recompute;  ///< what recomputation adds to the backward pass
 
   BlockCost operator+(const BlockCost& other) const {
-    return {forward + other.forward, backward + other.backward, recompute_cheap + other.recompute_cheap,
-            recompute_all + other.recompute_all};
+    return {forward + other.forward, backward + other.backward, recompute + other.recompute};
   }
 };
 

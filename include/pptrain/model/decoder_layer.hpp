@@ -17,15 +17,21 @@ class DecoderLayer {
   std::vector<const Linear*> linears() const;
   void check_runs_on(DeviceKind device) const;
 
-  void forward(const Pass& pass, const Tensor& input, const Tensor& output) const;
+  /// How `forward` wants its input to be written.
+  MatmulInput forward_input(const Pass& pass, const Tensor& input) const { return mixer_->forward_input(pass, input); }
+  void forward(const Pass& pass, const Tensor& input, const MatmulInput& output) const;
   /// How `backward` wants its output's gradient to be written.
-  QuantizedInput gradient_input(const Pass& pass, const Tensor& gradient) const;
+  MatmulInput gradient_input(const Pass& pass, const Tensor& gradient) const;
   /// Turns `gradient` from the output's into the input's, which it writes as the layer below wants it.
-  void backward(const Pass& pass, const Tensor& input, const QuantizedInput& gradient) const;
+  void backward(const Pass& pass, const Tensor& input, const MatmulInput& gradient) const;
 
   BlockCost cost(const CostBasis& basis) const;
 
  private:
+  /// Leaves the feed-forward block's input as that wants it.
+  void mix(const Pass& pass, const Tensor& input) const;
+  void scale_output(const Pass& pass, const MatmulInput& values) const;
+
   int index_;
   RecomputePolicy policy_;
   bool has_backward_;
@@ -33,12 +39,13 @@ class DecoderLayer {
   std::unique_ptr<Block> mixer_;
   std::unique_ptr<Block> feed_forward_;
   SavedTensor after_mixer_;  ///< the residual stream between the two blocks
+  const TensorSpec* output_scale_tensor_ = nullptr;
+  Tensor output_scales_;  ///< [1, stream width] f32, all the same
 };
 
 /// What a layer needs besides its weights, for one micro-batch.
 struct LayerNeeds {
-  int64_t cheap_bytes = 0;   ///< of the saved activations that are cheap to recompute
-  int64_t costly_bytes = 0;  ///< of the other saved activations
+  int64_t activation_bytes = 0;  ///< that it saves
   int64_t scratch_bytes = 0;
   LinearScratchSizes linear{};
 

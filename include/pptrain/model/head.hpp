@@ -3,7 +3,9 @@
 #include <optional>
 
 #include "pptrain/model/cost.hpp"
+#include "pptrain/model/head_codes.hpp"
 #include "pptrain/model/norm.hpp"
+#include "pptrain/model/pass.hpp"
 
 namespace pptrain {
 
@@ -23,7 +25,7 @@ class Head {
 
   void load(const Loader& loader) const;
   /// Adds the targets' losses to `total`. The backward pass follows each chunk at once, while its logits exist.
-  void run(Backend& backend, const Tensor& hidden, std::span<const int32_t> target_rows,
+  void run(const Pass& pass, const Tensor& hidden, std::span<const int32_t> target_rows,
            std::span<const int32_t> target_labels, const Tensor& total,
            const std::optional<LossGradient>& gradient) const;
   /// Of the last run's targets. It waits for the device.
@@ -35,8 +37,11 @@ class Head {
 
  private:
   /// For a chunk of `rows`.
-  Tensor project(Backend& backend, const Tensor& hidden, const Tensor& rows) const;
+  Tensor normalize(Backend& backend, const Tensor& hidden, const Tensor& rows) const;
+  void exact_matmul(Backend& backend, Direction direction, const Tensor& input, const Tensor& result) const;
+  void matmul(const Pass& pass, Direction direction, const Tensor& input, const Tensor& result) const;
 
+  size_t matmul_;  ///< in an Int8Choice
   int vocabulary_;
   float logit_scale_;
   float logit_cap_;
@@ -49,6 +54,7 @@ class Head {
   Tensor picked_;          ///< [chunk, hidden]
   Tensor normalized_;      ///< [chunk, hidden]
   Tensor logits_;          ///< [chunk, the weights' rows]
+  std::optional<HeadCodes> codes_;
 };
 
 }  // namespace pptrain

@@ -13,6 +13,7 @@ struct LinearScratchSizes {
   int64_t input_or_result = 0;
   int64_t low_rank = 0;
   int64_t dropped = 0;
+  int64_t normalized = 0;
 
   void cover(const LinearScratchSizes& other);
 };
@@ -22,14 +23,20 @@ struct LinearScratch {
   LinearScratch(const Placement& place, const LinearScratchSizes& sizes, int64_t dequantized_bytes);
 
   MatmulScratch matmul;
-  QuantizedInput input;              ///< room for the int8 codes of a matmul's input
-  QuantizedInput residual_gradient;  ///< room for the int8 codes of the residual stream's gradient
+  Tensor codes;  ///< of a matmul's input
+  /// The lists of a MatmulInput. Those of the residual stream and its gradient are written by the block before.
+  Tensor absmax;
+  Tensor dots;
+  Tensor residual_absmax;
+  Tensor residual_inverse_rms;
+  Tensor residual_gradient_absmax;
+  Tensor normalized;  ///< a block's input after a norm that is not folded, and its gradient
   Tensor low_rank_gradient;
   Tensor dropped;
 };
 
-/// Where a linear layer's result goes.
-enum class LinearRole : uint8_t { within_block, ends_block };
+/// Where a linear layer meets the residual stream.
+enum class LinearRole : uint8_t { starts_block, within_block, ends_block };
 
 /// One matmul with frozen weights, and the LoRA arithmetic of the projections that are stacked in it. It alone knows
 /// whether the matmul runs in int8.
@@ -48,25 +55,32 @@ class Linear {
   /// To the norms that the last refresh found, so that the adapter starts by changing nothing.
   void reset_magnitudes(Backend& backend, const Adapter& adapter) const;
 
-  /// What the operation before must write, for `values` to be the input or the result's gradient.
-  QuantizedInput quantized(const Pass& pass, Direction direction, const Tensor& values) const;
-  /// For `values` that no such operation has written.
-  void quantize(const Pass& pass, Direction direction, const Tensor& values) const;
+  bool is_adapted() const { return !low_rank_.empty(); }
+  bool runs_in_int8(const Pass& pass, Direction direction) const {
+    return pptrain::runs_in_int8(pass.options.int8_choice, matmul_, direction);
+  }
+  /// The most groups of ranks that an adapter has here.
+  int64_t rank_groups() const;
 
-  Epilogue forward(const Pass& pass, const Tensor& input, const Tensor& result) const;
+  /// What the operation before must write, for `values` to be the input or the result's gradient.
+  MatmulInput wanted(const Pass& pass, Direction direction, const Tensor& values) const;
+  /// The same for `values` that no such operation has written.
+  MatmulInput measured(const Pass& pass, Direction direction, const Tensor& values) const;
+
+  /// Under a folded norm, it saves `inverse_rms`.
+  Epilogue forward(const Pass& pass, const MatmulInput& input, const Tensor& result, const Tensor& inverse_rms = {}) const;
   /// Saves what the backward pass needs, where the result is not needed.
   void prepare_backward(const Pass& pass, const Tensor& input) const;
   void add_adapter_gradients(const Pass& pass, const Tensor& input, const Tensor& result_gradient) const;
-  /// Adds the adapter's gradients too. `input_gradient` may be the input's own memory.
+  /// The adapter's gradients are whole once the epilogue is applied. `input` is empty if the operation that applies it
+  /// computes that anyway. `result_gradient` must be written as `wanted` says. `input_gradient` may be the input's memory.
   Epilogue backward(const Pass& pass, const Tensor& input, const Tensor& result_gradient,
                     const Tensor& input_gradient) const;
 
-  /// With LoRA, but without quantizing the input and applying the epilogue, which the operations around it do.
+  /// With LoRA, but without measuring the input and applying the epilogue, which the operations around it do.
   Costs cost(const CostBasis& basis, Direction direction) const;
-  Costs lora_cost(const CostBasis& basis, Direction direction) const;
-  Costs quantize_cost(const CostBasis& basis, Direction direction) const;
-  /// What the operation before writes besides the values.
-  double code_bytes(const CostBasis& basis, Direction direction) const;
+  Costs prepare_backward_cost(const CostBasis& basis) const { return preparation_cost(basis, Direction::forward, false); }
+  Costs measure_cost(const CostBasis& basis, Direction direction) const;
   /// What the operation after reads.
   double result_bytes(const CostBasis& basis, Direction direction) const;
 
@@ -81,15 +95,28 @@ class Linear {
     return pass.view(low_rank_.whole(pass.slot), lora.a.value.columns);
   }
 
-  Epilogue frozen_matmul(const Pass& pass, Direction direction, const Tensor& values, const Tensor& result) const;
+  Tensor low_rank_gradient_in(const Pass& pass, const LoraWeights& lora) const {
+    return pass.view(pass.scratch.low_rank_gradient, lora.a.value.columns);
+  }
+  Tensor codes_for(const Pass& pass, const MatmulInput& input) const {
+    return input.absmax.empty() ? Tensor{} : pass.view(pass.scratch.codes, input.values.columns);
+  }
+  DropoutContext dropout_context(const Pass& pass, const LoraWeights& lora) const {
+    return drops(pass, lora) ? DropoutContext{pass.token_keys, pass.view(pass.scratch.dropped, inputs())} : DropoutContext{};
+  }
+
+  Epilogue frozen_matmul(const Pass& pass, Direction direction, const MatmulInput& input, const Tensor& result) const;
   void measure_int8_error(const Pass& pass, Direction direction, const QuantizedInput& input,
                           const Tensor& result) const;
-  void project_down(const Pass& pass, const LoraWeights& lora, const Tensor& input) const;
-  Epilogue adapted_matmul(const Pass& pass, const LoraWeights& lora, const Tensor& input, const Tensor& result) const;
+  void prepare(const Pass& pass, Direction direction, const MatmulInput& input, const Tensor& inverse_rms = {}) const;
+  /// A, with `low`: one for all projections, unless each has a mask of its own, as in PEFT.
+  static std::vector<LoraDelta> parts_of_a(const Pass& pass, const LoraWeights& lora, const Tensor& low);
+  Epilogue adapted_matmul(const Pass& pass, const MatmulInput& input, const Tensor& result, const Tensor& inverse_rms) const;
   /// Adds the magnitudes' gradients, and returns the gradient before the gains.
   Tensor through_gains(const Pass& pass, const LoraWeights& lora, const Tensor& result_gradient) const;
-  void add_lora_gradients(const Pass& pass, const LoraWeights& lora, const Tensor& input,
-                          const Tensor& result_gradient) const;
+  /// Gives the epilogue its backward deltas.
+  void add_backward_deltas(const Pass& pass, const LoraWeights& lora, Epilogue& epilogue) const;
+  Costs preparation_cost(const CostBasis& basis, Direction direction, bool with_codes) const;
 
   std::vector<const TensorSpec*> weights_;  ///< one for each projection
   std::vector<const TensorSpec*> biases_;   ///< one for each projection, or none
@@ -99,7 +126,7 @@ class Linear {
   const AdapterSpec* room_for_;  ///< the largest adapter that a pass may use
   FrozenMatrix frozen_;
   Tensor bias_;
-  SavedTensor low_rank_;      ///< [tokens, adapted projections * rank]: the input times each A
+  SavedTensor low_rank_;      ///< [tokens, adapted projections * rank]: the input times each A, scaled
   SavedTensor before_gains_;  ///< under DoRA, [tokens, outputs]
 };
 

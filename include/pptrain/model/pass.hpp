@@ -23,6 +23,11 @@ struct PassOptions {
 struct Int8Calibration {
   std::span<double> errors;  ///< indexed like an Int8Choice
   int64_t rows = 0;
+
+  void note(size_t matmul, Direction direction, double error) const {
+    double& worst = errors[int8_entry(matmul, direction)];
+    worst = std::isnan(error) ? INFINITY : std::max(worst, error);
+  }
 };
 
 /// One micro-batch on its way through a range of layers.
@@ -53,6 +58,9 @@ struct Pass {
   Tensor operator[](const SavedTensor& saved) const { return saved.empty() ? Tensor{} : saved.whole(slot).top(rows()); }
   /// The backend, for one call that a profile lists under `label`.
   ProfileScope as(std::string_view label) const { return {backend, label}; }
+  void measure(const MatmulInput& input) const {
+    if (!input.absmax.empty()) as(labels::quantize_input)->measure_input(input);
+  }
 };
 
 }  // namespace pptrain

@@ -16,28 +16,22 @@ struct Placement {
   Arena& host_arena;  ///< pinned
   DType precision;
   bool int8_matmul;
+  bool int8_head;
   int64_t tokens;  ///< a micro-batch's capacity
   int64_t mlp_tokens;
   int64_t cache_tokens;
 
   int64_t positions() const { return std::max(tokens, cache_tokens); }
   Placement in(Arena& other) const {
-    return {model, other, host_arena, precision, int8_matmul, tokens, mlp_tokens, cache_tokens};
+    return {model, other, host_arena, precision, int8_matmul, int8_head, tokens, mlp_tokens, cache_tokens};
   }
   /// What passes from one layer to the next.
   Tensor take_stream() const { return arena.take(Purpose::activations, precision, tokens, model.spec.stream_width()); }
 };
 
-/// What it takes to compute an activation again.
-enum class Recomputation : uint8_t {
-  cheap,   ///< a norm or a gate
-  costly,  ///< a matmul or attention
-};
-
 /// Memory that the layers of a stage use in turn. Each layer gets a copy, and so starts at each region's beginning.
 struct SharedRegions {
-  Arena cheap;   ///< for activations that a layer does not keep, and recomputes cheaply
-  Arena costly;  ///< for the others that it does not keep
+  Arena activations;  ///< of a layer that does not keep them
   Arena scratch;
 };
 
@@ -60,16 +54,12 @@ class LayerPlacement : public Placement {
   const TensorSpec& tensor(std::string_view part, std::string_view ending = "weight") const {
     return model.spec.tensors.at(tensor_names::of(layer, part, ending));
   }
-  SavedTensor save(Recomputation effort, int64_t rows, int64_t columns) {
-    return save(effort, precision, rows, columns);
-  }
-  SavedTensor save(Recomputation effort, DType type, int64_t rows, int64_t columns);
+  SavedTensor save(int64_t rows, int64_t columns) { return save(precision, rows, columns); }
+  SavedTensor save(DType type, int64_t rows, int64_t columns);
   /// For one block's buffers that do not outlive its forward or its backward pass.
   Arena& block_scratch() { return block_scratches_.emplace_back(shared_.scratch); }
 
-  int64_t shared_bytes(Recomputation effort) const {
-    return (effort == Recomputation::cheap ? shared_.cheap : shared_.costly).used();
-  }
+  int64_t shared_activation_bytes() const { return shared_.activations.used(); }
   int64_t scratch_bytes() const;
 
   int layer;

@@ -14,7 +14,7 @@ class RopeTables {
   /// The content of Pass::long_rope_rows. A sequence that is being decoded is `known_length` long, whatever part of it
   /// `positions` has.
   std::vector<int32_t> long_rope_rows(std::span<const int32_t> positions, std::optional<int64_t> known_length) const;
-  Rope for_pass(const Pass& pass, const RopeSpec& spec, const HeadShape& heads) const;
+  Rope for_pass(const Pass& pass, const RopeSpec& spec) const;
 
  private:
   struct Table {

@@ -9,12 +9,10 @@ namespace pptrain {
 /// How many of some layers have each RecomputePolicy.
 struct RecomputeCounts {
   int kept = 0;
-  int cheap = 0;
   int recomputed = 0;
   int offloaded = 0;
 
-  /// One layer takes the next policy. All become cheap before any is recomputed, and recomputed before any is
-  /// offloaded.
+  /// One layer takes the next policy. All are recomputed before any is offloaded.
   RecomputeCounts more_frugal() const;
   /// Layer by layer, for one range.
   std::vector<RecomputePolicy> policies() const;
@@ -42,7 +40,7 @@ class CostModel {
   const Layout& candidate() const { return candidate_; }
   /// From the fastest to the most frugal, as far as the settings allow.
   const std::vector<MemoryOptions>& memory_options() const { return memory_options_; }
-  /// What the settings allow of: all layers kept, all cheap, all recomputed, and all offloaded that can be.
+  /// What the settings allow of: all layers kept, all recomputed, and all offloaded that can be.
   std::vector<RecomputeCounts> uniform_policies(int layers, int options) const;
   /// How a stage deals its layers out to its chunks.
   std::vector<int> range_sizes(int stage, int layers) const;
@@ -86,15 +84,13 @@ class CostModel {
     LayerNeeds largest;
     LayerSums resident;  ///< weights, cache and adapter
     LayerSums on_host;   ///< the optimizer's state
-    LayerSums cheap;     ///< saved activations that are cheap to recompute
-    LayerSums costly;    ///< the other saved activations
+    LayerSums activations;  ///< that one micro-batch saves
   };
   /// Whole numbers, so that equal layers give equal sums wherever they lie.
   struct Nanoseconds {
     LayerSums forward;
     LayerSums backward;
-    LayerSums recompute_cheap;
-    LayerSums recompute_all;
+    LayerSums recompute;
     int64_t head = 0;
   };
 

@@ -28,6 +28,7 @@ struct PlanRequest {
   std::optional<DType> precision{};   ///< model.precision
   std::optional<bool> int8_matmul{};  ///< model.matmul
   int64_t cache_tokens = 0;           ///< for sampling
+  std::optional<bool> int8_head{};  ///< of a run that has begun. It is kept as long as the job fits.
 };
 
 /// What the cost model expects of cards that it knows.

@@ -175,6 +175,20 @@ __device__ __forceinline__ uint32_t warp_max(uint32_t value) {
 #endif
 }
 
+/// Hides where a word came from. The compiler would otherwise take a packed pair apart, and put it together at each
+/// use.
+__device__ __forceinline__ uint32_t opaque(uint32_t word) {
+  asm("" : "+r"(word));
+  return word;
+}
+
+/// `global` + row * pitch bytes, in one instruction.
+__device__ __forceinline__ void* row_address(const void* global, uint32_t row, uint32_t pitch) {
+  uint64_t address = __cvta_generic_to_global(global);
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(address) : "r"(row), "r"(pitch));
+  return __cvta_global_to_generic(address);
+}
+
 /// The larger of two magnitudes, or NaN if either is one.
 __device__ __forceinline__ float max_magnitude(float a, float b) {
 #if __CUDA_ARCH__ < 800

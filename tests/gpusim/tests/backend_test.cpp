@@ -37,7 +37,7 @@ TEST_CASE("the CUDA backend conforms") {
 }
 
 TEST_CASE("adapters' gradients over more tokens than the workspace holds equal those of the library's GEMMs") {
-  constexpr int64_t tokens = 132'224;
+  constexpr int64_t tokens = 180'224;
   constexpr int64_t rank = 8;
   constexpr int64_t width = most_deltas * rank;
   const Device device(1);
@@ -58,12 +58,12 @@ TEST_CASE("adapters' gradients over more tokens than the workspace holds equal t
   const auto gradients = [&](bool by_library) {
     const Tensor of_lows = matrix(native_precision(), tokens, 3);
     const Tensor of_factors = matrix(DType::f32, rank, 4);
-    std::vector<LoraGradients> deltas;
+    InputPreparation preparation{.scale = 2};
     for (int64_t first = 0; first < width; first += rank) {
       const auto own = [&](const Tensor& all) { return all.column_range(first, rank); };
-      deltas.push_back({{own(lows), own(factors), first}, own(of_lows), own(of_factors)});
+      preparation.thin_matmuls.push_back({own(factors), own(of_lows), first, {}, own(of_factors), own(lows)});
     }
-    by_library ? backend.Backend::lora_backward(incoming, deltas, 2) : backend.lora_backward(incoming, deltas, 2);
+    by_library ? backend.run_thin_matmuls(incoming, preparation) : backend.prepare_input({incoming}, preparation);
     return std::pair(download_floats(backend, of_lows), download_floats(backend, of_factors));
   };
   CHECK((gradients(false) == gradients(true)));
@@ -151,7 +151,7 @@ TEST_CASE("a step waits for the device once and allocates nothing, however many 
                       .int8_matmul = true,
                       .ranks = {0},
                       .ranges = {{0, 0, 2}},
-                      .recompute = {RecomputePolicy::cheap, RecomputePolicy::offload},
+                      .recompute = {RecomputePolicy::keep, RecomputePolicy::offload},
                       .memory_options = {{true, mebibyte, 128}},
                       .micro_batch_tokens = 100,
                       .token_capacity = 128,

@@ -37,6 +37,10 @@ uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector);
 template <bool is_f16>
 uint32_t multiply_pairs(uint32_t a, uint32_t b);
 uint32_t warp_max(uint32_t value);
+inline uint32_t opaque(uint32_t word) { return word; }
+inline void* row_address(const void* global, uint32_t row, uint32_t pitch) {
+  return const_cast<char*>(static_cast<const char*>(global)) + uint64_t{row} * pitch;
+}
 float max_magnitude(float a, float b);
 float reciprocal(float x);
 float exp2(float x);
