@@ -2,11 +2,13 @@
 
 namespace pptrain {
 
-BranchStart::BranchStart(LayerPlacement& place, const NormSpec& norm, const LinearSpec& linear, int64_t rows)
+BranchStart::BranchStart(LayerPlacement& place, const NormSpec& norm, const LinearSpec& linear, int64_t rows,
+                         NormReaders readers)
     : norm_(place, place.layer, norm),
       linear_(place, linear, LinearRole::starts_block, rows),
       has_bias_(linear.has_bias) {
-  if (place.int8_matmul && can_fold(norm_.norm(), place.precision, linear_.rank_groups()))
+  if (readers == NormReaders::one && place.int8_matmul &&
+      can_fold(norm_.norm(), place.precision, linear_.rank_groups()))
     inverse_rms_ = place.save(DType::f32, 1, rows);
 }
 
@@ -47,14 +49,18 @@ void BranchStart::add_adapter_gradients(const Pass& pass, const Tensor& input, c
 }
 
 void BranchStart::backward(const Pass& pass, const Tensor& input, const MatmulInput& result_gradient,
-                           const MatmulInput& input_gradient) const {
+                           const MatmulInput& input_gradient, const OtherReader& other) const {
   const Tensor gradient = normalized_in(pass);
   if (!result_gradient.dots.empty()) {
     const Epilogue epilogue = linear_.backward(pass, {}, result_gradient.values, gradient);
-    return pass.as(labels::norm)->folded_norm_backward({input, {}, norm_.norm(), inverse_rms_in(pass), result_gradient.dots}, epilogue, input_gradient);
+    return pass.as(labels::norm)
+        ->folded_norm_backward({input, {}, norm_.norm(), inverse_rms_in(pass), result_gradient.dots}, epilogue,
+                               input_gradient);
   }
   const Epilogue epilogue = linear_.backward(pass, normalize_again(pass, input), result_gradient.values, gradient);
   pass.as(labels::epilogue)->apply_epilogue(epilogue);
+  if (!other.gradient.empty())
+    pass.as(labels::frozen_matmul)->matmul(other.gradient, other.weights, 1, gradient, Write::add);
   pass.as(labels::norm)->normalize_backward(input, norm_.norm(), gradient, input_gradient, Write::add);
 }
 
@@ -64,9 +70,11 @@ BlockCost BranchStart::cost(const CostBasis& basis) const {
   const bool folded = basis.int8_matmul && !inverse_rms_.empty();
   const Costs normalize{{labels::norm, 2 * hidden}};
   const Costs forward = (folded ? Costs{} : normalize) + linear_.cost(basis, Direction::forward);
-  const Costs through_norm = folded && !has_bias_ ? Costs{{.label = labels::norm, .bytes = result + 3 * hidden, .launches = 2}}
-                                                  : normalize + Costs{{labels::epilogue, result + hidden}, {labels::norm, 4 * hidden}};
-  return {.forward = forward, .backward = linear_.cost(basis, Direction::backward) + through_norm, .recompute = forward};
+  const Costs through_norm = folded && !has_bias_
+                                 ? Costs{{.label = labels::norm, .bytes = result + 3 * hidden, .launches = 2}}
+                                 : normalize + Costs{{labels::epilogue, result + hidden}, {labels::norm, 4 * hidden}};
+  return {
+      .forward = forward, .backward = linear_.cost(basis, Direction::backward) + through_norm, .recompute = forward};
 }
 
 BranchEnd::BranchEnd(LayerPlacement& place, const LinearSpec& linear, const std::optional<NormSpec>& norm, int64_t rows)

@@ -11,7 +11,7 @@ namespace {
 void refuse_unfinished_attention(const ModelSpec& spec) {
   for (const LayerSpec& layer : spec.kinds) {
     const auto* block = std::get_if<AttentionSpec>(&layer.mixer);
-    const bool unfinished = block && (block->query_scale || !block->sinks.empty() || block->has_output_gate);
+    const bool unfinished = block && (block->query_scale || !block->sinks.empty());
     if (unfinished || !layer.output_scale.empty())
       refuse("pptrain cannot run the attention of {} yet. Choose another model", spec.model_type);
   }
