@@ -35,6 +35,26 @@ TIMED = {
     "360M": SHAPES["SmolLM2-360M"],
 }
 TINY = Shape(1, 64, 64, 1, 1, 128)
+# Other families: the sizes that a Llama has too, the rest of the config, and what a rehearsal changes in that.
+TIMED_FAMILIES: dict[str, tuple[Shape, dict[str, Any], dict[str, Any]]] = {
+    "Qwen3-30B-A3B, 12 layers": (
+        Shape(12, 2048, 6144, 32, 4, 151936),
+        {
+            "model_type": "qwen3_moe",
+            "head_dim": 128,
+            "num_experts": 128,
+            "num_experts_per_tok": 8,
+            "moe_intermediate_size": 768,
+            "norm_topk_prob": True,
+        },
+        {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+    ),
+    "Qwen3.5-9B": (
+        Shape(32, 4096, 12288, 16, 4, 248320),
+        {"model_type": "qwen3_5_text", "head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 32},
+        {"linear_num_key_heads": 1, "linear_num_value_heads": 1},
+    ),
+}
 EXAMPLES_PER_STEP = 4
 
 
@@ -83,7 +103,10 @@ class Steps:
         subprocess.run([sanitizer, *options, self.pptrain, "doctor"], check=True)
 
     def write_shape(self, shape: str) -> str:
-        return str((TINY if self.rehearsal else TIMED[shape]).write(self.folder, torch_dtype="bfloat16"))
+        sizes, config, tiny_config = TIMED_FAMILIES.get(shape) or (TIMED[shape], {}, {})
+        if self.rehearsal:
+            sizes, config = TINY, {**config, **tiny_config}
+        return str(sizes.write(self.folder, torch_dtype="bfloat16", **config))
 
     def bench(self, shape: str, rank: int = 16, examples: int = EXAMPLES_PER_STEP) -> None:
         """Fewer examples are longer, so that a step has the same tokens."""
@@ -147,9 +170,13 @@ STEPS: dict[str, tuple[int, Callable[[Steps], None]]] = {
     "racecheck": (60, lambda steps: steps.sanitize("racecheck")),
     "pptrain at 8B": (55, lambda steps: steps.bench("8B")),
     "pptrain at 70B, 8 layers": (50, lambda steps: steps.bench("70B")),
+    "pptrain at Qwen3-30B-A3B, 12 layers": (55, lambda steps: steps.bench("Qwen3-30B-A3B, 12 layers")),
+    "pptrain at Qwen3.5-9B": (55, lambda steps: steps.bench("Qwen3.5-9B")),
     "pptrain on a long sequence, rank 64 and a small model": (50, Steps.bench_other_jobs),
     "peer at 8B": (150, lambda steps: steps.bench_peer("8B")),
     "peer at 70B, 8 layers": (150, lambda steps: steps.bench_peer("70B")),
+    "peer at Qwen3-30B-A3B, 12 layers": (200, lambda steps: steps.bench_peer("Qwen3-30B-A3B, 12 layers")),
+    "peer at Qwen3.5-9B": (280, lambda steps: steps.bench_peer("Qwen3.5-9B")),
 }
 
 

@@ -41,10 +41,10 @@ def test_gpu_check_rehearses_from_the_bundle(bundle, tmp_path):
     (tmp_path / "unsloth.py").write_text(UNSLOTH)
     env = {"PATH": f"{tmp_path}:/usr/bin:/bin", "PYTHONPATH": str(tmp_path)}
     verdicts = gpu_check(bundle, tmp_path / "report.md", *options, env=env)
-    assert list(verdicts.values()) == ["passed"] * 10
+    assert list(verdicts.values()) == ["passed"] * 14
     report = (tmp_path / "report.md").read_text()
     assert "GiB planned" in report and report.count("int8: relative error") == 2
-    assert report.count("tokens/s with Unsloth") == 2
+    assert report.count("tokens/s with Unsloth") == 4
 
 
 def test_gpu_check_goes_on_after_a_step_that_fails_or_runs_too_long(tmp_path):
