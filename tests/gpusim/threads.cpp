@@ -101,7 +101,8 @@ void run_block(std::vector<unsigned>& warps) {
 void check_launch_limits(dim3 blocks, unsigned threads, size_t shared_bytes) {
   const size_t most_shared = size_t{current_card().architecture == 75 ? 64U : 99U} * 1024;
   if (threads == 0 || threads > most_threads || threads % lanes != 0) fault("a block of {} threads", threads);
-  if (blocks.x == 0 || blocks.x > INT32_MAX || blocks.y == 0 || blocks.y > 65535 || blocks.z != 1) {
+  if (blocks.x == 0 || blocks.x > INT32_MAX || std::min(blocks.y, blocks.z) == 0 ||
+      std::max(blocks.y, blocks.z) > 65535) {
     fault("a grid of {} x {} x {} blocks", blocks.x, blocks.y, blocks.z);
   }
   if (shared_bytes > most_shared) fault("{} bytes of shared memory", shared_bytes);
@@ -119,11 +120,11 @@ void run_grid(dim3 blocks, unsigned threads, size_t shared_bytes, const std::fun
   blockDim = threads;
   std::vector<unsigned> warps(threads / lanes);
   std::iota(warps.begin(), warps.end(), 0);
-  std::vector<unsigned> order(size_t{blocks.x} * blocks.y);
+  std::vector<unsigned> order(size_t{blocks.x} * blocks.y * blocks.z);
   std::iota(order.begin(), order.end(), 0);
   std::shuffle(order.begin(), order.end(), random_source());
   for (const unsigned block : order) {
-    blockIdx = {block % blocks.x, block / blocks.x, 0};
+    blockIdx = {block % blocks.x, block / blocks.x % blocks.y, block / blocks.x / blocks.y};
     run_block(warps);
     if (!block_memory.margins_intact()) fault("a write out of bounds of shared memory");
   }
