@@ -22,6 +22,7 @@ function(link_with_simulator target)
   target_link_libraries(${target} PRIVATE ${pptrain_libraries} pptrain_cuda_host gpusim_kernels gpusim)
   # The backend finds cuBLASLt and NCCL by name, and so finds the simulator's.
   set_property(TARGET ${target} PROPERTY ENABLE_EXPORTS ON)
+  target_link_options(${target} PRIVATE LINKER:--wrap=_ZN7pptrain20available_host_bytesEv)  # see host.cpp
 endfunction()
 
 add_executable(pptrain-sim)

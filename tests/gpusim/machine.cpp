@@ -67,6 +67,11 @@ bool dry() {
   return is_dry && counters().peak_bytes > int64_t{64} << 20U;  // the start-up checks need their results
 }
 
+std::optional<int64_t> pretended_host_bytes() {
+  const std::string mebibytes = setting("GPUSIM_HOST_MIB");
+  return mebibytes.empty() ? std::nullopt : std::optional<int64_t>(std::stoll(mebibytes) << 20U);
+}
+
 std::mt19937& random_source() {
   static std::mt19937 source(std::stoi(setting("GPUSIM_SEED", "0")));
   return source;

@@ -3,6 +3,7 @@
 // The machine that the simulator presents. README.md lists its environment variables.
 
 #include <cstdint>
+#include <optional>
 #include <random>
 #include <string>
 #include <vector>
@@ -23,6 +24,7 @@ int& current_card_index();
 const Card& current_card();
 /// Kernels and copies do nothing, so that a job of any size runs for its memory and its schedule.
 bool dry();
+std::optional<int64_t> pretended_host_bytes();
 std::mt19937& random_source();
 
 }  // namespace gpusim

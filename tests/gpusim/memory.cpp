@@ -1,6 +1,7 @@
 #include "memory.hpp"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <csignal>
@@ -76,6 +77,18 @@ void FencedBlock::set_accessible(bool accessible) const {
   mprotect(inner_, inner_bytes_, accessible ? PROT_READ | PROT_WRITE : PROT_NONE);
 }
 
+void FencedBlock::fold() const {
+  constexpr size_t period = size_t{16} << 20U;
+  const int pages = memfd_create("gpusim", 0);
+  if (ftruncate(pages, period) != 0) fault("the simulator cannot make shared pages");
+  for (size_t first = 0; first < inner_bytes_; first += period) {
+    if (mmap(inner_ + first, std::min(period, inner_bytes_ - first), PROT_READ | PROT_WRITE,
+             MAP_SHARED | MAP_FIXED | MAP_POPULATE, pages, 0) == MAP_FAILED)
+      fault("the simulator cannot map {} bytes", bytes_);
+  }
+  close(pages);
+}
+
 void FencedBlock::fill_with_poison() const { std::memset(inner_, poison, inner_bytes_); }
 
 bool FencedBlock::margins_intact() const {
@@ -125,7 +138,12 @@ void require_device_memory(const void* start, size_t bytes) {
 void open_device_memory() { set_open(true); }
 void close_device_memory() { set_open(false); }
 
-void* allocate_pinned(size_t bytes) { return add(pinned_blocks, bytes).data(); }
+void* allocate_pinned(size_t bytes) {
+  const FencedBlock& block = add(pinned_blocks, bytes);
+  if (dry() && pretended_host_bytes()) block.fold();
+  return block.data();
+}
+
 void free_pinned(void* start) { pinned_blocks.erase(start); }
 bool is_pinned_memory(const void* start, size_t bytes) { return holds(pinned_blocks, start, bytes); }
 

@@ -20,6 +20,8 @@ class FencedBlock {
   size_t size() const { return bytes_; }
   bool holds(const void* start, size_t bytes) const;
   void set_accessible(bool accessible) const;
+  /// Its content then repeats every few mebibytes, and takes no more memory than that.
+  void fold() const;
   void fill_with_poison() const;
   /// Whether the gaps that alignment leaves before the fences are still poison.
   bool margins_intact() const;
