@@ -34,21 +34,22 @@ DeviceMemory allocate_on_device(int64_t bytes) {
   return {static_cast<std::byte*>(block), cudaFree};
 }
 
+/// Each has a stream of its own, so that the link can carry both directions at once.
 class CudaCopyStream final : public CopyStream {
  public:
-  CudaCopyStream(cudaStream_t operations, cudaStream_t copies) : operations_(operations), copies_(copies) {}
+  explicit CudaCopyStream(cudaStream_t operations) : operations_(operations) {}
 
   void copy(const Tensor& from, const Tensor& to) override {
     ready_.record(operations_);
-    ready_.hold_back(copies_);
-    check(cudaMemcpyAsync(to.data, from.data, from.bytes(), cudaMemcpyDefault, copies_), "offloading");
-    copied_.record(copies_);
+    ready_.hold_back(copies_.get());
+    check(cudaMemcpyAsync(to.data, from.data, from.bytes(), cudaMemcpyDefault, copies_.get()), "offloading");
+    copied_.record(copies_.get());
   }
   void acquire() override { copied_.hold_back(operations_); }
 
  private:
   cudaStream_t operations_;
-  cudaStream_t copies_;
+  Owned<cudaStream_t> copies_ = make_stream(false);
   Event ready_;
   Event copied_;
 };
@@ -80,9 +81,7 @@ int64_t CudaBackend::free_bytes() const {
 
 DeviceMemory CudaBackend::allocate(int64_t bytes) { return allocate_on_device(bytes); }
 
-std::unique_ptr<CopyStream> CudaBackend::make_copy_stream() {
-  return std::make_unique<CudaCopyStream>(stream(), copy_stream_.get());
-}
+std::unique_ptr<CopyStream> CudaBackend::make_copy_stream() { return std::make_unique<CudaCopyStream>(stream()); }
 
 void CudaBackend::upload(const void* source, const Tensor& destination) {
   expect(destination.dense(), "a dense tensor");

@@ -83,7 +83,6 @@ class CudaBackend final : public Backend {
 
   Gpu gpu_;
   Owned<cudaStream_t> stream_;
-  Owned<cudaStream_t> copy_stream_ = make_stream(false);
   Event finished_;
   Event started_{Event::Timing::on};
   bool in_range_ = false;

@@ -5,6 +5,8 @@ namespace {
 
 using WeightsByMatmul = std::map<int, std::vector<const TensorSpec*>>;
 
+int64_t matrices_in(const TensorSpec& weight) { return std::max(weight.experts, 1); }
+
 WeightsByMatmul adapted_weights(const ModelSpec& model, const AdapterSpec& spec, std::span<const int> layers) {
   WeightsByMatmul adapted;
   for (const int layer : layers) {
@@ -18,17 +20,24 @@ WeightsByMatmul adapted_weights(const ModelSpec& model, const AdapterSpec& spec,
 std::vector<ParameterSpec> list_parameters(const WeightsByMatmul& adapted, const AdapterSpec& spec) {
   std::vector<ParameterSpec> parameters;
   for (const auto& [matmul, weights] : adapted) {
+    const int layer = weights[0]->layer;
     ParameterSpec stacked_a{.names = {},
+                            .layer = layer,
                             .group = OptimizerGroup::base_rate,
-                            .rows = weights[0]->columns,
+                            .rows = matrices_in(*weights[0]) * weights[0]->columns,
                             .columns = std::ssize(weights) * spec.stored_rank(),
-                            .transposed = true};
+                            .transposed = true,
+                            .stacked = matrices_in(*weights[0])};
     for (const TensorSpec* weight : weights) {
       stacked_a.names.push_back(adapter_tensor_name(*weight, LoraPart::a));
-      parameters.push_back(
-          {{adapter_tensor_name(*weight, LoraPart::b)}, OptimizerGroup::lora_plus, weight->rows, spec.stored_rank()});
+      parameters.push_back({{adapter_tensor_name(*weight, LoraPart::b)},
+                            layer,
+                            OptimizerGroup::lora_plus,
+                            weight->rows,
+                            spec.stored_rank()});
       if (!spec.dora) continue;
       parameters.push_back({.names = {adapter_tensor_name(*weight, LoraPart::magnitudes)},
+                            .layer = layer,
                             .group = OptimizerGroup::lora_plus,
                             .rows = 1,
                             .columns = weight->rows,
@@ -43,8 +52,10 @@ std::vector<ParameterSpec> list_parameters(const WeightsByMatmul& adapted, const
 int64_t offload_piece_for(const ModelSpec& model, const AdapterSpec& spec) {
   int64_t count = 0;
   for (const TensorSpec& tensor : model.tensors.all())
-    count += spec.adapts(tensor) ? spec.stored_rank() * (tensor.rows + tensor.columns) : 0;
-  return std::min(mebibyte, round_up(divide_up(count, 2 * int64_t{model.layer_count()}), 8));
+    count += spec.adapts(tensor) ? spec.stored_rank() * (tensor.rows + matrices_in(tensor) * tensor.columns) : 0;
+  // The larger the pieces, the more of a layer with experts crosses the link while the layer before it is computed.
+  const int64_t largest = model.tensors.has_experts() ? 8 * mebibyte : mebibyte;
+  return std::min(largest, round_up(divide_up(count, 2 * int64_t{model.layer_count()}), 8));
 }
 
 }  // namespace

@@ -7,8 +7,6 @@
 namespace pptrain {
 namespace {
 
-/// What lies on the host, if any of it does.
-constexpr std::array movable{&TrainedState::master, &TrainedState::mean, &TrainedState::variance};
 // Each parameter fills whole units of the arena, so that the planner can add up the layers' bytes.
 constexpr int64_t alignment = 128;
 
@@ -23,7 +21,7 @@ ParameterStore::ParameterStore(const Placement& place, const std::vector<Paramet
       for (int64_t i = 0; i < std::ssize(spec.names); ++i) {
         const auto first_column =
             spec.transposed ? std::optional(i * spec.columns / std::ssize(spec.names)) : std::nullopt;
-        locations_[spec.names[i]] = {end, spec.rows, spec.columns, first_column, spec.in_fp32};
+        locations_[spec.names[i]] = {end, spec.rows, spec.columns, first_column, spec.in_fp32, spec.stacked};
       }
       end += round_up(spec.rows * spec.columns, alignment);
     }
@@ -32,7 +30,8 @@ ParameterStore::ParameterStore(const Placement& place, const std::vector<Paramet
     return arena.take(Purpose::adapter, type, 1, group_starts.back());
   };
   const bool offloaded = offload_piece > 0;
-  for (const auto member : movable) state_.*member = flat(offloaded ? place.host_arena : place.arena, DType::f32);
+  for (const auto member : offloaded_members)
+    state_.*member = flat(offloaded ? place.host_arena : place.arena, DType::f32);
   state_.gradient = flat(place.arena, DType::f32);
   const bool works_on_master = place.precision == DType::f32 && !offloaded;
   state_.working = works_on_master ? state_.master : flat(place.arena, place.precision);
@@ -41,10 +40,24 @@ ParameterStore::ParameterStore(const Placement& place, const std::vector<Paramet
 
   read_by_passes_ = {state_.working};
   if (!works_on_master && std::ranges::any_of(specs, &ParameterSpec::in_fp32)) read_by_passes_.push_back(state_.master);
-  pieces_.resize(offloaded ? std::tuple_size_v<CopyStreams> : 0);
-  for (TrainedState& piece : pieces_) {
-    for (const auto member : movable) piece.*member = place.arena.take(Purpose::adapter, DType::f32, 1, offload_piece);
+  if (offloaded)
+    offloaded_ = std::make_unique<OffloadedUpdate>(place.arena, offload_piece, cut_into_pieces(specs, offload_piece));
+}
+
+std::vector<OffloadedUpdate::Piece> ParameterStore::cut_into_pieces(const std::vector<ParameterSpec>& specs,
+                                                                    int64_t size) const {
+  std::vector<OffloadedUpdate::Piece> pieces;
+  for (size_t group = 0; group < groups_.size(); ++group) {
+    const TrainedState& whole = groups_[group];
+    int64_t first = 0;
+    int64_t end = 0;  // of the parameters so far
+    for (const ParameterSpec& spec : specs) {
+      if (spec.group == optimizer_groups[group]) end += round_up(spec.rows * spec.columns, alignment);
+      for (; first < end; first += size)
+        pieces.push_back({whole.part(first, std::min(size, whole.master.columns - first)), group, spec.layer});
+    }
   }
+  return pieces;
 }
 
 Parameter ParameterStore::operator[](const std::string& name) const {
@@ -52,13 +65,20 @@ Parameter ParameterStore::operator[](const std::string& name) const {
   return {location.in(location.in_fp32 ? state_.master : state_.working), location.in(state_.gradient)};
 }
 
-void ParameterStore::update(Backend& backend, const OptimizerSteps& steps, const CopyStreams& copy_streams) const {
+void ParameterStore::start_update(Backend& backend, const OptimizerSteps& steps) const {
+  if (is_offloaded()) return offloaded_->start(backend, steps);
   const ProfileScope scope(backend, labels::optimizer);
   for (size_t group = 0; group < groups_.size(); ++group) {
-    if (groups_[group].gradient.empty()) continue;
-    is_offloaded() ? update_offloaded(backend, groups_[group], steps[group], copy_streams)
-                   : backend.update(groups_[group], steps[group]);
+    if (!groups_[group].gradient.empty()) backend.update(groups_[group], steps[group]);
   }
+}
+
+void ParameterStore::await_update(int layer) const {
+  if (is_offloaded()) offloaded_->advance_through(layer);
+}
+
+void ParameterStore::finish_update() const {
+  if (is_offloaded()) offloaded_->finish();
 }
 
 Costs ParameterStore::update_cost() const {
@@ -66,37 +86,12 @@ Costs ParameterStore::update_cost() const {
   return {{labels::optimizer, static_cast<double>(8 * state_.master.bytes())}};
 }
 
-void ParameterStore::update_offloaded(Backend& backend, const TrainedState& state, const AdamWStep& step,
-                                      const CopyStreams& copy_streams) const {
-  const int64_t size = pieces_[0].master.columns;
-  const int64_t count = divide_up(state.master.columns, size);
-  const auto stored = [&](int64_t index) {
-    return state.part(index * size, std::min(size, state.master.columns - index * size));
-  };
-  const auto on_device = [&](int64_t index) {
-    TrainedState part = stored(index);
-    for (const auto member : movable)
-      part.*member = (pieces_[index % 2].*member).column_range(0, part.gradient.columns);
-    return part;
-  };
-  const auto move = [&](int64_t index, const TrainedState& from, const TrainedState& to) {
-    for (const auto member : movable) copy_streams[index % 2]->copy(from.*member, to.*member);
-  };
-  move(0, stored(0), on_device(0));
-  for (int64_t index = 0; index < count; ++index) {
-    if (index + 1 < count) move(index + 1, stored(index + 1), on_device(index + 1));
-    copy_streams[index % 2]->acquire();
-    backend.update(on_device(index), step);
-    move(index, on_device(index), stored(index));
-  }
-  for (const auto& copy_stream : copy_streams) copy_stream->acquire();
-}
-
 void ParameterStore::clear(Backend& backend) const {
+  finish_update();
   backend.zero(state_.gradient);
   backend.zero(state_.working);
   backend.finish();
-  for (const auto member : movable) {
+  for (const auto member : offloaded_members) {
     const Tensor& flat = state_.*member;
     is_offloaded() ? void(std::fill_n(flat.row<float>(), flat.columns, 0)) : backend.zero(flat);
   }
@@ -105,6 +100,7 @@ void ParameterStore::clear(Backend& backend) const {
 std::vector<float> ParameterStore::fetch(Backend& backend, const Tensor& stored) const {
   std::vector<float> values(stored.count());
   if (is_offloaded()) {
+    finish_update();
     backend.finish();
     std::copy_n(stored.row<float>(), values.size(), values.begin());
   } else {
@@ -117,11 +113,14 @@ template <class Visit>
 void ParameterStore::Location::for_each_value(const MatrixShape& tensor, const Visit& visit) const {
   // In strips, a transposition uses each cache line whole on both sides.
   constexpr int64_t strip = 16;
+  const int64_t matrix_rows = tensor.rows / stacked;
   for (int64_t first = 0; first < tensor.columns; first += strip) {
     for (int64_t row = 0; row < tensor.rows; ++row) {
+      const int64_t row_start = first_column
+                                    ? row / matrix_rows * tensor.columns * columns + *first_column + row % matrix_rows
+                                    : row * columns;
       for (int64_t column = first; column < std::min(first + strip, tensor.columns); ++column)
-        visit(first_column ? column * columns + *first_column + row : row * columns + column,
-              row * tensor.columns + column);
+        visit(row_start + column * (first_column ? columns : 1), row * tensor.columns + column);
     }
   }
 }
@@ -146,12 +145,14 @@ std::vector<float> ParameterStore::read(Backend& backend, StateMember member, co
 }
 
 ParameterSnapshot ParameterStore::snapshot(Backend& backend) const {
+  finish_update();
   ParameterSnapshot snapshot;
   for (const Tensor& flat : read_by_passes_) backend.download(flat, snapshot.emplace_back(flat.bytes()).data());
   return snapshot;
 }
 
 void ParameterStore::restore(Backend& backend, const ParameterSnapshot& snapshot) const {
+  finish_update();
   for (size_t i = 0; i < snapshot.size(); ++i) backend.upload(snapshot[i].data(), read_by_passes_[i]);
 }
 

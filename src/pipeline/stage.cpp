@@ -103,7 +103,10 @@ void Stage::add_gradient_squares() {
 }
 
 void Stage::update(const OptimizerSteps& steps) {
-  adapter().parameters().update(backend_, steps, copy_streams_);
+  adapter().parameters().start_update(backend_, steps);
+  // The first stage can compute while an offloaded update goes on. The others would only be waiting for it.
+  if (ranges_.contains(0) && !model_.adapter.dora) return;
+  adapter().parameters().finish_update();
   refresh_adapter();
 }
 
@@ -170,6 +173,7 @@ void Stage::run(std::span<const MicroBatch> micro_batches, const Task& task) {
     range.outputs.acquire_all();
     range.gradients.acquire_all();
   }
+  adapter().parameters().finish_update();  // a stop may have cut the forward passes short
 }
 
 void Stage::perform(const Action& action, const Work& work) {

@@ -49,6 +49,7 @@ void Stage::forward(const Work& work) {
   for (size_t layer = 0; layer < layers.size(); ++layer) {
     if (stop_requested()) return;  // the transfers go on, so that the ranks stay in step
     note_progress();
+    adapter().parameters().await_update(layers[layer].index());
     const Tensor input = input_of(work, layer);
     if (is_offloaded(work, layer) && pass.has_backward)
       copy_streams_[layer % 2]->copy(input, work.slot().inputs[layer].top(input.rows));

@@ -7,6 +7,19 @@
 #include "pptrain/base/system.hpp"
 
 namespace pptrain {
+namespace {
+
+/// How many bytes may wait to be written. Training goes on sooner the more there are, but the state of adapted experts
+/// is many gigabytes, which the planner has not left room for.
+int64_t queue_room_for(const std::vector<AdapterTensor>& tensors) {
+  int64_t largest = 0;
+  for (const AdapterTensor& tensor : tensors) {
+    if (tensor.experts > 0) largest = std::max(largest, tensor.shape.rows * tensor.shape.columns * size_of(DType::f32));
+  }
+  return std::min(available_host_bytes() / 2, largest > 0 ? largest : INT64_MAX);
+}
+
+}  // namespace
 
 Saver::Saver(const fs::path& output_dir, const CheckpointFolder& folder, std::vector<AdapterTensor> tensors,
              FileTexts companions, std::unique_ptr<CheckpointReader> latest)
@@ -62,7 +75,7 @@ void Saver::begin(RunRecord record, bool keep_old) {
     return false;
   });
   copy_is_outdated_ = false;
-  room_bytes_ = available_host_bytes() / 2;
+  room_bytes_ = queue_room_for(tensors_);
   job_ = std::async(std::launch::async, [this, keep_old, saved = std::move(record)] {
     write(saved);
     export_adapters();

@@ -17,7 +17,7 @@ struct LoraProjection {
   LoraDelta delta(const Tensor& low_rank) const { return {ranks_in(low_rank), b.value, first_output}; }
 };
 
-/// The LoRA weights of the projections that are stacked in one matmul.
+/// The LoRA weights of the projections that are stacked in one matmul. Experts have theirs one below the other.
 struct LoraWeights {
   Parameter a;  ///< [inputs, adapted projections * rank], so that it is laid out like a B
   std::vector<LoraProjection> projections;
