@@ -70,8 +70,7 @@ void multiply_in_int8(CpuBackend& backend, RunReader& reader, std::span<const Ex
                       const ExpertMatrices& expert, Direction direction, const Tensor& scratch, const Tensor& result) {
   const Tensor codes = scratch.reshaped(result.columns, expert.depth(direction), DType::i8);
   ProfileScope(backend, labels::dequantize)->requantize_to_int8(expert.stack, direction, codes);
-  const float unit =
-      1 / (input_levels * traits_of(backend.kind()).weight_levels * static_cast<float>(hadamard_size(codes.columns)));
+  const float unit = int8_unit(backend.kind(), codes.columns);
   for (const ExpertRun& run : runs) {
     Tensor accumulators = run.in(result);  // each becomes the float in its place
     accumulators.type = DType::i32;

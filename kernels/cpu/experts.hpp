@@ -9,7 +9,7 @@ class CpuExperts final : public ExpertOperations {
  public:
   explicit CpuExperts(CpuBackend& backend) : backend_(backend) {}
 
-  void route(const Router& router, const Tensor& logits, const Routing& routing) override;
+  void route(const Router& router, const Tensor& logits, Choices choices, const Routing& routing) override;
   void route_backward(const Router& router, const Tensor& logits, const Routing& routing,
                       const WeightGradients& gradients, const Tensor& logit_gradients) override;
   void quantize(const ExpertInput& input) override;

@@ -58,15 +58,16 @@ void sort_by_expert(const Routing& routing) {
 
 }  // namespace
 
-void CpuExperts::route(const Router& router, const Tensor& logits, const Routing& routing) {
+void CpuExperts::route(const Router& router, const Tensor& logits, Choices choices, const Routing& routing) {
   for_each_row(routing.tokens(), [&](int64_t token) {
     const RouterScores own(router, logits, token);
-    const std::span<int32_t> choices = choices_of(routing, token);
-    choose_experts(router.choice_bias.empty() ? own.logits : own.scores + row_of(router.choice_bias, 0), choices);
-    const float factor = router.scale / own.divisor(router, choices);
-    for (size_t i = 0; i < choices.size(); ++i) {
-      const float expert_scale = router.expert_scales.empty() ? 1 : router.expert_scales.row<float>()[choices[i]];
-      routing.choice_weights.row<float>(token)[i] = own.scores[choices[i]] * factor * expert_scale;
+    const std::span<int32_t> chosen = choices_of(routing, token);
+    if (choices == Choices::make)
+      choose_experts(router.choice_bias.empty() ? own.logits : own.scores + row_of(router.choice_bias, 0), chosen);
+    const float factor = router.scale / own.divisor(router, chosen);
+    for (size_t i = 0; i < chosen.size(); ++i) {
+      const float expert_scale = router.expert_scales.empty() ? 1 : router.expert_scales.row<float>()[chosen[i]];
+      routing.choice_weights.row<float>(token)[i] = own.scores[chosen[i]] * factor * expert_scale;
     }
   });
   sort_by_expert(routing);

@@ -9,7 +9,7 @@ class CudaExperts final : public ExpertOperations {
  public:
   explicit CudaExperts(CudaBackend& backend) : backend_(backend) {}
 
-  void route(const Router& router, const Tensor& logits, const Routing& routing) override;
+  void route(const Router& router, const Tensor& logits, Choices choices, const Routing& routing) override;
   void route_backward(const Router& router, const Tensor& logits, const Routing& routing,
                       const WeightGradients& gradients, const Tensor& logit_gradients) override;
   void quantize(const ExpertInput& input) override;

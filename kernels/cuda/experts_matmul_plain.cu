@@ -239,7 +239,7 @@ void multiply_int8(const CudaBackend& backend, const GroupedMatmul& matmul, cons
   PlainWeights weights = plain_weights(job, codes);
   weights.row_absmax = matmul.input.absmax;
   weights.column_absmax = matmul.weights.stack.absmax_for(matmul.direction);
-  weights.unit = 1 / (input_levels * input_levels * static_cast<float>(hadamard_size(job.depth)));
+  weights.unit = int8_unit(DeviceKind::cuda, job.depth);
   using Deep = PlainStage<8>;
   const bool deep =
       weights.depth_chunks % Deep::chunks == 0 && holds_two_blocks(backend.gpu(), Deep::count * sizeof(Deep));

@@ -62,10 +62,8 @@ class TokenScores {
   float sum_ = 0;
 };
 
-__global__ void choose_experts_kernel(RouterArguments router, RoutingLists routing) {
-  const int token = RowWarps::row();
-  if (token >= routing.tokens) return;
-  const TokenScores scores(router, token, routing.experts);
+/// The lane's choice.
+PPTRAIN_DEVICE int choose_expert(const TokenScores& scores, const RoutingLists& routing) {
   uint64_t previous = ~uint64_t{0};
   int own = 0;
   for (int choice = 0; choice < routing.chosen; ++choice) {
@@ -77,8 +75,18 @@ __global__ void choose_experts_kernel(RouterArguments router, RoutingLists routi
     previous = reduce_lanes<warp_size>(best, Max());
     if (choice == lane()) own = static_cast<int>(~static_cast<uint32_t>(previous));
   }
-  const float weight = scores.share(own, lane() < routing.chosen) * router.scale;
-  if (lane() >= routing.chosen) return;
+  return own;
+}
+
+__global__ void choose_experts_kernel(RouterArguments router, Choices choices, RoutingLists routing) {
+  const int token = RowWarps::row();
+  if (token >= routing.tokens) return;
+  const TokenScores scores(router, token, routing.experts);
+  const bool has_choice = lane() < routing.chosen;
+  const int own =
+      choices == Choices::make ? choose_expert(scores, routing) : routing.choices[token][has_choice ? lane() : 0];
+  const float weight = scores.share(own, has_choice) * router.scale;
+  if (!has_choice) return;
   routing.choices[token][lane()] = own;
   routing.choice_weights[token][lane()] = router.expert_scales.data ? weight * router.expert_scales.data[own] : weight;
 }
@@ -187,10 +195,10 @@ __global__ void route_backward_kernel(RouterArguments router, RoutingLists routi
 
 }  // namespace
 
-void CudaExperts::route(const Router& router, const Tensor& logits, const Routing& routing) {
+void CudaExperts::route(const Router& router, const Tensor& logits, Choices choices, const Routing& routing) {
   static_assert(most_chosen_experts <= warp_size);
   launch(choose_experts_kernel, RowWarps::shape("choosing experts", backend_.stream(), routing.tokens()),
-         {router, logits}, routing);
+         {router, logits}, choices, routing);
   launch(sort_choices_kernel,
          {"sorting by expert", backend_.stream(), static_cast<unsigned>(routing.experts()), sorting_warps * warp_size,
           sorting_warps * sizeof(ChoiceCounts)},

@@ -33,6 +33,12 @@ std::vector<const Linear*> DecoderLayer::linears() const {
   return all;
 }
 
+LinearScratchSizes DecoderLayer::scratch_sizes() const {
+  LinearScratchSizes sizes = feed_forward_->own_scratch_sizes();
+  for (const Linear* linear : linears()) sizes.cover(linear->scratch_sizes());
+  return sizes;
+}
+
 void DecoderLayer::check_runs_on(DeviceKind device) const {
   for (const Linear* linear : linears()) {
     if (linear->inputs() % 8 != 0)
@@ -57,7 +63,8 @@ void DecoderLayer::scale_output(const Pass& pass, const MatmulInput& values) con
 void DecoderLayer::forward(const Pass& pass, const Tensor& input, const MatmulInput& output) const {
   const Tensor after_mixer = pass[after_mixer_];
   mix(pass, input);
-  feed_forward_->forward(pass, parallel_ ? input : after_mixer, after_mixer, output_scale_tensor_ ? MatmulInput{output.values} : output);
+  feed_forward_->forward(pass, parallel_ ? input : after_mixer, after_mixer,
+                         output_scale_tensor_ ? MatmulInput{output.values} : output);
   if (output_scale_tensor_) scale_output(pass, output);
 }
 
@@ -87,7 +94,9 @@ void DecoderLayer::backward(const Pass& pass, const Tensor& input, const MatmulI
 BlockCost DecoderLayer::cost(const CostBasis& basis) const {
   BlockCost both = mixer_->cost(basis) + feed_forward_->cost(basis);
   if (output_scale_tensor_) {
-    const Costs scaling{{.label = labels::epilogue, .bytes = 3 * basis.bytes(static_cast<double>(output_scales_.columns)), .launches = 3}};
+    const Costs scaling{{.label = labels::epilogue,
+                         .bytes = 3 * basis.bytes(static_cast<double>(output_scales_.columns)),
+                         .launches = 3}};
     both = both + BlockCost{scaling, scaling, {}};
   }
   return has_backward_ ? both : BlockCost{both.forward, {}, {}};
@@ -103,10 +112,9 @@ CountedLayer count_layer(const Placement& place, int index) {
   Arena counter;
   LayerPlacement counting(place.in(counter), index, RecomputePolicy::recompute, 1, {});
   DecoderLayer layer(counting);
-  LayerNeeds needs{counting.shared_activation_bytes(),
-                   counting.scratch_bytes()};
-  for (const Linear* linear : layer.linears()) needs.linear.cover(linear->scratch_sizes());
-  return {std::move(layer), counter.used(), needs};
+  LayerNeeds needs{counting.shared_activation_bytes(), counting.scratch_bytes()};
+  needs.linear = layer.scratch_sizes();
+  return {std::move(layer), counter.used() - counting.always_saved_bytes(), counting.always_saved_bytes(), needs};
 }
 
 LayerNeeds largest_needs(const Placement& place) {

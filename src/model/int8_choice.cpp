@@ -15,6 +15,14 @@ RowSample::RowSample(Backend& backend, const Tensor& result) : columns_(result.c
   }
 }
 
+RowSample::RowSample(Backend& backend, const Tensor& result, std::span<const int32_t> listed)
+    : columns_(result.columns) {
+  const size_t count = std::min<size_t>(listed.size(), 256);
+  for (size_t i = 0; i < count; ++i)
+    std::ranges::copy(download_floats(backend, result.row_range(listed[i * listed.size() / count], 1)),
+                      std::back_inserter(values_));
+}
+
 void RowSample::center(int64_t count) {
   for (auto row = values_.begin(); row != values_.end(); row += columns_) {
     const auto mean = static_cast<float>(std::reduce(row, row + count, 0.0) / static_cast<double>(count));

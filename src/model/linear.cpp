@@ -10,23 +10,25 @@ std::vector<const TensorSpec*> tensors_of(const LayerPlacement& place, const Lin
   return tensors;
 }
 
+}  // namespace
+
 FrozenMatrix take_frozen(const Placement& place, const LinearSpec& spec, Quantization format) {
   const auto take = [&](DType type, int64_t rows, int64_t columns) {
     return place.arena.take(Purpose::weights, type, rows, columns);
   };
-  const int64_t outputs = spec.outputs();
+  const int64_t matrices = std::max(spec.experts, 1);
+  const int64_t outputs = matrices * spec.outputs();
   if (format == Quantization::none)
     return {format, take(place.precision, outputs, spec.inputs), {}, {}, spec.output_scale};
+  const DType scale_type = format == Quantization::mxfp4 ? DType::u8 : place.model.spec.scale_type();
   FrozenMatrix matrix{format,
                       take(DType::u8, outputs, spec.inputs / weights_per_element(format)),
-                      take(place.model.spec.scale_type(), outputs, spec.inputs / block_size),
+                      take(scale_type, outputs, spec.inputs / weights_per_scale(format)),
                       {},
                       spec.output_scale};
-  if (place.int8_matmul) matrix.absmax = {take(DType::f32, 1, outputs), take(DType::f32, 1, spec.inputs)};
+  if (place.int8_matmul) matrix.absmax = {take(DType::f32, 1, outputs), take(DType::f32, 1, matrices * spec.inputs)};
   return matrix;
 }
-
-}  // namespace
 
 void LinearScratchSizes::cover(const LinearScratchSizes& other) {
   for (const auto size :
@@ -81,7 +83,9 @@ LinearScratchSizes Linear::scratch_sizes() const {
 }
 
 int64_t Linear::rank_groups() const {
-  return is_adapted() ? low_rank_.whole(0).columns / room_for_->stored_rank() * divide_up(room_for_->stored_rank(), group_ranks) : 0;
+  return is_adapted()
+             ? low_rank_.whole(0).columns / room_for_->stored_rank() * divide_up(room_for_->stored_rank(), group_ranks)
+             : 0;
 }
 
 void Linear::load(const Loader& loader) const {

@@ -26,13 +26,16 @@ class MlpBlock final : public Block {
 
   std::vector<const Linear*> linears() const override { return {&start_.linear(), &end_.linear()}; }
 
-  MatmulInput forward_input(const Pass& pass, const Tensor& input) const override { return start_.forward_input(pass, input); }
+  MatmulInput forward_input(const Pass& pass, const Tensor& input) const override {
+    return start_.forward_input(pass, input);
+  }
 
   void forward(const Pass& whole, const Tensor& input, const Tensor& residual, const MatmulInput& sum) const override {
-    for (const Pass& pass : slices_of(whole)) {
+    for (const Pass& pass : whole.slices(slice_rows_)) {
       const MatmulInput gated = end_.linear().wanted(pass, Direction::forward, gated_.top(pass.rows()));
-      to_gated(pass, rows_in(pass, input), pass.has_backward && policy_ == RecomputePolicy::keep, gated);
-      end_.forward(pass, gated, pass.scratch.normalized, rows_in(pass, residual), sum.row_range(pass.first_row, pass.rows()));
+      to_gated(pass, pass.rows_in(input), pass.has_backward && policy_ == RecomputePolicy::keep, gated);
+      end_.forward(pass, gated, pass.scratch.normalized, pass.rows_in(residual),
+                   sum.row_range(pass.first_row, pass.rows()));
     }
   }
 
@@ -42,16 +45,16 @@ class MlpBlock final : public Block {
 
   void backward(const Pass& whole, const Tensor& input, const Tensor& sum_gradient,
                 const MatmulInput& input_gradient) const override {
-    for (const Pass& pass : slices_of(whole)) {
+    for (const Pass& pass : whole.slices(slice_rows_)) {
       if (policy_ != RecomputePolicy::keep) {
         const MatmulInput gated = end_.recompute_input(pass, gated_.top(pass.rows()));
-        to_gated(pass, rows_in(pass, input), true, gated);
+        to_gated(pass, pass.rows_in(input), true, gated);
         end_.recompute(pass, gated);
       }
       const MatmulInput gradient = start_.gradient_input(pass, pass[gate_up_], pass[gate_up_]);
-      const Epilogue of_gated = end_.backward(pass, {}, rows_in(pass, sum_gradient), gated_.top(pass.rows()));
+      const Epilogue of_gated = end_.backward(pass, {}, pass.rows_in(sum_gradient), gated_.top(pass.rows()));
       pass.as(labels::gate)->gate_backward(of_gated, activation_, gradient);
-      start_.backward(pass, rows_in(pass, input), gradient, input_gradient.row_range(pass.first_row, pass.rows()));
+      start_.backward(pass, pass.rows_in(input), gradient, input_gradient.row_range(pass.first_row, pass.rows()));
     }
   }
 
@@ -65,14 +68,6 @@ class MlpBlock final : public Block {
   }
 
  private:
-  std::vector<Pass> slices_of(const Pass& whole) const {
-    std::vector<Pass> slices;
-    for (int64_t first = 0; first < whole.rows(); first += slice_rows_)
-      slices.push_back(whole.part(first, std::min(slice_rows_, whole.rows() - first)));
-    return slices;
-  }
-  static Tensor rows_in(const Pass& slice, const Tensor& all) { return all.row_range(slice.first_row, slice.rows()); }
-
   void to_gated(const Pass& pass, const Tensor& input, bool saves_gate_up, const MatmulInput& gated) const {
     pass.as(labels::gate)->gate(start_.forward(pass, input, pass[gate_up_]), activation_, saves_gate_up, gated);
   }

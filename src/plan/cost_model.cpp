@@ -29,7 +29,7 @@ double flops_per_second(Arithmetic arithmetic, const Speed& speed) {
 }
 
 double operation_seconds(const OperationCost& cost, const Speed& speed) {
-  return std::max(cost.flops / flops_per_second(cost.arithmetic, speed),
+  return std::max(cost.flops / flops_per_second(cost.arithmetic, speed) / (cost.grouped ? speed.efficiency.grouped : 1),
                   cost.bytes / (speed.efficiency.memory * speed.bytes_per_second)) +
          cost.launches * seconds_per_launch;
 }
@@ -45,6 +45,7 @@ struct LayerFigures {
   int64_t resident_bytes;
   int64_t host_bytes;
   int64_t gradient_bytes;
+  int64_t always_saved_bytes;
   LayerNeeds needs;
   BlockCost cost;
 };
@@ -104,8 +105,12 @@ void CostModel::count(const MemoryOptions& options) {
     const int64_t host_before = arenas.host.used();
     int64_t gradient = 0;
     const int64_t adapter = bytes_of([&] { gradient = adapter_for({layer}).parameters().gradient().bytes(); });
-    figures[layer] = {counted.weight_bytes + adapter - empty_adapter, arenas.host.used() - host_before, gradient,
-                      counted.needs, counted.layer.cost(basis)};
+    figures[layer] = {counted.weight_bytes + adapter - empty_adapter,
+                      arenas.host.used() - host_before,
+                      gradient,
+                      counted.always_saved_bytes,
+                      counted.needs,
+                      counted.layer.cost(basis)};
     bytes.largest.cover(counted.needs);
   }
   Costs head_cost;
@@ -119,6 +124,7 @@ void CostModel::count(const MemoryOptions& options) {
     const LayerFigures& own = figures.at(layer);
     bytes.resident.push_back(own.resident_bytes);
     bytes.on_host.push_back(own.host_bytes);
+    bytes.always_saved.push_back(own.always_saved_bytes);
     bytes.activations.push_back(own.needs.activation_bytes);
     gradient_bytes_ += own.gradient_bytes;
   }
@@ -208,6 +214,7 @@ int64_t CostModel::arena_bytes(const StageChoice& choice) const {
     const RecomputeCounts& counts = by_range[chunk];
     const RingSizes rings = rings_of(choice, chunk);
     const int64_t slot = bytes.slot + (range.count - 1 - counts.offloaded) * bytes.stream +
+                         bytes.always_saved.over(range.first, range.count) +
                          bytes.activations.over_last(range, counts.kept);
     sum += bytes.resident.over(range.first, range.count) + rings.slots * slot +
            (rings.inputs + rings.outputs + rings.gradients) * bytes.stream;
@@ -247,8 +254,8 @@ std::vector<RangeCost> CostModel::range_costs(const StageChoice& choice) const {
     const bool has_head = choice.stage() + 1 == candidate_.stages && chunk + 1 == by_range.size();
     const int dropping_all = counts.recomputed + counts.offloaded;
     const int64_t forward = times.forward.over(range.first, range.count) + (has_head ? times.head : 0);
-    const int64_t backward = times.backward.over(range.first, range.count) +
-                             times.recompute.over(range.first, dropping_all);
+    const int64_t backward =
+        times.backward.over(range.first, range.count) + times.recompute.over(range.first, dropping_all);
     const double offloading = counts.offloaded * exposed_share * copy_seconds();
     costs.push_back(
         {1e-9 * static_cast<double>(forward) + offloading, 1e-9 * static_cast<double>(backward) + offloading});

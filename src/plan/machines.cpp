@@ -16,11 +16,11 @@ namespace {
 
 constexpr int most_gpus = 1024;
 
-// The H200's shares are fitted to timings, except attention's, which follows its prototype. The H100 has the same
-// processors, which bound those kernels. Other cards' shares are assumed, with int8's gain from published GEMM timings:
-// GeForce cards halve their 16-bit rate when they sum in f32, so they gain more.
-constexpr Efficiency h200{.matmul = 0.87, .int8_matmul = 1.48, .attention = 0.33, .memory = 0.32};
-constexpr Efficiency h100{h200.matmul, h200.int8_matmul, h200.attention, h200.memory * 4800 / 3350};
+// The H200's shares are fitted to timings, except attention's and the experts', which follow their prototypes. The H100
+// has the same processors, which bound those kernels. Other cards' shares are assumed, with int8's gain from published
+// GEMM timings: GeForce cards halve their 16-bit rate when they sum in f32, so they gain more.
+constexpr Efficiency h200{.matmul = 0.87, .int8_matmul = 1.48, .attention = 0.33, .memory = 0.32, .grouped = 0.38};
+constexpr Efficiency h100{h200.matmul, h200.int8_matmul, h200.attention, h200.memory * 4800 / 3350, h200.grouped};
 constexpr Efficiency geforce{.matmul = 0.8, .int8_matmul = 2.24, .attention = 0.45, .memory = 0.8};
 constexpr Efficiency professional{.matmul = 0.8, .int8_matmul = 1.28, .attention = 0.45, .memory = 0.8};
 constexpr Efficiency cpu{.matmul = 0.8, .int8_matmul = 1.6, .attention = 0.45, .memory = 0.8};

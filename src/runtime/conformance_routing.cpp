@@ -44,6 +44,10 @@ struct PlainRouter {
     return found;
   }
 
+  Matrix all_weights(const Matrix& logits, const Matrix& chosen) const {
+    return {chosen.rows, chosen.columns, [&](int64_t token, int64_t i) { return weights(logits, chosen, token)[i]; }};
+  }
+
   Router form;
   Matrix bias;
   Matrix choice_bias;
@@ -123,12 +127,16 @@ void check_router(Trial& trial, const Router& form, bool with_lists, int64_t tok
   Matrix logits = trial.random(tokens, experts, 3, DType::f32);
   std::fill_n(logits.values.begin(), experts, 0);  // without lists, a tie of all
   const Matrix choices = router.choices(logits, chosen);
-  const Matrix weights{tokens, chosen,
-                       [&](int64_t token, int64_t i) { return router.weights(logits, choices, token)[i]; }};
-  const RoutedTokens routed(trial, choices, weights, experts);
-  trial.backend.experts()->route(router.form, trial.put(logits, DType::f32), routed.routing);
+  const RoutedTokens routed(trial, choices, router.all_weights(logits, choices), experts);
+  trial.backend.experts()->route(router.form, trial.put(logits, DType::f32), Choices::make, routed.routing);
   compare_routing(trial, routed);
   check_route_backward(trial, router, logits, choices, routed);
+
+  const Matrix other_logits = trial.random(tokens, experts, 3, DType::f32);
+  const RoutedTokens kept(trial, choices, router.all_weights(other_logits, choices), experts);
+  trial.backend.copy(routed.routing.choices, kept.routing.choices);
+  trial.backend.experts()->route(router.form, trial.put(other_logits, DType::f32), Choices::keep, kept.routing);
+  compare_routing(trial, kept);
 }
 
 void check_nan_logit(Trial& trial, const Router& form) {
@@ -140,7 +148,7 @@ void check_nan_logit(Trial& trial, const Router& form) {
   std::fill_n(&logits(3, 0), logits.columns, -NAN);
   const RoutedTokens routed(trial, {tokens, 3}, {tokens, 3}, logits.columns);
   const std::unique_ptr<ExpertOperations> operations = trial.backend.experts();
-  operations->route(form, trial.put(logits, DType::f32), routed.routing);
+  operations->route(form, trial.put(logits, DType::f32), Choices::make, routed.routing);
   const Tensor gated = trial.blank(routed.count(), hidden);
   const Tensor sum = trial.blank(tokens, hidden);
   operations->gate(routed.routing, {}, trial.put(trial.random(routed.count(), 2 * hidden)), {RowPer::choice, gated});
@@ -151,8 +159,8 @@ void check_nan_logit(Trial& trial, const Router& form) {
 }  // namespace
 
 RoutedTokens::RoutedTokens(Trial& trial, const Matrix& choices, const Matrix& weights, int64_t experts)
-    : routing(trial.blank(1, Routing::size_for(choices.rows, choices.columns, experts), DType::i32), choices.rows,
-              choices.columns, experts) {
+    : routing(trial.blank(1, std::ssize(choices.values), DType::i32).reshaped(choices.rows, choices.columns),
+              trial.blank(1, Routing::size_for(choices.rows, choices.columns, experts), DType::i32), experts) {
   for (int64_t token = 0; token < choices.rows; ++token) {
     for (int64_t i = 0; i < choices.columns; ++i)
       rows.push_back({token, i, static_cast<int64_t>(choices(token, i)), weights(token, i)});
@@ -173,10 +181,8 @@ RoutedTokens route_with_counts(Trial& trial, const std::vector<int64_t>& counts)
   }
   const PlainRouter router = random_router(trial, {}, last + 1, false);
   const Matrix choices = router.choices(logits, 2);
-  RoutedTokens routed(trial, choices,
-                      {tokens, 2, [&](int64_t token, int64_t i) { return router.weights(logits, choices, token)[i]; }},
-                      last + 1);
-  trial.backend.experts()->route({}, trial.put(logits, DType::f32), routed.routing);
+  RoutedTokens routed(trial, choices, router.all_weights(logits, choices), last + 1);
+  trial.backend.experts()->route({}, trial.put(logits, DType::f32), Choices::make, routed.routing);
   return routed;
 }
 

@@ -46,16 +46,16 @@ struct Routing {
   /// Grouped GEMMs cut each expert's rows into tiles of at most this many.
   static constexpr int tile_rows = 128;
 
-  /// The size of the i32 tensor that holds one.
+  /// The size of the i32 `memory` that holds all of one but the choices.
   static int64_t size_for(int64_t tokens, int64_t chosen, int64_t experts);
-  Routing(const Tensor& memory, int64_t tokens, int64_t chosen, int64_t experts);
+  Routing(const Tensor& token_choices, const Tensor& memory, int64_t experts);
 
   int64_t tokens() const { return choices.rows; }
   int64_t rows() const { return choices.count(); }
   int64_t experts() const { return first_rows.columns - 1; }
 
-  Tensor tiles;           ///< in a form of the device's own
   Tensor choices;         ///< [tokens, chosen]: the experts, best first, and of equals the lower
+  Tensor tiles;           ///< in a form of the device's own
   Tensor choice_weights;  ///< [tokens, chosen]
   Tensor choice_rows;     ///< [tokens, chosen]
   Tensor row_tokens;      ///< [1, rows]
@@ -63,6 +63,9 @@ struct Routing {
   Tensor row_weights;     ///< [1, rows]
   Tensor first_rows;      ///< [1, experts + 1]
 };
+
+/// A recomputation keeps the choices of the forward pass, since the last bit of a logit could change them.
+enum class Choices : uint8_t { make, keep };
 
 /// Each expert's [outputs, inputs], one below the other. Both directions' absmax are expert after expert.
 struct ExpertMatrices {
@@ -128,7 +131,7 @@ class ExpertOperations {
   virtual ~ExpertOperations() = default;
 
   /// `logits` is [tokens, experts] f32. A token with a NaN among them still gets valid experts, and a weight of NaN.
-  virtual void route(const Router& router, const Tensor& logits, const Routing& routing) = 0;
+  virtual void route(const Router& router, const Tensor& logits, Choices choices, const Routing& routing) = 0;
   /// `logit_gradients` may be wider than the logits, and is 0 there.
   virtual void route_backward(const Router& router, const Tensor& logits, const Routing& routing,
                               const WeightGradients& gradients, const Tensor& logit_gradients) = 0;

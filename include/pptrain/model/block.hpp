@@ -15,6 +15,8 @@ class Block {
 
   virtual void load(const Loader& loader) const = 0;
   virtual std::vector<const Linear*> linears() const = 0;
+  /// What it needs of LinearScratch for other matmuls than those.
+  virtual LinearScratchSizes own_scratch_sizes() const { return {}; }
   /// Refuses sizes that the device's kernels do not take.
   virtual void check_runs_on(DeviceKind /*device*/) const {}
 

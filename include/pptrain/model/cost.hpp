@@ -17,6 +17,7 @@ struct OperationCost {
   double flops = 0;
   Arithmetic arithmetic = Arithmetic::matmul;
   double launches = 1;
+  bool grouped = false;  ///< a grouped GEMM, which is slower than the library's
 };
 
 using Costs = std::vector<OperationCost>;

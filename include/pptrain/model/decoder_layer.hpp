@@ -15,6 +15,7 @@ class DecoderLayer {
   bool has_backward() const { return has_backward_; }
   void load(const Loader& loader) const;
   std::vector<const Linear*> linears() const;
+  LinearScratchSizes scratch_sizes() const;
   void check_runs_on(DeviceKind device) const;
 
   /// How `forward` wants its input to be written.
@@ -55,7 +56,8 @@ struct LayerNeeds {
 /// A layer that is built against counters, to be asked for its size and its cost.
 struct CountedLayer {
   DecoderLayer layer;
-  int64_t weight_bytes;  ///< with its cache
+  int64_t weight_bytes;        ///< with its cache
+  int64_t always_saved_bytes;  ///< for each micro-batch in flight
   LayerNeeds needs;
 };
 CountedLayer count_layer(const Placement& place, int index);

@@ -25,6 +25,8 @@ inline bool has_int8_head(const TensorTable& tensors, const Int8Choice& choice) 
 class RowSample {
  public:
   RowSample(Backend& backend, const Tensor& result);
+  /// Only from the rows that are `listed`.
+  RowSample(Backend& backend, const Tensor& result, std::span<const int32_t> listed);
 
   /// The root mean square over the rows of their relative errors, so that no token with huge values hides the others.
   double error_against(const RowSample& exact, int64_t first_column, int64_t count) const;

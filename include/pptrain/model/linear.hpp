@@ -35,6 +35,9 @@ struct LinearScratch {
   Tensor dropped;
 };
 
+/// For experts, it has the matrices of all, one below the other.
+FrozenMatrix take_frozen(const Placement& place, const LinearSpec& spec, Quantization format);
+
 /// Where a linear layer meets the residual stream.
 enum class LinearRole : uint8_t { starts_block, within_block, ends_block };
 
@@ -68,18 +71,22 @@ class Linear {
   MatmulInput measured(const Pass& pass, Direction direction, const Tensor& values) const;
 
   /// Under a folded norm, it saves `inverse_rms`.
-  Epilogue forward(const Pass& pass, const MatmulInput& input, const Tensor& result, const Tensor& inverse_rms = {}) const;
+  Epilogue forward(const Pass& pass, const MatmulInput& input, const Tensor& result,
+                   const Tensor& inverse_rms = {}) const;
   /// Saves what the backward pass needs, where the result is not needed.
   void prepare_backward(const Pass& pass, const Tensor& input) const;
   void add_adapter_gradients(const Pass& pass, const Tensor& input, const Tensor& result_gradient) const;
   /// The adapter's gradients are whole once the epilogue is applied. `input` is empty if the operation that applies it
-  /// computes that anyway. `result_gradient` must be written as `wanted` says. `input_gradient` may be the input's memory.
+  /// computes that anyway. `result_gradient` must be written as `wanted` says. `input_gradient` may be the input's
+  /// memory.
   Epilogue backward(const Pass& pass, const Tensor& input, const Tensor& result_gradient,
                     const Tensor& input_gradient) const;
 
   /// With LoRA, but without measuring the input and applying the epilogue, which the operations around it do.
   Costs cost(const CostBasis& basis, Direction direction) const;
-  Costs prepare_backward_cost(const CostBasis& basis) const { return preparation_cost(basis, Direction::forward, false); }
+  Costs prepare_backward_cost(const CostBasis& basis) const {
+    return preparation_cost(basis, Direction::forward, false);
+  }
   Costs measure_cost(const CostBasis& basis, Direction direction) const;
   /// What the operation after reads.
   double result_bytes(const CostBasis& basis, Direction direction) const;
@@ -102,7 +109,8 @@ class Linear {
     return input.absmax.empty() ? Tensor{} : pass.view(pass.scratch.codes, input.values.columns);
   }
   DropoutContext dropout_context(const Pass& pass, const LoraWeights& lora) const {
-    return drops(pass, lora) ? DropoutContext{pass.token_keys, pass.view(pass.scratch.dropped, inputs())} : DropoutContext{};
+    return drops(pass, lora) ? DropoutContext{pass.token_keys, pass.view(pass.scratch.dropped, inputs())}
+                             : DropoutContext{};
   }
 
   Epilogue frozen_matmul(const Pass& pass, Direction direction, const MatmulInput& input, const Tensor& result) const;
@@ -111,7 +119,8 @@ class Linear {
   void prepare(const Pass& pass, Direction direction, const MatmulInput& input, const Tensor& inverse_rms = {}) const;
   /// A, with `low`: one for all projections, unless each has a mask of its own, as in PEFT.
   static std::vector<LoraDelta> parts_of_a(const Pass& pass, const LoraWeights& lora, const Tensor& low);
-  Epilogue adapted_matmul(const Pass& pass, const MatmulInput& input, const Tensor& result, const Tensor& inverse_rms) const;
+  Epilogue adapted_matmul(const Pass& pass, const MatmulInput& input, const Tensor& result,
+                          const Tensor& inverse_rms) const;
   /// Adds the magnitudes' gradients, and returns the gradient before the gains.
   Tensor through_gains(const Pass& pass, const LoraWeights& lora, const Tensor& result_gradient) const;
   /// Gives the epilogue its backward deltas.

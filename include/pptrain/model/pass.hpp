@@ -53,6 +53,14 @@ struct Pass {
     part.first_row += first;
     return part;
   }
+  std::vector<Pass> slices(int64_t most_rows) const {
+    std::vector<Pass> all;
+    for (int64_t first = 0; first < rows(); first += most_rows)
+      all.push_back(part(first, std::min(most_rows, rows() - first)));
+    return all;
+  }
+  /// A part's share of what the whole micro-batch has.
+  Tensor rows_in(const Tensor& all) const { return all.row_range(first_row, rows()); }
   /// The start of a buffer, as one row of `width` for each token.
   Tensor view(const Tensor& buffer, int64_t width) const { return buffer.reshaped(rows(), width); }
   Tensor operator[](const SavedTensor& saved) const { return saved.empty() ? Tensor{} : saved.whole(slot).top(rows()); }

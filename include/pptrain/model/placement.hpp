@@ -56,17 +56,23 @@ class LayerPlacement : public Placement {
   }
   SavedTensor save(int64_t rows, int64_t columns) { return save(precision, rows, columns); }
   SavedTensor save(DType type, int64_t rows, int64_t columns);
+  /// For what must not be recomputed, whatever the policy.
+  SavedTensor always_save(DType type, int64_t rows, int64_t columns);
   /// For one block's buffers that do not outlive its forward or its backward pass.
   Arena& block_scratch() { return block_scratches_.emplace_back(shared_.scratch); }
 
   int64_t shared_activation_bytes() const { return shared_.activations.used(); }
+  int64_t always_saved_bytes() const { return always_saved_bytes_; }
   int64_t scratch_bytes() const;
 
   int layer;
   RecomputePolicy policy;
 
  private:
+  SavedTensor take_for_each_slot(DType type, int64_t rows, int64_t columns);
+
   int slots_;
+  int64_t always_saved_bytes_ = 0;
   SharedRegions shared_;
   std::deque<Arena> block_scratches_;
 };

@@ -84,6 +84,7 @@ class CostModel {
     LayerNeeds largest;
     LayerSums resident;  ///< weights, cache and adapter
     LayerSums on_host;   ///< the optimizer's state
+    LayerSums always_saved;
     LayerSums activations;  ///< that one micro-batch saves
   };
   /// Whole numbers, so that equal layers give equal sums wherever they lie.

@@ -15,6 +15,7 @@ struct Efficiency {
   double int8_matmul = 0;
   double attention = 0;
   double memory = 0;
+  double grouped = 0.8;  ///< the share of a matmul's rate that the experts' GEMMs reach
 };
 
 /// A device's peak, from its data sheet. A table and not a timing, so that plans repeat.
