@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from reference.files import write_config
-from reference.shapes import SHAPES
+from reference.shapes import write_shape
 
 
 class Case(NamedTuple):
@@ -36,6 +36,15 @@ FITTING = [
     Case("Llama-3.1-70B", "nf4", 16, 32768, "8x24GiB"),
     Case("Llama-3.1-405B", "nf4", 16, 2048, "16x24GiB"),
 ]
+RECENT_FITTING = [
+    Case("Qwen3-30B-A3B", "nf4", 16, 4096, "1x24GiB"),
+    Case("Qwen3.5-27B", "nf4", 16, 4096, "1x24GiB"),
+    Case("gemma-4-31B-it", "nf4", 16, 4096, "1x24GiB"),
+    Case("Qwen3.5-35B-A3B", "nf4", 16, 4096, "2x16GiB"),
+    Case("gpt-oss-120b", "nf4", 16, 4096, "4x24GiB"),
+    Case("Qwen3.5-122B-A10B", "nf4", 16, 4096, "4x24GiB"),
+    Case("Qwen3-235B-A22B", "nf4", 16, 4096, "8x24GiB"),
+]
 # With the lengths that Unsloth publishes.
 LONGEST = [
     Case("Llama-3.1-8B", "nf4", 32, 21848, "1x12GiB"),
@@ -49,7 +58,7 @@ def plan(pptrain: str | Path, case: Case, *options: str, model: Path | None = No
         settings = {
             "output_dir": "unused",
             "data.path": "unused",
-            "model.path": model or SHAPES[case.model].write(Path(scratch)),
+            "model.path": model or write_shape(Path(scratch), case.model),
             "model.quantization": case.quantization,
             "lora.rank": case.rank,
             "train.max_length": case.length,

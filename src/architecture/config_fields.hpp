@@ -16,6 +16,11 @@ inline int size_field(const Json& config, const char* name, int most, std::optio
   return value;
 }
 
+/// Like size_field, but it may be 0.
+inline int count_field(const Json& config, const char* name, int most, int fallback) {
+  return field(config, name) == 0 ? 0 : size_field(config, name, most, fallback);
+}
+
 inline double positive_field(const Json& config, const char* name, std::optional<double> fallback = {}) {
   const Json& value = field(config, name);
   if (value.is_null() && fallback) return *fallback;

@@ -35,7 +35,7 @@ void glm4_moe_layer(const Json& config, LayerDraft& layer) {
   require_default(config, "topk_group", 1);
   layer.attention.qkv.has_bias = field_or(config, "attention_bias", false);
   if (field_or(config, "use_qk_norm", false)) add_head_norms(layer);
-  if (layer.index < field_or(config, "first_k_dense_replace", 1)) return;
+  if (layer.index < count_field(config, "first_k_dense_replace", most_layers, 1)) return;
   ExpertsSpec& experts = use_experts(config, layer, {"n_routed_experts", "moe_intermediate_size"});
   experts.router.sigmoid_scores = true;
   experts.router.choice_bias = "mlp.gate.e_score_correction_bias";

@@ -7,7 +7,7 @@ namespace {
 
 void refuse_e_models(const Json& config) {
   for (const char* name : {"hidden_size_per_layer_input", "num_kv_shared_layers"}) {
-    if (field_or(config, name, 0) == 0) continue;
+    if (count_field(config, name, INT32_MAX, 0) == 0) continue;
     refuse(
         "{} is {}, as in Gemma 4's E models (E2B and E4B), which pptrain does not support. Choose the 31B or the "
         "26B-A4B model",

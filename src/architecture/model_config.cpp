@@ -189,7 +189,7 @@ ModelSpec to_spec(const Json& whole) {
   spec.model_type = family.model_type;
   spec.gguf_architecture = family.gguf_architecture;
   spec.overflows_fp16 = family.overflows_fp16;
-  spec.skipped_layers = std::clamp(field_or(config, "num_nextn_predict_layers", 0), 0, most_layers);
+  spec.skipped_layers = count_field(config, "num_nextn_predict_layers", most_layers, 0);
   read_stored_format(field(whole, "quantization_config"), spec);
   spec.stored_type = read_stored_type(whole);
   for (const Json& format : field(whole, merged_onto_field))

@@ -54,7 +54,8 @@ void apply_yarn(RopeSpec& rope, double theta, const Json& settings, const Json& 
     return 1 - (static_cast<double>(pair) - first) / (last == first ? 0.001 : last - first);
   });
   const auto growth = [&](double weight) { return 1 + 0.1 * weight * std::log(std::max(factor, 1.0)); };
-  const bool weighted = field_or(settings, "mscale", 0.0) != 0 && field_or(settings, "mscale_all_dim", 0.0) != 0;
+  const auto is_set = [&](const char* name) { return !field(settings, name).is_null() && settings.at(name) != 0; };
+  const bool weighted = is_set("mscale") && is_set("mscale_all_dim");
   const double usual =
       weighted ? growth(positive_field(settings, "mscale")) / growth(positive_field(settings, "mscale_all_dim")) : growth(1);
   rope.amplitude = positive_field(settings, "attention_factor", usual);

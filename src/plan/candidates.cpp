@@ -11,6 +11,15 @@ constexpr int64_t smallest_micro_batch = 128;
 constexpr int narrowest_for_int8 = 512;  // in a narrower model, the matmuls are not what takes the time
 constexpr int most_chunks = 5;
 
+DType precision_for(const PlanRequest& request) {
+  const DType precision = request.machines.precision(request.precision);
+  if (precision != DType::f16 || request.precision || !request.model.spec.overflows_fp16) return precision;
+  refuse(
+      "the activations of {} overflow fp16, and a card before sm_80 has no bf16. Use newer cards or another model. "
+      R"(model.precision = "fp16" tries it all the same)",
+      request.model.spec.model_type);
+}
+
 bool is_quantized(const PlanRequest& request) { return !request.model.spec.tensors.has_format(Quantization::none); }
 
 /// Whether matmuls run in int8: the values to try.
@@ -86,7 +95,7 @@ std::vector<Layout> candidate_layouts(const PlanRequest& request) {
   candidate.device = request.machines.device;
   candidate.ranks = ranks_by_host(hosts);
   candidate.cache_tokens = request.cache_tokens;
-  candidate.precision = request.machines.precision(request.precision);
+  candidate.precision = precision_for(request);
   candidate.chunks = static_cast<int>(request.settings.chunks.value_or(1));
   std::vector<Layout> candidates;
   for (candidate.stages = 1; candidate.stages <= std::min(ranks, request.model.spec.layer_count());

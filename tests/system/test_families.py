@@ -114,13 +114,10 @@ def test_other_formats_are_refused_with_the_remedy(job, tmp_path, files, remedy)
 
 
 @needs_shared
-def test_every_real_config_plans_or_is_refused_by_name(job, tmp_path):
-    for config in sorted((SHARED / "data/configs").glob("*.json")):
+def test_every_real_config_plans(job, tmp_path):
+    for config in sorted((SHARED / "data/configs").rglob("*.json")):
         shutil.copyfile(config, tmp_path / "config.json")
-        if "Mixtral" in config.name:
-            assert 'model_type is "mixtral"' in job.refusal("plan", "--gpus", "8xh100", model__path=tmp_path)
-        else:
-            assert json.loads(job.run("plan", "--json", "--gpus", "8xh100", model__path=tmp_path).stdout)["fits"]
+        assert json.loads(job.run("plan", "--json", "--gpus", "8xh100", model__path=tmp_path).stdout)["fits"]
 
 
 @needs_simulator

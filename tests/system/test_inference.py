@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 import tokenizer_samples
 from chats import TURNS, turn
-from families import FAMILIES, write_family
+from families import FAMILIES, RECENT, write_family
 from harness import DEVICES, PRECISIONS, Job, needs_simulator
 from reference import peer, tiny
 from reference.agreement import BOUNDS, write_random_adapter
@@ -76,7 +76,7 @@ def test_greedy_samples_in_16_bits_equal_peft_up_to_a_near_tie(tmp_path, decodab
     assert count >= 6 and sample(job, QUESTION, count, **options) == printed(decodable_model, tokens[:count])
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *RECENT])
 def test_each_family_samples_as_transformers_does(tmp_path, decodable_model, family):
     model = write_family(tmp_path / "model", family, vocab_size=700)
     for file in decodable_model.glob("tokenizer*"):

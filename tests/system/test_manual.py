@@ -11,10 +11,15 @@ import memory_table
 from chats import chat
 from harness import BUILD, PPTRAIN, ROOT, SIMULATOR, needs_simulator, run
 from reference.files import overrides, write_config, write_jsonl
-from reference.shapes import SHAPES
+from reference.shapes import write_shape
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-MODELS = {"70b.toml": SHAPES["Llama-3.1-70B"], "8b.toml": SHAPES["Llama-3.1-8B"]}
+MODELS = {  # with the number of cards
+    "8b.toml": ("Llama-3.1-8B", 1),
+    "30b-a3b.toml": ("Qwen3-30B-A3B", 1),
+    "70b.toml": ("Llama-3.1-70B", 2),
+    "120b.toml": ("gpt-oss-120b", 4),
+}
 
 
 def test_the_config_reference_is_current():
@@ -41,8 +46,9 @@ def test_links_lead_somewhere():
 
 @pytest.mark.parametrize("config", sorted((ROOT / "configs").glob("*.toml")), ids=lambda path: path.name)
 def test_the_shipped_configs_plan_and_read_data(config, model, tmp_path):
-    shape = MODELS[config.name].write(tmp_path) if config.name in MODELS else model
-    plan = run([PPTRAIN, "plan", config, "--gpus", "2x24GiB", "--json", "--set", f"model.path={shape}"])
+    name, cards = MODELS.get(config.name, (None, 2))
+    shape = write_shape(tmp_path, name) if name else model
+    plan = run([PPTRAIN, "plan", config, "--gpus", f"{cards}x24GiB", "--json", "--set", f"model.path={shape}"])
     assert json.loads(plan.stdout)["stages"]
     data = write_jsonl(tmp_path / "data.jsonl", [{"input_ids": [1, 2]}] * 3)
     settings = overrides({"model.path": model, "data.path": data, "eval_data": []})
@@ -60,7 +66,7 @@ def test_the_documented_commands_run(tmp_path, chat_model):
     blocks = [block for page in PAGES for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.S)]
     lines = [line.split("  #")[0] for block in blocks for line in block.splitlines()]
     ours = [line for line in lines if re.match(r"((build/)?pptrain( \w+)?|launch/run) job\.toml", line)]
-    shape = MODELS["70b.toml"].write(tmp_path / "70b")
+    shape = write_shape(tmp_path / "70b", "Llama-3.1-70B")
     plans = [f"{line} --set model.path={shape}" for line in lines if re.match("pptrain plan configs/70b.*--gpus", line)]
     assert len(ours) >= 10 and len(plans) >= 2
     for index, line in enumerate([*ours, *plans]):

@@ -60,6 +60,15 @@ def test_the_published_configs_give_the_same_plans(case, tmp_path):
     assert plan(case, model=tmp_path) == plan(case)
 
 
+@pytest.mark.parametrize("case", memory_table.RECENT_FITTING, ids=lambda case: case.model)
+def test_the_promised_jobs_of_recent_models_fit(case, tmp_path):
+    planned = plan(case)
+    assert planned["fits"], [(stage["peak_bytes"] - stage["capacity_bytes"]) / GIB for stage in planned["stages"]]
+    if SHARED.exists():
+        shutil.copyfile(SHARED / f"data/configs/next/{case.model}.json", tmp_path / "config.json")
+        assert plan(case, model=tmp_path) == planned
+
+
 def test_micro_batches_grow_only_where_memory_allows():
     assert plan(Case("Llama-3.1-8B", "nf4", 16, 2048, "h200"))["micro_batch_tokens"] > 4096
     assert plan(Case("Llama-3.1-70B", "nf4", 16, 2048, "2x4090"))["micro_batch_tokens"] <= 4096
