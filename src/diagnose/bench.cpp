@@ -53,7 +53,9 @@ class StepTimer {
   double step() {
     world_.barrier();
     const Stopwatch clock;
-    stage_.train(micro_batches(), {.adapter = &stage_.adapter(), .dropout = true, .int8_choice = int8_choice_}, 1);
+    const std::vector<MicroBatch> packed = micro_batches();
+    stage_.train(packed, {.adapter = &stage_.adapter(), .dropout = true, .int8_choice = int8_choice_}, 1,
+                 [&] { return std::span(packed); });
     const AdamWStep small{
         .gradient_scale = 1, .mean_rate = 0.1F, .variance_rate = 0.001F, .step_size = 1e-5F, .epsilon = 1e-8F};
     stage_.update({small, small});

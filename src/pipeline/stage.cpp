@@ -87,10 +87,12 @@ void Stage::start_adapter() {
   refresh_adapter();
 }
 
-StageTotals Stage::train(std::span<const MicroBatch> micro_batches, const PassOptions& options, float target_weight) {
+StageTotals Stage::train(std::span<const MicroBatch> micro_batches, const PassOptions& options, float target_weight,
+                         const NextStep& next_step) {
   run(micro_batches, {options, Training{target_weight}});
   note_progress("summing the gradients");
   add_gradient_squares();
+  if (next_step) embed_early(next_step());
   return collect_totals();
 }
 

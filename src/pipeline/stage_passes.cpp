@@ -1,5 +1,7 @@
 // One micro-batch through one range of layers.
 
+#include <utility>
+
 #include "pptrain/base/activity.hpp"
 #include "pptrain/base/stop.hpp"
 #include "pptrain/pipeline/stage.hpp"
@@ -32,13 +34,20 @@ Tensor Stage::input_of(const Work& work, size_t layer) const {
   return whole.top(work.tokens.rows());
 }
 
+void Stage::embed_early(std::span<const MicroBatch> micro_batches) {
+  if (!embedding_ || micro_batches.empty()) return;
+  embedded_tokens_ = micro_batches[0].tokens;
+  embedding_->look_up(backend_, embedded_tokens_, ranges_.at(0).inputs[0].buffer().top(micro_batches[0].rows()));
+}
+
 void Stage::start_forward(const Work& work, const Pass& pass) {
   const auto* decoding = std::get_if<Decoding>(&work.task.goal);
   const auto known_length = decoding ? std::optional(decoding->continuation.known_tokens) : std::nullopt;
   backend_.upload(work.tokens.positions.data(), pass.positions);
   backend_.upload(pass.rope_tables.long_rope_rows(work.tokens.positions, known_length).data(), pass.long_rope_rows);
   backend_.upload(work.tokens.token_keys.data(), pass.token_keys);
-  if (work.range.memory.index == 0) embedding_->look_up(backend_, work.tokens.tokens, input_of(work, 0));
+  if (work.range.memory.index == 0 && std::exchange(embedded_tokens_, {}) != work.tokens.tokens)
+    embedding_->look_up(backend_, work.tokens.tokens, input_of(work, 0));
 }
 
 void Stage::forward(const Work& work) {
@@ -55,7 +64,8 @@ void Stage::forward(const Work& work) {
       copy_streams_[layer % 2]->copy(input, work.slot().inputs[layer].top(input.rows));
     if (is_offloaded(work, layer + 1)) copy_streams_[(layer + 1) % 2]->acquire();  // before its buffer is written again
     const Tensor output = input_of(work, layer + 1);
-    layers[layer].forward(pass, input, layer + 1 < layers.size() ? layers[layer + 1].forward_input(pass, output) : MatmulInput{output});
+    layers[layer].forward(
+        pass, input, layer + 1 < layers.size() ? layers[layer + 1].forward_input(pass, output) : MatmulInput{output});
   }
   if (ends_model(work.range)) run_head(work);
 }

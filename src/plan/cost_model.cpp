@@ -11,10 +11,9 @@ namespace {
 constexpr int64_t process_bytes = 256 * mebibyte;  // on the host beside a GPU: the pinned copy buffer, and a batch
 
 // The cost model's assumptions.
-constexpr double embedding_seconds_per_value = 3e-10;  // two bytes through two copies on the host
-constexpr double seconds_per_launch = 7e-6;            // with the idle end of the kernel
-constexpr double link_bytes_per_second = 1e10;         // PCIe, to the host or another card
-constexpr double exposed_share = 0.05;                 // of a copy that runs beside the computation
+constexpr double seconds_per_launch = 7e-6;     // with the idle end of the kernel
+constexpr double link_bytes_per_second = 1e10;  // PCIe, to the host or another card
+constexpr double exposed_share = 0.05;          // of a copy that runs beside the computation
 
 double flops_per_second(Arithmetic arithmetic, const Speed& speed) {
   switch (arithmetic) {
@@ -271,8 +270,7 @@ double CostModel::seconds(const StageChoice& choice) const {
 
 double CostModel::seconds_between_steps() const {
   const double stage_bytes = static_cast<double>(gradient_bytes_) / candidate_.stages;
-  const double summing = 2 * stage_bytes * (candidate_.replicas - 1) / candidate_.replicas / link_bytes_per_second;
-  return summing + embedding_seconds_per_value * static_cast<double>(tokens_ * request_.model.spec.hidden);
+  return 2 * stage_bytes * (candidate_.replicas - 1) / candidate_.replicas / link_bytes_per_second;
 }
 
 double CostModel::step_seconds(double slowest_stage_seconds) const {

@@ -16,11 +16,10 @@ namespace {
 
 constexpr int most_gpus = 1024;
 
-// The H200's shares are fitted to timings, except attention's and the experts', which follow their prototypes. The H100
-// has the same processors, which bound those kernels. Other cards' shares are assumed, with int8's gain from published
-// GEMM timings: GeForce cards halve their 16-bit rate when they sum in f32, so they gain more.
-constexpr Efficiency h200{.matmul = 0.87, .int8_matmul = 1.48, .attention = 0.33, .memory = 0.32, .grouped = 0.38};
-constexpr Efficiency h100{h200.matmul, h200.int8_matmul, h200.attention, h200.memory * 4800 / 3350, h200.grouped};
+// Hopper's shares are those of an H200: of its matmuls as timed, and else of the prototypes that the kernels follow.
+// Other cards' shares are assumed, with int8's gain from published GEMM timings: GeForce cards halve their 16-bit rate
+// when they sum in f32, so they gain more.
+constexpr Efficiency hopper{.matmul = 0.87, .int8_matmul = 1.44, .attention = 0.33, .memory = 0.8, .grouped = 0.38};
 constexpr Efficiency geforce{.matmul = 0.8, .int8_matmul = 2.24, .attention = 0.45, .memory = 0.8};
 constexpr Efficiency professional{.matmul = 0.8, .int8_matmul = 1.28, .attention = 0.45, .memory = 0.8};
 constexpr Efficiency cpu{.matmul = 0.8, .int8_matmul = 1.6, .attention = 0.45, .memory = 0.8};
@@ -51,8 +50,8 @@ constexpr std::array<Card, 20> cards{{{"rtx3060", "RTX 3060", 86, 11.6, {25e12, 
                                       {"rtx-pro-6000", "RTX PRO 6000", 120, 94.9, {504e12, 1792e9, professional}},
                                       {"a100-80gb", "A100.*80GB", 80, 79.1, {312e12, 1935e9, professional}},
                                       {"a100", "A100(?!0)", 80, 39.35, {312e12, 1555e9, professional}},
-                                      {"h100", "H100", 90, 79.1, {989e12, 3350e9, h100}},
-                                      {"h200", "H200", 90, 139.7, {989e12, 4800e9, h200}}}};
+                                      {"h100", "H100", 90, 79.1, {989e12, 3350e9, hopper}},
+                                      {"h200", "H200", 90, 139.7, {989e12, 4800e9, hopper}}}};
 
 /// For a card that the table lacks. On a new architecture, int8 gains nothing until that is known.
 Efficiency efficiency_of(int architecture) {

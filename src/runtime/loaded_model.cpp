@@ -5,19 +5,6 @@
 #include "pptrain/base/error.hpp"
 
 namespace pptrain {
-namespace {
-
-/// The attention block does not compute these yet.
-void refuse_unfinished_attention(const ModelSpec& spec) {
-  for (const LayerSpec& layer : spec.kinds) {
-    const auto* block = std::get_if<AttentionSpec>(&layer.mixer);
-    const bool unfinished = block && (block->query_scale || !block->sinks.empty());
-    if (unfinished || !layer.output_scale.empty())
-      refuse("pptrain cannot run the attention of {} yet. Choose another model", spec.model_type);
-  }
-}
-
-}  // namespace
 
 LoadedModel::LoadedModel(World& world, const Config& config)
     : world_(world),
@@ -35,7 +22,6 @@ PlanRequest LoadedModel::request(const Workload& workload) const {
 }
 
 Identity LoadedModel::load(PlanRequest request, const std::function<void(WeightSource&)>& inspect) {
-  refuse_unfinished_attention(setup_.spec);
   make_plan(request);  // a job that cannot fit is refused before any weights are downloaded
   note_progress("opening the model's weights");
   ModelWeights weights(*files_, setup_.spec);

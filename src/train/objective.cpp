@@ -38,20 +38,22 @@ std::vector<double> Objective::score_reference(std::span<const MicroBatch> micro
   return losses;
 }
 
-StageTotals Objective::train(const Examples& batch, int64_t step, double weight, const Int8Choice& int8_choice) const {
+StageTotals Objective::train(const StepBatch& batch, double weight, const Int8Choice& int8_choice,
+                             const NextStep& next_step) const {
   const PassOptions options{.adapter = &model_.stage().adapter(), .dropout = true, .int8_choice = int8_choice};
-  std::vector<MicroBatch> micro_batches =
-      pack(batch, model_.layout(), model_.replica(), random_key(config_.train.seed, "dropout").with(step));
-  if (!batches_.run_shape().pairs) return model_.stage().train(micro_batches, options, static_cast<float>(weight));
+  if (!batches_.run_shape().pairs)
+    return model_.stage().train(batch.micro_batches, options, static_cast<float>(weight), next_step);
   // A pair's weight needs both its answers, which may lie in different micro-batches. So they first pass without a
   // gradient, with the same dropout.
-  const std::vector<double> reference = score_reference(micro_batches, batch.size(), int8_choice);
-  const Preferences preferences = compare(reference, model_.stage().score(micro_batches, batch.size(), options));
+  std::vector<MicroBatch> micro_batches = batch.micro_batches;
+  const int64_t examples = batch.examples.size();
+  const std::vector<double> reference = score_reference(micro_batches, examples, int8_choice);
+  const Preferences preferences = compare(reference, model_.stage().score(micro_batches, examples, options));
   for (MicroBatch& micro_batch : micro_batches) {
     for (const int32_t example : micro_batch.target_examples)
       micro_batch.target_weights.push_back(preferences.slopes[example]);
   }
-  StageTotals totals = model_.stage().train(micro_batches, options, static_cast<float>(weight));
+  StageTotals totals = model_.stage().train(micro_batches, options, static_cast<float>(weight), next_step);
   totals.loss = preferences.loss;
   return totals;
 }

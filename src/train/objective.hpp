@@ -15,6 +15,13 @@ inline bool starts_from_reference(const Config& config) {
   return config.lora.init_from && !config.train.dpo_against_base;
 }
 
+/// A step's examples, and this replica's micro-batches of them.
+struct StepBatch {
+  int64_t step;
+  Examples examples;
+  std::vector<MicroBatch> micro_batches;
+};
+
 /// What a run minimizes: the mean loss of its targets or, on preference pairs, DPO's. All ranks make each call.
 class Objective {
  public:
@@ -28,7 +35,8 @@ class Objective {
     return batches_.run_shape().pairs ? batch.size() / 2 : batch.targets();
   }
   /// Returns this rank's share of the summed losses, and leaves that sum's gradient, times `weight`, in the stage.
-  StageTotals train(const Examples& batch, int64_t step, double weight, const Int8Choice& int8_choice) const;
+  StageTotals train(const StepBatch& batch, double weight, const Int8Choice& int8_choice,
+                    const NextStep& next_step) const;
   /// Empty if a stop was requested.
   std::optional<Evaluation> evaluate(bool adapted = true);
 

@@ -1,5 +1,7 @@
 #include "pptrain/train/train.hpp"
 
+#include <deque>
+
 #include "adapter_companions.hpp"
 #include "int8_calibration.hpp"
 #include "non_finite.hpp"
@@ -147,15 +149,31 @@ class Trainer {
     return {sums[0], sums[1], sums[2] > 0};
   }
 
+  /// Each step is fetched once, in order. One that overflows runs again, so it stays until it has ended.
+  const StepBatch& batch_for(int64_t step) {
+    while (!fetched_.empty() && fetched_.front().step <= progress_.step) fetched_.pop_front();
+    if (fetched_.empty() || fetched_.back().step < step) {
+      Examples examples = batches_.for_step(step);
+      auto micro_batches =
+          pack(examples, model_.layout(), model_.replica(), random_key(config_.train.seed, "dropout").with(step));
+      fetched_.push_back({step, std::move(examples), std::move(micro_batches)});
+    }
+    return fetched_[step - fetched_.front().step];
+  }
+
   void train_step() {
     const int64_t step = progress_.step + 1;
     if (folder_) folder_->metrics().show_progress(progress_.step);
     const Stopwatch clock;
-    const Examples batch = batches_.for_step(step);
+    const Examples& batch = batch_for(step).examples;
+    const NextStep next_step = [&]() -> std::span<const MicroBatch> {
+      if (step == run_shape().steps) return {};
+      return batch_for(step + 1).micro_batches;
+    };
     const auto loss_count = static_cast<double>(objective_.loss_count_of(batch));
     const bool scaled = model_.layout().precision == DType::f16;
     const double weight = scaled ? progress_.loss_scale.factor : 1 / loss_count;
-    const StageTotals totals = agree_on(objective_.train(batch, step, weight, int8_choice_));
+    const StageTotals totals = agree_on(objective_.train(batch_for(step), weight, int8_choice_, next_step));
     if (totals.abandoned) return;
     const double loss = totals.loss / loss_count;
     const double unscale = scaled ? 1 / (weight * loss_count) : 1;
@@ -247,6 +265,7 @@ class Trainer {
   Batches batches_;
   Objective objective_;
   Progress progress_;
+  std::deque<StepBatch> fetched_;
   std::optional<TokenUsage> usage_;
   bool start_is_reference_ = false;
   Int8Choice int8_choice_;

@@ -1,6 +1,7 @@
 """Frozen matmuls in int8: they agree with exact ones, check themselves, and stay as chosen."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -40,6 +41,37 @@ def test_int8_with_dropout_is_close_to_exact(tmp_path, exact, device):
     assert "int8_share" not in wanted[0]
 
 
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """Its widths are whole strips, so that a GPU folds its norms and keeps LoRA's factors in registers."""
+    folder = tmp_path_factory.mktemp("wide")
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 4}
+    return PeftRun(folder, tiny.write_model(folder / "model", num_hidden_layers=3, **sizes), longest=100)
+
+
+def test_folded_norms_agree_with_peft_and_with_their_recomputation(tmp_path, wide):
+    job = Job(tmp_path, {**wide.settings, "model.matmul": "int8", "hardware.stages": 2, "hardware.chunks": 1})
+    kept = job.train(ranks=2, device="cuda", hardware__recompute="none")
+    wide.check(kept, "int8")
+    assert progress_of(kept)["in_8_bits"] == [1] * 2 * (3 * 4 + 1)
+    assert_identical(job.train(ranks=2, device="cuda", hardware__recompute="all"), kept)
+
+
+@pytest.mark.parametrize(
+    "adapter",
+    [
+        {"lora.dropout": 0.3, "hardware.mlp_tokens": 128},
+        {"lora.rank": 32, "lora.dropout": 0.1, "lora.targets": ["v_proj", "up_proj", "down_proj"]},
+        {"lora.dora": True, "lora.targets": ["q_proj", "v_proj", "o_proj"]},
+    ],
+)
+def test_any_adapter_passes_the_folded_norms(tmp_path, wide, adapter):
+    settings = {key: value for key, value in wide.settings.items() if not key.startswith("lora.")}
+    job = Job(tmp_path, {**settings, "train.steps": 2, "optimizer.learning_rate": 0.01, **adapter})
+    wanted, got = read_metrics(job.train()), read_metrics(job.train(device="cuda", model__matmul="int8"))
+    assert [row["grad_norm"] for row in got] == pytest.approx([row["grad_norm"] for row in wanted], rel=3e-2)
+
+
 def with_outliers(folder):
     """As in Llama 3 70B, a few input channels of early layers have weights hundreds of times the others."""
     model = tiny.write_model(folder, num_hidden_layers=3)
@@ -69,6 +101,23 @@ def test_the_choice_is_stored_with_the_run(job, tmp_path):
     assert "model.matmul was int8, and is now exact" in job.refusal(output_dir=job.output, model__matmul="exact")
     assert "Matmuls:" not in job.run(output_dir=job.output, model__matmul="auto").stderr
     assert_identical(job.output, unbroken)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_head_runs_in_int8_whatever_its_rows_have_in_common(job, tmp_path, device):
+    job.settings["model.path"] = model = tiny.write_model(tmp_path / "model", "float32", num_hidden_layers=1)
+    with edited_tensors(model / "model.safetensors") as tensors:
+        tensors["lm_head.weight"] += torch.linspace(-0.6, 0.6, tensors["lm_head.weight"].shape[1])
+    printed = job.run(device=device, model__matmul="int8").stderr
+    assert re.search(r"The head is in int8 \S+ forward and in int8 \S+ backward", printed)
+
+
+def test_the_head_stays_exact_where_its_codes_would_cost_time():
+    def head(*case):
+        return memory_table.plan(PPTRAIN, Case(*case))["head_matmul"]
+
+    assert head("Llama-3.1-8B", "nf4", 16, 2048, "h100") == "int8"
+    assert head("Llama-3.1-70B", "nf4", 16, 4096, "2xrtx4090") == "exact"
 
 
 def test_auto_takes_int8_where_it_is_faster(job):

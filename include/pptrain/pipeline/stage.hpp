@@ -24,8 +24,11 @@ struct Continuation {
   int64_t known_tokens = 0;  ///< of the whole sequence
 };
 
-/// One rank's part of the pipeline. It takes all its device memory when it is built, and keeps no state between calls
-/// but its weights, its adapter and its cache. All ranks make each call that runs micro-batches.
+using NextStep = std::function<std::span<const MicroBatch>()>;
+
+/// One rank's part of the pipeline. It takes all its device memory when it is built, and no result depends on an
+/// earlier call except through its weights, its adapter and its cache. All ranks make each call that runs
+/// micro-batches.
 class Stage {
  public:
   Stage(ModelSetup model, const Layout& layout, int rank, Backend& backend, Transport& transport);
@@ -41,7 +44,10 @@ class Stage {
   void start_adapter();
 
   /// Adds the gradient of the targets' losses times `target_weight`, and sums that over the replicas.
-  StageTotals train(std::span<const MicroBatch> micro_batches, const PassOptions& options, float target_weight);
+  /// `next_step` is called while the device still works. It gives the micro-batches that are likely to follow, so that
+  /// the first one's embedding is on the device before this step ends.
+  StageTotals train(std::span<const MicroBatch> micro_batches, const PassOptions& options, float target_weight,
+                    const NextStep& next_step = nullptr);
   void discard_gradient() { backend_.zero(adapter().parameters().gradient()); }
   void update(const OptimizerSteps& steps);
   /// The relative error in int8 of each of this rank's matmuls, indexed like an Int8Choice.
@@ -116,6 +122,7 @@ class Stage {
   static bool is_offloaded(const Work& work, size_t layer);
   /// On the device. One past the last layer is the range's output.
   Tensor input_of(const Work& work, size_t layer) const;
+  void embed_early(std::span<const MicroBatch> micro_batches);
   void start_forward(const Work& work, const Pass& pass);
   void forward(const Work& work);
   void run_head(const Work& work);
@@ -135,6 +142,7 @@ class Stage {
   CopyStreams copy_streams_;
   std::map<int, Range> ranges_;
   std::optional<Embedding> embedding_;
+  std::vector<int32_t> embedded_tokens_;  ///< that the first input buffer already holds
 };
 
 }  // namespace pptrain

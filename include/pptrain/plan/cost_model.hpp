@@ -82,8 +82,8 @@ class CostModel {
     int64_t slot = 0;
     int64_t stream = 0;
     LayerNeeds largest;
-    LayerSums resident;  ///< weights, cache and adapter
-    LayerSums on_host;   ///< the optimizer's state
+    LayerSums resident;     ///< weights, cache and adapter
+    LayerSums on_host;      ///< the optimizer's state
     LayerSums always_saved;
     LayerSums activations;  ///< that one micro-batch saves
   };
@@ -100,7 +100,7 @@ class CostModel {
   int64_t find_attention_length() const;
   RingSizes rings_of(const StageChoice& choice, size_t chunk) const;
   double copy_seconds() const;
-  /// Replicas sum their gradients, and the host looks up the first micro-batch.
+  /// Replicas sum their gradients.
   double seconds_between_steps() const;
 
   const PlanRequest& request_;

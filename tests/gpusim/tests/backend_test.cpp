@@ -27,10 +27,12 @@ DType native_precision() { return visible_gpus()[0].architecture < 80 ? DType::f
 }  // namespace
 
 TEST_CASE("the CUDA backend conforms") {
+  Gpu gpu = visible_gpus()[0];
+  gpu.processors = 1;  // so that blocks which share out tiles get several each, as they do in a real job
   for (const DType precision : {DType::bf16, DType::f16}) {
     if (precision == DType::bf16 && native_precision() == DType::f16) continue;
     for (const Comparison& result :
-         check_conformance(*Device(1).backend, precision, Depth::full, static_cast<uint64_t>(precision))) {
+         check_conformance(*make_cuda_backend(gpu), precision, Depth::full, static_cast<uint64_t>(precision))) {
       CHECK_MESSAGE(result.error <= result.bound, result.name);
     }
   }
