@@ -8,16 +8,25 @@
 
 namespace pptrain {
 
-enum class FileType : uint8_t { json, csv, parquet, text };
+enum class FileType : uint8_t { json, csv, parquet, text, arrow };
 enum class RecordForm : uint8_t { tokens, messages, text, sharegpt, alpaca, completion, preference };
 enum class TrainOn : uint8_t { assistant, last, all };
 enum class Reasoning : uint8_t { field, inline_block, drop };
 enum class LongExamples : uint8_t { cut, drop, split, refuse };
 
+/// One end of a slice, as in split = "train[:20%]". Below 0, it counts from the last record.
+struct SliceBound {
+  int64_t value = 0;
+  bool percent = false;
+};
+
 /// One [[data]] or [[eval_data]] table. The defaults are in src/config/source_keys.cpp; an empty optional is "auto".
 struct DataSource {
   fs::path path;
   std::string split;  ///< empty for "auto"
+  std::optional<SliceBound> slice_begin;
+  std::optional<SliceBound> slice_end;
+  std::string subset;
   std::string name;
   double eval_fraction{};
   double weight{};
