@@ -75,14 +75,15 @@ def output_of(*command: str | Path) -> str:
 
 
 def main_loop_length(sass: str) -> int:
-    """Counts the instructions within loops that use the tensor cores or, if none does, within any loop."""
+    """Counts the instructions within loops that use the tensor cores or, if none does, within any loop, or else all."""
     code = [(int(address, 16), text) for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)]
-    # What follows the last EXIT is for diverged warps, and jumps back without being a loop.
-    end = max(address for address, text in code if "EXIT" in text)
+    # What follows the last way out is for diverged warps, and jumps back without being a loop.
+    last_exit = max(address for address, text in code if "EXIT" in text)
+    end = 1 + min(address for address, text in code if address >= last_exit and re.match("EXIT|BRA 0x", text))
     jumps = [(int(to[1], 16), address) for address, text in code if (to := re.search(r"BRA\b.*0x(\w+)", text))]
     loops = [range(first, last + 1) for first, last in jumps if first < last < end]
     with_mma = [loop for loop in loops if any("MMA" in text for address, text in code if address in loop)]
-    return sum(any(address in loop for loop in with_mma or loops) for address, _ in code)
+    return sum(any(address in loop for loop in with_mma or loops or [range(end)]) for address, _ in code)
 
 
 def functions_in(path: Path) -> Iterator[Function]:

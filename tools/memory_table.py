@@ -20,6 +20,7 @@ class Case(NamedTuple):
     length: int
     gpus: str
     stages: int | str = "auto"
+    offload_weights: bool | str = False
 
 
 FITTING = [
@@ -45,6 +46,15 @@ RECENT_FITTING = [
     Case("Qwen3.5-122B-A10B", "nf4", 16, 4096, "4x24GiB"),
     Case("Qwen3-235B-A22B", "nf4", 16, 4096, "8x24GiB"),
 ]
+STREAMED = [
+    Case(model, "nf4", 16, 2048, gpus, offload_weights="auto")
+    for model, gpus in [
+        ("Llama-3.1-70B", "1xrtx4090"),
+        ("Llama-3.1-70B", "2xrtx3060"),
+        ("gpt-oss-120b", "1xrtx4090"),
+        ("Qwen3-235B-A22B", "2xrtx4090"),
+    ]
+]
 # With the lengths that Unsloth publishes.
 LONGEST = [
     Case("Llama-3.1-8B", "nf4", 32, 21848, "1x12GiB"),
@@ -64,6 +74,7 @@ def plan(pptrain: str | Path, case: Case, *options: str, model: Path | None = No
             "train.max_length": case.length,
             "train.tokens_per_step": 131072,
             "hardware.stages": case.stages,
+            "hardware.offload_weights": case.offload_weights,
         }
         config = write_config(Path(scratch) / "job.toml", settings)
         command = [str(pptrain), "plan", str(config), "--json", "--gpus", case.gpus, *options]
@@ -83,6 +94,17 @@ def fitting_row(pptrain: str | Path, case: Case) -> str:
     job = [case.model, case.quantization, case.rank, f"{case.length:,}", case.gpus]
     memory = [gibibytes(planned, "peak_bytes"), gibibytes(planned, "host_bytes")]
     return " | ".join(map(str, [*job, *split, *kinds, optimizer, *memory]))
+
+
+def streamed_row(pptrain: str | Path, case: Case) -> str:
+    planned = plan(pptrain, case)
+    streamed, layers, host = (
+        sum(stage[key] for stage in planned["stages"]) for key in ("streamed_layers", "layer_count", "host_bytes")
+    )
+    return (
+        f"{case.model} | `{case.gpus}` | {streamed} of {layers} | {planned['micro_batch_tokens']:,} | {host / 2**30:.0f} "
+        f"| {planned['estimate']['tokens_per_second']:,.0f} | {planned['streaming']['speed_share']:.0%}"
+    )
 
 
 def longest_length(pptrain: str | Path, case: Case) -> int:
@@ -107,9 +129,11 @@ def tables(pptrain: str | Path) -> list[str]:
         "Model | Weights | Rank | Length | Cards | Stages | Replicas | Kept | Recomputed "
         "| Recomputed from the host | Optimizer | Peak GiB | Host GiB"
     )
+    streamed = "Model | Cards | Streamed layers | Micro-batch | Host GiB | Estimated tokens/s | Of the resident rate"
     return [
-        table(fitting, [fitting_row(pptrain, case) for case in FITTING]),
+        table(fitting, [fitting_row(pptrain, case) for case in FITTING + RECENT_FITTING]),
         table("Model | Card | Longest | Host GiB | Unsloth", [longest_row(pptrain, case) for case in LONGEST]),
+        table(streamed, [streamed_row(pptrain, case) for case in STREAMED]),
     ]
 
 

@@ -69,8 +69,9 @@ std::span<const Key<Config>> config_keys() {
        [](Config& c, const Value& v) { c.lora.alpha = v.positive(); }},
       {"lora.dropout", "0.0", "The share of each adapter's input that is dropped in training.",
        [](Config& c, const Value& v) { c.lora.dropout = v.fraction(); }},
-      {"lora.targets", R"("all")", "The linear layers to adapt: `all`, `dense` for all but the routed experts, or a list such as "
- R"(`["q_proj", "v_proj", "experts"]`.)",
+      {"lora.targets", R"("all")",
+       "The linear layers to adapt: `all`, `dense` for all but the routed experts, or a list such as "
+       R"(`["q_proj", "v_proj", "experts"]`.)",
        read_targets},
       {"lora.first_layer", "0", "The first decoder layer to adapt, from 0. Those before it need no backward pass.",
        [](Config& c, const Value& v) { c.lora.first_layer = v.integer(0); }},
@@ -192,6 +193,12 @@ std::span<const Key<Config>> config_keys() {
       {"hardware.offload_optimizer", R"("auto")",
        "Whether AdamW's state and the master weights stay in pinned host memory.",
        [](Config& c, const Value& v) { c.hardware.offload_optimizer = v.boolean_or_auto(); }},
+      {"hardware.offload_weights", R"("auto")",
+       "Whether layers' frozen weights are streamed from pinned host memory: all, none, or as few as must be.",
+       [](Config& c, const Value& v) { c.hardware.offload_weights = v.boolean_or_auto(); }},
+      {"hardware.host_link_rate", R"("20GB")",
+       "What the planner assumes that a card's link to the host carries in a second. `pptrain doctor` measures it.",
+       [](Config& c, const Value& v) { c.hardware.host_link_rate = v.bytes(); }},
       {"hardware.expansion_size", R"("auto")",
        R"(Scratch memory for a slice of dequantized weights, such as `"32MiB"`.)",
        [](Config& c, const Value& v) {

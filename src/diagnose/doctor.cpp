@@ -41,6 +41,18 @@ void check_speed(const World& world, const Device& device, Checks& checks) {
   });
 }
 
+/// All ranks copy at once, as they do in a job, so cards that share a link each show their share.
+void check_host_link(const Device& device, const HardwareSettings& settings, Checks& checks) {
+  checks.run("host link", [&] {
+    const double rate = measure_host_link(*device.backend);
+    checks.note(fmt::format(
+        "{:.3g} GB/s from the host{}", rate / 1e9,
+        rate > 0.75 * static_cast<double>(settings.host_link_rate)
+            ? ""
+            : fmt::format(R"(. If a job streams weights, set hardware.host_link_rate = "{:.0f}MB")", rate / 1e6)));
+  });
+}
+
 void check_job(const World& world, const Config& config, Checks& checks) {
   checks.run("model", [&] {
     const auto files = open_model(config.model.path);
@@ -79,6 +91,7 @@ void run_doctor(World& world, const Config& config, bool as_json) {
   Checks checks(world);
   const std::optional<Device> device = examine_machine(world, config, Depth::full, checks);
   if (device) check_speed(world, *device, checks);
+  if (device && device->backend->kind() == DeviceKind::cuda) check_host_link(*device, config.hardware, checks);
   checks.run("network", [&] {
     if (const std::string warning = virtual_interface_warning(); !warning.empty()) checks.warn(warning);
   });

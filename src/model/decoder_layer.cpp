@@ -105,16 +105,18 @@ BlockCost DecoderLayer::cost(const CostBasis& basis) const {
 void LayerNeeds::cover(const LayerNeeds& other) {
   activation_bytes = std::max(activation_bytes, other.activation_bytes);
   scratch_bytes = std::max(scratch_bytes, other.scratch_bytes);
+  matrix_bytes = std::max(matrix_bytes, other.matrix_bytes);
   linear.cover(other.linear);
 }
 
 CountedLayer count_layer(const Placement& place, int index) {
   Arena counter;
-  LayerPlacement counting(place.in(counter), index, RecomputePolicy::recompute, 1, {});
+  LayerPlacement counting(place.in(counter), index, RecomputePolicy::recompute, 1, {{}, {}, Arena()});
   DecoderLayer layer(counting);
-  LayerNeeds needs{counting.shared_activation_bytes(), counting.scratch_bytes()};
+  LayerNeeds needs{counting.shared_activation_bytes(), counting.scratch_bytes(), counting.matrix_arena().used()};
   needs.linear = layer.scratch_sizes();
-  return {std::move(layer), counter.used() - counting.always_saved_bytes(), counting.always_saved_bytes(), needs};
+  return {std::move(layer), counter.used() - counting.always_saved_bytes() + needs.matrix_bytes,
+          counting.always_saved_bytes(), needs};
 }
 
 LayerNeeds largest_needs(const Placement& place) {

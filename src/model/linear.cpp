@@ -12,9 +12,9 @@ std::vector<const TensorSpec*> tensors_of(const LayerPlacement& place, const Lin
 
 }  // namespace
 
-FrozenMatrix take_frozen(const Placement& place, const LinearSpec& spec, Quantization format) {
+FrozenMatrix take_frozen(LayerPlacement& place, const LinearSpec& spec, Quantization format) {
   const auto take = [&](DType type, int64_t rows, int64_t columns) {
-    return place.arena.take(Purpose::weights, type, rows, columns);
+    return place.matrix_arena().take(Purpose::weights, type, rows, columns);
   };
   const int64_t matrices = std::max(spec.experts, 1);
   const int64_t outputs = matrices * spec.outputs();
@@ -26,7 +26,10 @@ FrozenMatrix take_frozen(const Placement& place, const LinearSpec& spec, Quantiz
                       take(scale_type, outputs, spec.inputs / weights_per_scale(format)),
                       {},
                       spec.output_scale};
-  if (place.int8_matmul) matrix.absmax = {take(DType::f32, 1, outputs), take(DType::f32, 1, matrices * spec.inputs)};
+  if (place.int8_matmul) {
+    matrix.absmax = {place.arena.take(Purpose::weights, DType::f32, 1, outputs),
+                     place.arena.take(Purpose::weights, DType::f32, 1, matrices * spec.inputs)};
+  }
   return matrix;
 }
 

@@ -39,7 +39,8 @@ Stage::Stage(ModelSetup model, const Layout& layout, int rank, Backend& backend,
       arenas_(allocate_arenas(count_stage_memory(model_, layout, layout.stage_of(rank)), backend, allocations_)),
       memory_(placement_for(model_, layout, layout.memory_options[layout.stage_of(rank)], arenas_), layout,
               layout.stage_of(rank)),
-      copy_streams_{backend.make_copy_stream(), backend.make_copy_stream()} {
+      copy_streams_{backend.make_copy_stream(), backend.make_copy_stream()},
+      weight_stream_(backend, memory_.streamed_layers) {
   for (const RangeMemory& range : memory_.ranges) {
     ranges_.emplace(range.index,
                     Range{range, {transport, range.inputs}, {transport, range.outputs}, {transport, range.gradients}});
@@ -54,6 +55,7 @@ void Stage::load(WeightSource& source) {
     for (const DecoderLayer& layer : range.layers) {
       note_progress(fmt::format("loading layer {}", layer.index()));
       layer.load(loader);
+      weight_stream_.store(layer.index());
       if (bar) bar->update(layer.index() + 1 - range.layers[0].index(), fmt::format("layer {}", layer.index()));
     }
   }
@@ -67,23 +69,25 @@ void Stage::load(WeightSource& source) {
   backend_.finish();
 }
 
-void Stage::for_each_linear(const std::function<void(const Linear&)>& visit) const {
+void Stage::for_each_dora_linear(const std::function<void(const Linear&)>& visit) {
+  if (!model_.adapter.dora) return;
   for (const RangeMemory& range : memory_.ranges) {
     for (const DecoderLayer& layer : range.layers) {
+      weight_stream_.await(layer.index(), Direction::forward);
       for (const Linear* linear : layer.linears()) visit(*linear);
     }
   }
 }
 
 void Stage::refresh_adapter() {
-  for_each_linear([&](const Linear& linear) {
+  for_each_dora_linear([&](const Linear& linear) {
     linear.refresh_gains(backend_, adapter(), memory_.scratch.linear.matmul.dequantized);
   });
 }
 
 void Stage::start_adapter() {
   refresh_adapter();
-  for_each_linear([&](const Linear& linear) { linear.reset_magnitudes(backend_, adapter()); });
+  for_each_dora_linear([&](const Linear& linear) { linear.reset_magnitudes(backend_, adapter()); });
   refresh_adapter();
 }
 

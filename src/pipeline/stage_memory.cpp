@@ -40,7 +40,11 @@ StageMemory::StageMemory(const Placement& place, const Layout& layout, int stage
     : adapter(place, place.model.adapter, layout.layers_of(stage), layout.memory_options[stage].optimizer_on_host),
       scratch(place, largest, layout.memory_options[stage].dequantized_bytes) {
   RecomputePolicy most_frugal = RecomputePolicy::keep;
-  for (const int layer : layout.layers_of(stage)) most_frugal = std::max(most_frugal, layout.recompute[layer]);
+  for (const int layer : layout.layers_of(stage)) {
+    most_frugal = std::max(most_frugal, layout.recompute[layer]);
+    if (layout.streamed_layers.contains(layer) && std::ssize(matrix_buffers_) < WeightStream::buffer_count)
+      matrix_buffers_.push_back(place.arena.take_region(Purpose::weights, largest.matrix_bytes));
+  }
   const SharedRegions shared{
       place.arena.take_region(Purpose::activations, most_frugal > RecomputePolicy::keep ? largest.activation_bytes : 0),
       scratch.for_blocks};
@@ -63,12 +67,25 @@ void StageMemory::take_range(const Placement& place, const Layout& layout, int i
   for (int layer = range.first; layer < range.first + range.count; ++layer) {
     const bool offloaded = layout.recompute[layer] == RecomputePolicy::offload;
     expect(!offloaded || layer > range.first, "a range's first input to stay on the device");
-    LayerPlacement layer_place(place, layer, layout.recompute[layer], rings.slots, shared);
-    memory.layers.emplace_back(layer_place);
+    memory.layers.push_back(take_layer(place, layout, layer, rings.slots, shared));
     for (Slot& slot : memory.slots)
       slot.inputs.push_back(layer == range.first ? Tensor{}
                                                  : place.in(offloaded ? place.host_arena : place.arena).take_stream());
   }
+}
+
+DecoderLayer StageMemory::take_layer(const Placement& place, const Layout& layout, int layer, int slots,
+                                     SharedRegions shared) {
+  if (layout.streamed_layers.contains(layer))
+    shared.matrices = matrix_buffers_[streamed_layers.size() % WeightStream::buffer_count];
+  LayerPlacement layer_place(place, layer, layout.recompute[layer], slots, shared);
+  DecoderLayer built(layer_place);
+  if (shared.matrices) {
+    const int64_t bytes = layer_place.matrix_arena().used();
+    streamed_layers.push_back({layer, place.host_arena.take(Purpose::weights, DType::u8, 1, bytes),
+                               shared.matrices->take(Purpose::weights, DType::u8, 1, bytes)});
+  }
+  return built;
 }
 
 Arenas count_stage_memory(const ModelSetup& model, const Layout& layout, int stage) {

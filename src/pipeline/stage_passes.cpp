@@ -59,6 +59,7 @@ void Stage::forward(const Work& work) {
     if (stop_requested()) return;  // the transfers go on, so that the ranks stay in step
     note_progress();
     adapter().parameters().await_update(layers[layer].index());
+    weight_stream_.await(layers[layer].index(), Direction::forward);
     const Tensor input = input_of(work, layer);
     if (is_offloaded(work, layer) && pass.has_backward)
       copy_streams_[layer % 2]->copy(input, work.slot().inputs[layer].top(input.rows));
@@ -104,6 +105,7 @@ void Stage::backward(const Work& work) {
     if (layer > 0) start_fetching(layer - 1);
     if (is_offloaded(work, layer)) copy_streams_[layer % 2]->acquire();
     if (!layers[layer].has_backward()) continue;
+    weight_stream_.await(layers[layer].index(), Direction::backward);
     layers[layer].backward(pass, input_of(work, layer),
                            layer > 0 ? layers[layer - 1].gradient_input(pass, gradient) : MatmulInput{gradient});
   }

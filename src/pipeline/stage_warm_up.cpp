@@ -25,6 +25,7 @@ std::vector<const DecoderLayer*> distinct_layers(const RangeMemory& range, const
 void Stage::warm_up(const Work& work, const DecoderLayer& layer) {
   const Pass pass = pass_of(work);
   const Tensor input = work.in(work.range.inputs);
+  weight_stream_.await(layer.index(), Direction::forward);
   pass.measure(layer.forward_input(pass, input));
   layer.forward(pass, input, layer.forward_input(pass, work.in(work.range.outputs)));
   if (!pass.has_backward) return;

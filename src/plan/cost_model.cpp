@@ -12,7 +12,7 @@ constexpr int64_t process_bytes = 256 * mebibyte;  // on the host beside a GPU: 
 
 // The cost model's assumptions.
 constexpr double seconds_per_launch = 7e-6;     // with the idle end of the kernel
-constexpr double link_bytes_per_second = 1e10;  // PCIe, to the host or another card
+constexpr double link_bytes_per_second = 1e10;  // to another card
 constexpr double exposed_share = 0.05;          // of a copy that runs beside the computation
 
 double flops_per_second(Arithmetic arithmetic, const Speed& speed) {
@@ -123,6 +123,7 @@ void CostModel::count(const MemoryOptions& options) {
     const LayerFigures& own = figures.at(layer);
     bytes.resident.push_back(own.resident_bytes);
     bytes.on_host.push_back(own.host_bytes);
+    bytes.matrices.push_back(own.needs.matrix_bytes);
     bytes.always_saved.push_back(own.always_saved_bytes);
     bytes.activations.push_back(own.needs.activation_bytes);
     gradient_bytes_ += own.gradient_bytes;
@@ -135,8 +136,7 @@ void CostModel::count(const MemoryOptions& options) {
     std::map<int, std::array<int64_t, 3>> by_kind;
     for (const auto& [layer, own] : figures) {
       // Offloaded state crosses the link both ways, once a step.
-      const double optimizer =
-          static_cast<double>(2 * own.host_bytes) / link_bytes_per_second / static_cast<double>(micro_batches_);
+      const double optimizer = host_copy_seconds(2 * own.host_bytes) / static_cast<double>(micro_batches_);
       by_kind[layer] = {nanoseconds_of(own.cost.forward, speed), nanoseconds_of(own.cost.backward, speed, optimizer),
                         nanoseconds_of(own.cost.recompute, speed)};
     }
@@ -201,12 +201,23 @@ RingSizes CostModel::rings_of(const StageChoice& choice, size_t chunk) const {
   return {stages, static_cast<int>(chunk) * stages + choice.stage(), stages * candidate_.chunks};
 }
 
+int64_t CostModel::streamed_bytes(const StageChoice& choice, const LayerRange& range) const {
+  int64_t sum = 0;
+  for (const int layer : choice.streamed_layers()) {
+    if (layer >= range.first && layer < range.first + range.count)
+      sum += bytes_[choice.options].matrices.over(layer, 1);
+  }
+  return sum;
+}
+
 int64_t CostModel::arena_bytes(const StageChoice& choice) const {
   const Bytes& bytes = bytes_[choice.options];
   const int dropping_all = choice.counts.recomputed + choice.counts.offloaded;
   int64_t sum = bytes.scratch + (choice.stage() + 1 == candidate_.stages ? bytes.head : 0) +
                 (dropping_all > 0 ? bytes.largest.activation_bytes : 0) +
-                (choice.counts.offloaded > 0 ? StageMemory::offload_buffer_count * bytes.stream : 0);
+                (choice.counts.offloaded > 0 ? StageMemory::offload_buffer_count * bytes.stream : 0) +
+                std::min(choice.streamed, WeightStream::buffer_count) * bytes.largest.matrix_bytes -
+                streamed_bytes(choice);
   const std::vector<RecomputeCounts> by_range = choice.counts_by_range();
   for (size_t chunk = 0; chunk < by_range.size(); ++chunk) {
     const LayerRange& range = choice.ranges[chunk];
@@ -224,7 +235,7 @@ int64_t CostModel::arena_bytes(const StageChoice& choice) const {
 int64_t CostModel::host_bytes(const StageChoice& choice) const {
   const Bytes& bytes = bytes_[choice.options];
   int64_t sum = (choice.stage() == 0 ? Embedding::host_bytes(request_.model.spec) : 0) +
-                (candidate_.device == DeviceKind::cuda ? process_bytes : 0);
+                (candidate_.device == DeviceKind::cuda ? process_bytes : 0) + streamed_bytes(choice);
   const std::vector<RecomputeCounts> by_range = choice.counts_by_range();
   for (size_t chunk = 0; chunk < by_range.size(); ++chunk) {
     sum += bytes.on_host.over(choice.ranges[chunk].first, choice.ranges[chunk].count) +
@@ -238,9 +249,14 @@ int64_t CostModel::peak_bytes(const StageChoice& choice) const {
          (candidate_.device == DeviceKind::cpu ? host_bytes(choice) : 0);
 }
 
-double CostModel::copy_seconds() const {
-  return static_cast<double>(tokens_ * size_of(candidate_.precision) * request_.model.spec.stream_width()) /
-         link_bytes_per_second;
+int64_t CostModel::activation_bytes() const {
+  return tokens_ * size_of(candidate_.precision) * request_.model.spec.stream_width();
+}
+
+double CostModel::copy_seconds() const { return static_cast<double>(activation_bytes()) / link_bytes_per_second; }
+
+double CostModel::host_copy_seconds(int64_t bytes) const {
+  return static_cast<double>(bytes) / static_cast<double>(request_.settings.host_link_rate);
 }
 
 std::vector<RangeCost> CostModel::range_costs(const StageChoice& choice) const {
@@ -255,9 +271,12 @@ std::vector<RangeCost> CostModel::range_costs(const StageChoice& choice) const {
     const int64_t forward = times.forward.over(range.first, range.count) + (has_head ? times.head : 0);
     const int64_t backward =
         times.backward.over(range.first, range.count) + times.recompute.over(range.first, dropping_all);
-    const double offloading = counts.offloaded * exposed_share * copy_seconds();
-    costs.push_back(
-        {1e-9 * static_cast<double>(forward) + offloading, 1e-9 * static_cast<double>(backward) + offloading});
+    // Weights come from the host in both passes. Inputs go there in the forward pass, and come back beside the weights.
+    const double weights = host_copy_seconds(streamed_bytes(choice, range));
+    const double inputs = host_copy_seconds(counts.offloaded * activation_bytes());
+    const double exposed = exposed_share * (weights + inputs);
+    costs.push_back({std::max(1e-9 * static_cast<double>(forward), weights) + exposed,
+                     std::max(1e-9 * static_cast<double>(backward), weights + inputs) + exposed});
   }
   return costs;
 }

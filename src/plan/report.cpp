@@ -22,12 +22,18 @@ int64_t layers_with(const Layout& layout, int stage, size_t recompute) {
   return count;
 }
 
+int64_t streamed_count(const Layout& layout, int stage) {
+  return std::ranges::count(layout.streamed_layers, stage, [&](int layer) { return layout.stage_of_layer(layer); });
+}
+
 std::string strategy_of(const Layout& layout, int stage) {
   std::vector<std::string> parts;
   for (size_t kind = 0; kind < recompute_names.size(); ++kind) {
     if (const int64_t count = layers_with(layout, stage, kind))
       parts.push_back(fmt::format("{} {}", count, recompute_names[kind]));
   }
+  if (const int64_t count = streamed_count(layout, stage))
+    parts.push_back(fmt::format("{} with streamed weights", count));
   const MemoryOptions& options = layout.memory_options[stage];
   if (options.optimizer_on_host) parts.emplace_back("optimizer on the host");
   if (options.dequantized_bytes < traits_of(layout.device).dequantized_bytes) {
@@ -68,6 +74,20 @@ std::string bar_of(const StagePlan& stage) {
   return fmt::format("[{:<{}}]{}", bar, cells, stage.peak_bytes > stage.capacity_bytes ? " too much" : "");
 }
 
+/// With a leading newline, unless it is empty.
+std::string streaming_note(const Plan& plan) {
+  if (plan.layout.streamed_layers.empty() || plan.layout.device == DeviceKind::cpu) return "";
+  int64_t bytes = 0;
+  for (const StagePlan& stage : plan.stages) bytes += stage.streamed_bytes;
+  return fmt::format(
+      "\n{} of weights wait in host memory. If each card's link carries {:.3g} GB/s, that costs an estimated {:.0f}% "
+      "of "
+      "the speed.\nA riser may carry a quarter of that: `pptrain doctor` measures the link, and "
+      "hardware.host_link_rate "
+      "tells the planner.",
+      format_bytes(bytes), static_cast<double>(plan.streaming.link_rate) / 1e9, 100 * (1 - plan.streaming.speed_share));
+}
+
 }  // namespace
 
 std::string Plan::summary() const {
@@ -77,7 +97,7 @@ std::string Plan::summary() const {
                         stage + 1 == layout.stages ? " and the head" : "", strategy_of(layout, stage),
                         format_bytes(stages[stage].peak_bytes), format_bytes(stages[stage].capacity_bytes));
   }
-  return text;
+  return text + streaming_note(*this);
 }
 
 std::string Plan::table(const std::optional<Estimate>& estimate) const {
@@ -97,6 +117,7 @@ std::string Plan::table(const std::optional<Estimate>& estimate) const {
   text += '\n';
   for (int stage = 0; stage < layout.stages; ++stage)
     text += fmt::format("Stage {}: {}\n", stage, strategy_of(layout, stage));
+  if (const std::string note = streaming_note(*this); !note.empty()) text += note + '\n';
   if (estimate) {
     text += fmt::format("\nEstimated for these cards, not measured: {:.0f} tokens/s, idle {:.0f}%\n",
                         estimate->tokens_per_second, 100 * idle_share);
@@ -115,7 +136,7 @@ std::string Plan::json(const std::optional<Estimate>& estimate, const std::vecto
               {"micro_batch_tokens", layout.micro_batch_tokens},
               {"precision", name_of(layout.precision)},
               {"matmul", layout.int8_matmul ? "int8" : "exact"},
-{"head_matmul", layout.int8_head ? "int8" : "exact"}};
+              {"head_matmul", layout.int8_head ? "int8" : "exact"}};
   for (int index = 0; index < layout.stages; ++index) {
     const StagePlan& stage = stages[index];
     const MemoryOptions& options = layout.memory_options[index];
@@ -125,6 +146,8 @@ std::string Plan::json(const std::optional<Estimate>& estimate, const std::vecto
                {"peak_bytes", stage.peak_bytes},
                {"capacity_bytes", stage.capacity_bytes},
                {"host_bytes", stage.host_bytes},
+               {"streamed_layers", streamed_count(layout, index)},
+               {"streamed_bytes", stage.streamed_bytes},
                {"optimizer_on_host", options.optimizer_on_host},
                {"expansion_bytes", options.dequantized_bytes},
                {"mlp_tokens", options.mlp_tokens}};
@@ -133,6 +156,8 @@ std::string Plan::json(const std::optional<Estimate>& estimate, const std::vecto
       entry["layers"][recompute_keys[i]] = layers_with(layout, index, i);
     report["stages"].push_back(entry);
   }
+  if (!layout.streamed_layers.empty())
+    report["streaming"] = {{"host_link_rate", streaming.link_rate}, {"speed_share", streaming.speed_share}};
   if (estimate) report["estimate"] = {{"tokens_per_second", estimate->tokens_per_second}, {"idle_share", idle_share}};
   if (estimate && estimate->steps > 0)
     report["estimate"].update({{"steps", estimate->steps}, {"seconds", estimate->seconds}});

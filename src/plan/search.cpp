@@ -1,76 +1,24 @@
 #include <algorithm>
 
 #include "pptrain/base/error.hpp"
-#include "pptrain/plan/cost_model.hpp"
+#include "stage_search.hpp"
 
 namespace pptrain {
 namespace {
 
-// A stage's cost is its seconds if it fits, and otherwise this and the bytes that it lacks.
-constexpr double does_not_fit = 1e15;
-
 // Pinned memory is lost to everything else on the host. A rank takes more only if the job cannot run otherwise.
 constexpr int64_t modest_host_bytes = 32 * gibibyte;
 
-struct PricedChoice {
-  StageChoice choice;
-  double cost;
-};
 /// By stage.
 using Split = std::vector<PricedChoice>;
-
-/// What a stage may use.
-struct Budget {
-  int64_t device_bytes;
-  int64_t host_bytes;
-};
-
-int64_t missing_bytes(const CostModel& model, const StageChoice& choice, const Budget& budget) {
-  return std::max(model.peak_bytes(choice) - budget.device_bytes, model.host_bytes(choice) - budget.host_bytes);
-}
-
-/// The least recomputation that fits the device, or else the one that lacks least. Memory can rise with the first
-/// recomputed or offloaded layer, which brings shared buffers. After that it only falls until all layers have
-/// that policy, so if no uniform policy fits, nothing does.
-void choose_recomputation(const CostModel& model, int layers, const Budget& budget, StageChoice& choice) {
-  const auto fits_device = [&](const RecomputeCounts& counts) {
-    choice.counts = counts;
-    return model.peak_bytes(choice) <= budget.device_bytes;
-  };
-  const auto missing = [&](const RecomputeCounts& counts) {
-    choice.counts = counts;
-    return missing_bytes(model, choice, budget);
-  };
-  const std::vector<RecomputeCounts> uniform = model.uniform_policies(layers, choice.options);
-  const auto fitting = std::ranges::find_if(uniform, fits_device);
-  if (fitting == uniform.end()) {
-    choice.counts = std::ranges::min(uniform, {}, missing);
-  } else if (fitting != uniform.begin()) {
-    for (RecomputeCounts counts = *(fitting - 1); !fits_device(counts);) counts = counts.more_frugal();
-  }
-}
-
-PricedChoice best_choice(const CostModel& model, const std::vector<LayerRange>& ranges, const Budget& budget) {
-  int layers = 0;
-  for (const LayerRange& range : ranges) layers += range.count;
-  PricedChoice most_frugal{{}, INFINITY};
-  for (StageChoice choice{ranges}; choice.options < std::ssize(model.memory_options()); ++choice.options) {
-    choose_recomputation(model, layers, budget, choice);
-    const int64_t missing = missing_bytes(model, choice, budget);
-    if (missing <= 0) return {choice, model.seconds(choice)};
-    if (const double cost = does_not_fit + static_cast<double>(missing); cost < most_frugal.cost)
-      most_frugal = {choice, cost};
-  }
-  return most_frugal;
-}
 
 /// Deals the layers out to the stages of one candidate layout, by dynamic programming.
 class Splitter {
  public:
-  Splitter(const PlanRequest& request, const CostModel& model, int64_t host_bytes)
+  Splitter(const PlanRequest& request, const CostModel& model, const HostBudget& host)
       : model_(model), layers_(request.model.spec.layer_count()), stages_(model.candidate().stages) {
     for (int stage = 0; stage < stages_; ++stage)
-      budgets_.push_back({capacity_of(request, model.candidate(), stage), host_bytes});
+      budgets_.push_back({capacity_of(request, model.candidate(), stage), host});
     costs_.resize(static_cast<size_t>(stages_) * (layers_ + 1));
   }
 
@@ -177,38 +125,38 @@ struct PricedLayout {
 
 /// Early stages offload far more than late ones, so a host's memory is not dealt out evenly: the most that one rank may
 /// take falls until the sum fits.
-PricedLayout price(const PlanRequest& request, const Layout& candidate, int64_t host_bytes_per_rank) {
+PricedLayout price(const PlanRequest& request, const Layout& candidate, const HostBudget& host) {
   const CostModel model(request, candidate);
-  const Split fastest = Splitter(request, model, host_bytes_per_rank).best();
+  const Split fastest = Splitter(request, model, host).best();
   if (slowest_of(fastest) >= does_not_fit) return {model, fastest, 2 * slowest_of(fastest)};
   for (Split split = fastest; slowest_of(split) < does_not_fit;) {
     if (hosts_suffice(request, model, split)) return {model, split, model.step_seconds(slowest_of(split))};
     int64_t most = 0;
     for (const PricedChoice& stage : split) most = std::max(most, model.host_bytes(stage.choice));
-    split = Splitter(request, model, most - most / 8 - 1).best();
+    split = Splitter(request, model, {most - most / 8 - 1, host.streaming}).best();
   }
   return {model, fastest, does_not_fit, true};
 }
 
-/// How much a split does to save memory.
-std::tuple<int, int, int> frugality_of(const Split& split) {
-  std::tuple<int, int, int> sums;
+/// How much a split does to save memory, from the last resort to the first.
+std::array<int, 4> frugality_of(const Split& split) {
+  std::array<int, 4> sums{};
   for (const auto& [choice, cost] : split) {
-    std::get<0>(sums) += choice.options;
-    std::get<1>(sums) += choice.counts.offloaded;
-    std::get<2>(sums) += choice.counts.recomputed;
+    const std::array own{choice.streamed, choice.options, choice.counts.offloaded, choice.counts.recomputed};
+    std::ranges::transform(sums, own, sums.begin(), std::plus());
   }
   return sums;
 }
 
 /// The head's int8 codes take two more bytes a weight. It gets them if that memory is spare, or if they make up for it.
-PricedLayout price_with_best_head(const PlanRequest& request, Layout candidate, int64_t host_bytes) {
-  PricedLayout exact = price(request, candidate, host_bytes);
+PricedLayout price_with_best_head(const PlanRequest& request, Layout candidate, const HostBudget& host) {
+  PricedLayout exact = price(request, candidate, host);
   candidate.int8_head = candidate.int8_matmul && request.int8_head != false && HeadCodes::suit(request.model.spec);
   if (!candidate.int8_head || exact.cost >= does_not_fit) return exact;
-  PricedLayout in_int8 = price(request, candidate, host_bytes);
-  const bool is_wanted =
-      request.int8_head == true || in_int8.cost < exact.cost || frugality_of(in_int8.split) <= frugality_of(exact.split);
+  PricedLayout in_int8 = price(request, candidate, host);
+  const bool is_wanted = request.int8_head == true ||
+                         (in_int8.cost < exact.cost && host.streaming != Streaming::as_needed) ||
+                         frugality_of(in_int8.split) <= frugality_of(exact.split);
   return in_int8.cost < does_not_fit && is_wanted ? std::move(in_int8) : std::move(exact);
 }
 
@@ -224,13 +172,19 @@ Plan to_plan(const PlanRequest& request, const PricedLayout& chosen) {
     std::ranges::copy(choice.counts_by_range()[index / layout.stages].policies(), std::back_inserter(layout.recompute));
     busy += static_cast<double>(model.micro_batches()) * (costs[index].forward + costs[index].backward);
   }
-  for (const PricedChoice& stage : chosen.split)
-    layout.memory_options.push_back(model.memory_options()[stage.choice.options]);
+  PricedLayout if_resident = chosen;
+  for (auto& [choice, seconds] : if_resident.split) {
+    layout.memory_options.push_back(model.memory_options()[choice.options]);
+    for (const int layer : choice.streamed_layers()) layout.streamed_layers.insert(layer);
+    choice.streamed = 0;
+  }
+  plan.streaming = {request.settings.host_link_rate, model.step_seconds(if_resident.range_costs()) / plan.step_seconds};
   for (const auto& [choice, seconds] : chosen.split) {
     const Arena real = count_stage_memory(request.model, layout, choice.stage()).device;
     expect(real.used() == model.arena_bytes(choice), "the search to count the bytes of the real stage");
     plan.stages.push_back({real.by_purpose(), real.used(), model.peak_bytes(choice),
-                           capacity_of(request, layout, choice.stage()), model.host_bytes(choice), seconds});
+                           capacity_of(request, layout, choice.stage()), model.host_bytes(choice),
+                           model.streamed_bytes(choice), seconds});
   }
   plan.idle_share = std::max(0.0, 1 - busy / (layout.stages * plan.step_seconds));
   return plan;
@@ -239,8 +193,9 @@ Plan to_plan(const PlanRequest& request, const PricedLayout& chosen) {
 /// Interleaving shortens the idle ends of a step, but holds more in flight and needs even ranges. Only the action lists
 /// themselves show whether it wins.
 PricedLayout with_best_chunks(const PlanRequest& request, const std::vector<PricedLayout>& plain,
-                              const PricedLayout& best_plain, int64_t host_bytes) {
-  constexpr double least_gain = 1.02;  // for more transfers than the model may know the price of
+                              const PricedLayout& best_plain, const HostBudget& host) {
+  if (host.streaming != Streaming::none) return best_plain;  // each chunk would begin by waiting for its weights
+  constexpr double least_gain = 1.02;                        // for more transfers than the model may know the price of
   std::optional<PricedLayout> best(best_plain);
   double seconds = best_plain.model.step_seconds(best_plain.range_costs()) / least_gain;
   const auto could_win = [&](const PricedLayout& priced) {
@@ -250,7 +205,7 @@ PricedLayout with_best_chunks(const PlanRequest& request, const std::vector<Pric
   for (const PricedLayout& base : plain) {
     for (const Layout& candidate : interleaved_candidates(request, base.model.candidate())) {
       if (!could_win(base)) break;
-      const PricedLayout priced = price(request, candidate, host_bytes);
+      const PricedLayout priced = price(request, candidate, host);
       if (!could_win(priced)) break;
       const double own = priced.model.step_seconds(priced.range_costs());
       if (own < std::exchange(seconds, std::min(seconds, own))) best.emplace(priced);
@@ -279,7 +234,7 @@ void require_gain(std::vector<PricedLayout>& layouts, double least_gain, const I
 }
 
 /// int8 costs a little accuracy, and large micro-batches cost memory and padding, so both must earn their place.
-void drop_small_gains(const PlanRequest& request, std::vector<PricedLayout>& layouts) {
+void drop_small_gains(const PlanRequest& request, Streaming streaming, std::vector<PricedLayout>& layouts) {
   const auto is_enlarged = [&](const PricedLayout& layout) {
     return !request.settings.micro_batch_tokens &&
            layout.model.candidate().micro_batch_tokens > traits_of(request.machines.device).micro_batch_tokens;
@@ -287,26 +242,49 @@ void drop_small_gains(const PlanRequest& request, std::vector<PricedLayout>& lay
   const auto is_short_of_memory = [](const PricedChoice& stage) {
     return stage.choice.counts.offloaded > 0 || stage.choice.options > 0;
   };
+  // Where weights are streamed, it takes large micro-batches to hide the copies.
   drop_if(layouts, [&](const PricedLayout& layout) {
-    return is_enlarged(layout) && std::ranges::any_of(layout.split, is_short_of_memory);
+    return streaming == Streaming::none && is_enlarged(layout) && std::ranges::any_of(layout.split, is_short_of_memory);
   });
   const auto has_int8_head = [](const PricedLayout& layout) { return layout.model.candidate().int8_head; };
-  if (request.int8_head == true && std::ranges::any_of(layouts, has_int8_head)) drop_if(layouts, std::not_fn(has_int8_head));
+  if (request.int8_head == true && std::ranges::any_of(layouts, has_int8_head))
+    drop_if(layouts, std::not_fn(has_int8_head));
   require_gain(layouts, 1.02, is_enlarged);
   require_gain(layouts, 1.1, [](const PricedLayout& layout) { return layout.model.candidate().int8_matmul; });
+}
+
+/// Each is tried only if the job does not fit with those before it.
+std::vector<HostBudget> host_budgets(const PlanRequest& request) {
+  const std::optional<bool> streams = request.settings.offload_weights;
+  if (streams == true) return {{INT64_MAX, Streaming::all}};
+  std::vector<HostBudget> budgets{{modest_host_bytes, Streaming::none}, {INT64_MAX, Streaming::none}};
+  if (!streams && request.machines.device == DeviceKind::cuda) budgets.push_back({INT64_MAX, Streaming::as_needed});
+  return budgets;
+}
+
+std::vector<PricedLayout> plain_layouts(const PlanRequest& request, const HostBudget& host) {
+  const std::vector<Layout> candidates = candidate_layouts(request);
+  std::vector<PricedLayout> layouts;
+  for (const Layout& candidate : candidates) {
+    // Each replica would stream layers of its own.
+    if (host.streaming == Streaming::as_needed && candidate.stages < candidates.back().stages) continue;
+    layouts.push_back(price_with_best_head(request, candidate, host));
+  }
+  drop_small_gains(request, host.streaming, layouts);
+  return layouts;
 }
 
 }  // namespace
 
 Plan find_plan(const PlanRequest& request) {
-  for (int64_t host_bytes = modest_host_bytes;; host_bytes = INT64_MAX) {
-    std::vector<PricedLayout> plain;
-    for (const Layout& candidate : candidate_layouts(request)) plain.push_back(price_with_best_head(request, candidate, host_bytes));
-    drop_small_gains(request, plain);
+  std::optional<PricedLayout> nearest_miss;
+  for (const HostBudget& host : host_budgets(request)) {
+    const std::vector<PricedLayout> plain = plain_layouts(request, host);
     const PricedLayout& best = *std::ranges::min_element(plain, {}, &PricedLayout::cost);
-    if (best.cost < does_not_fit) return to_plan(request, with_best_chunks(request, plain, best, host_bytes));
-    if (host_bytes == INT64_MAX) return to_plan(request, best);
+    if (best.cost < does_not_fit) return to_plan(request, with_best_chunks(request, plain, best, host));
+    if (!nearest_miss || best.cost < nearest_miss->cost) nearest_miss.emplace(best);
   }
+  return to_plan(request, nearest_miss.value());
 }
 
 Plan make_plan(const PlanRequest& request) {

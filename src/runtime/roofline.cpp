@@ -16,6 +16,19 @@ constexpr int calls = 4;
 
 using Squares = std::array<Tensor, 3>;
 
+/// Of one call.
+double best_seconds(Backend& backend, const std::function<void()>& work) {
+  double seconds = INFINITY;
+  for (int round = 0; round < 3; ++round) {
+    const Timestamp start = backend.stamp();
+    for (int call = 0; call < calls; ++call) work();
+    const Timestamp end = backend.stamp();
+    backend.finish();
+    seconds = std::min(seconds, (end() - start()) / calls);
+  }
+  return seconds;
+}
+
 /// Doubles the squares until a call takes long enough. `work` returns its amount; the last size's best rate counts,
 /// since small ones would measure a cache.
 double rate_of(Backend& backend, DType type, const std::function<double(const Squares&)>& work) {
@@ -30,14 +43,7 @@ double rate_of(Backend& backend, DType type, const std::function<double(const Sq
     const Squares squares{all.top(side), all.row_range(side, side), all.row_range(2 * side, side)};
     const double amount = work(squares);
     backend.finish();
-    double seconds = INFINITY;
-    for (int round = 0; round < 3; ++round) {
-      const Timestamp start = backend.stamp();
-      for (int call = 0; call < calls; ++call) work(squares);
-      const Timestamp end = backend.stamp();
-      backend.finish();
-      seconds = std::min(seconds, (end() - start()) / calls);
-    }
+    const double seconds = best_seconds(backend, [&] { work(squares); });
     rate = amount / seconds;
     if (seconds > long_enough) break;
   }
@@ -67,6 +73,17 @@ Roofline measure_roofline(Backend& backend, DType precision) {
   };
   return {rate_of(backend, precision, matmul), rate_of(backend, precision, move_bytes),
           rate_of(backend, DType::f32, int8_matmul)};
+}
+
+double measure_host_link(Backend& backend) {
+  constexpr int64_t bytes = 32 * mebibyte;
+  const DeviceMemory host = backend.allocate_pinned(bytes);
+  const DeviceMemory device = backend.allocate(bytes);
+  const std::unique_ptr<CopyStream> stream = backend.make_copy_stream();
+  return bytes / best_seconds(backend, [&] {
+           stream->copy({host.get(), DType::u8, 1, bytes, bytes}, {device.get(), DType::u8, 1, bytes, bytes});
+           stream->acquire();
+         });
 }
 
 }  // namespace pptrain

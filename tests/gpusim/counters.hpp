@@ -10,6 +10,7 @@ namespace gpusim {
 struct Counters {
   int64_t peak_bytes = 0;       ///< from cudaMalloc
   int64_t peak_used_bytes = 0;  ///< with the context and NCCL's memory
+  int64_t peak_pinned_bytes = 0;
   int64_t allocations = 0;
   int64_t launches_before_last_allocation = 0;
   int64_t launches = 0;

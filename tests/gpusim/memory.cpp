@@ -141,6 +141,9 @@ void close_device_memory() { set_open(false); }
 void* allocate_pinned(size_t bytes) {
   const FencedBlock& block = add(pinned_blocks, bytes);
   if (dry() && pretended_host_bytes()) block.fold();
+  int64_t pinned = 0;
+  for (const auto& [start, held] : pinned_blocks) pinned += static_cast<int64_t>(held->size());
+  counters().peak_pinned_bytes = std::max(counters().peak_pinned_bytes, pinned);
   return block.data();
 }
 

@@ -21,6 +21,7 @@ SHARED = ROOT.parent / "shared"
 needs_simulator = pytest.mark.skipif(not SIMULATOR.exists(), reason="built without CUDA")
 needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="needs the sample files in ../shared")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_simulator)]
+WORKSPACE = 32 * 2**20  # cuBLASLt's, the one allocation beside the arena
 PRECISIONS = {"cpu": "fp32", "cuda": "bf16"}
 
 

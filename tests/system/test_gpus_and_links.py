@@ -132,7 +132,7 @@ def test_nothing_is_allocated_after_start_up(job, tmp_path):
 def test_doctor_reports_every_part_and_the_remedy_for_a_failure():
     report = json.loads(run([*MPIRUN, "-np", 2, SIMULATOR, "doctor", "--json"]).stdout)
     assert report["passed"]
-    assert {"launch", "device", "kernels", "links", "speed", "shared memory"} <= {
+    assert {"launch", "device", "kernels", "links", "speed", "host link", "shared memory"} <= {
         f["topic"] for f in report["findings"]
     }
 

@@ -18,6 +18,7 @@ from harness import (
     ROOT,
     SHARED,
     SIMULATOR,
+    WORKSPACE,
     Job,
     needs_shared,
     needs_simulator,
@@ -32,7 +33,6 @@ from reference.files import overrides, read_metrics, write_jsonl
 from reference.shapes import SHAPES
 
 GIB = 2**30
-WORKSPACE = 32 * 2**20  # cuBLASLt's, the one allocation beside the arena
 
 
 def plan(case, *options, **keywords):
@@ -46,6 +46,7 @@ def counts(planned):
 @pytest.mark.parametrize("case", memory_table.FITTING, ids=lambda case: "-".join(map(str, case)))
 def test_the_promised_jobs_fit(case):
     planned = plan(case)
+    assert plan(case._replace(offload_weights="auto")) == planned
     assert planned["fits"] and sum(counts(planned)) == SHAPES[case.model].num_hidden_layers
     for stage in planned["stages"]:
         assert stage["arena_bytes"] + GIB <= stage["peak_bytes"] <= stage["capacity_bytes"]
@@ -121,7 +122,8 @@ def test_a_job_that_does_not_fit_is_told_the_nearest_changes_that_do(job, tmp_pa
     assert plan(case._replace(gpus=f"{4 + cards}x21GiB"))["fits"]
     assert 'set model.quantization = "nf4"' in remedies
 
-    result = job.run("plan", "--gpus", "1x24GiB", model__path=SHAPES["Llama-3.1-70B"].write(tmp_path), status=2)
+    job.settings.update({"model.path": SHAPES["Llama-3.1-70B"].write(tmp_path), "hardware.offload_weights": False})
+    result = job.run("plan", "--gpus", "1x24GiB", status=2)
     assert "too much" in result.stdout and "add 1 more GPU" in the_error(result)
 
 
@@ -136,6 +138,7 @@ STRATEGIES = {
     "recompute": ({"hardware__recompute": "all"}, "3 recomputed"),
     "offload": ({"hardware__offload_inputs": True}, "2 recomputed from the host"),
     "optimizer": ({"hardware__offload_optimizer": True}, "optimizer on the host"),
+    "weights": ({"hardware__offload_weights": True}, "3 with streamed weights"),
     "expansion": ({"hardware__expansion_size": "1KiB"}, "weights dequantized in slices of 1.0 KiB"),
     "mlp": ({"hardware__mlp_tokens": 128}, "MLP in slices of 128 tokens"),
 }

@@ -37,6 +37,7 @@ PlanRequest random_request(std::mt19937& chance, int more_layers = 0) {
                       config_from_overrides({}).hardware,
                       {chance() % 4 == 0 ? DeviceKind::cpu : DeviceKind::cuda, {}, {}}};
   request.settings.chunks = 1;
+  request.settings.offload_weights = false;
   if (!model.spec.tensors.has_format(Quantization::none) && chance() % 2 == 0) request.int8_matmul = true;
   for (int rank = between(chance, 1, 4); rank > 0; --rank) {
     const int64_t room = between(chance, 20, chance() % 2 == 0 ? 150 : 600) * mebibyte;
@@ -86,6 +87,29 @@ double searched_seconds(const PlanRequest& request, const Plan& plan) {
 }
 
 }  // namespace
+
+TEST_CASE("weights are streamed only if nothing else fits, and then no more of them than must be") {
+  std::mt19937 chance(9);
+  int streaming = 0;
+  for (int trial = 0; trial < 200; ++trial) {
+    PlanRequest request = random_request(chance, 20);
+    const bool fits_resident = find_plan(request).fits;
+    request.settings.offload_weights.reset();
+    const Plan plan = find_plan(request);
+    if (!plan.fits) continue;
+    REQUIRE(plan.layout.streamed_layers.empty() == fits_resident);
+    streaming += fits_resident ? 0 : 1;
+    for (int stage = 0; stage < plan.layout.stages; ++stage) {
+      const StagePlan& own = plan.stages[stage];
+      CHECK(count_stage_memory(request.model, plan.layout, stage).host.by_purpose()[0] == own.streamed_bytes);
+      Layout resident = plan.layout;
+      resident.streamed_layers.clear();
+      const int64_t added = count_stage_memory(request.model, resident, stage).device.used() - own.arena_bytes;
+      CHECK((own.peak_bytes + added > own.capacity_bytes) == (own.streamed_bytes > 0));
+    }
+  }
+  CHECK(streaming > 10);
+}
 
 TEST_CASE("an interleaved plan counts the bytes of its real stages, and is chosen only where it is faster") {
   std::mt19937 chance(8);

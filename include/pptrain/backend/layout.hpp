@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <set>
 #include <vector>
 
 #include "pptrain/backend/backend.hpp"
@@ -36,11 +37,12 @@ struct Layout {
   int chunks = 1;                             ///< ranges of each stage
   DType precision = DType::f32;               ///< of activations and unquantized weights
   bool int8_matmul = false;                   ///< whether the buffers for int8 matmuls exist
-  bool int8_head = false;  ///< and the head's int8 codes
+  bool int8_head = false;                     ///< and the head's int8 codes
   int64_t attention_length = INT32_MAX;       ///< the length at which attention is half of an example's time
   std::vector<int> ranks;                     ///< ordered by replica, then by stage
   std::vector<LayerRange> ranges;             ///< in the model's order; a stage runs all that name it
   std::vector<RecomputePolicy> recompute;     ///< one for each layer
+  std::set<int> streamed_layers;              ///< whose frozen matrices wait in host memory
   std::vector<MemoryOptions> memory_options;  ///< one for each stage
   int64_t micro_batch_tokens = 0;             ///< the size that a micro-batch is packed to
   int64_t token_capacity = 0;                 ///< its largest size, which is at least the longest example

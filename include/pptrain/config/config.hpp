@@ -77,6 +77,8 @@ struct HardwareSettings {
   std::optional<RecomputePolicy> recompute;
   std::optional<bool> offload_inputs;
   std::optional<bool> offload_optimizer;
+  std::optional<bool> offload_weights;
+  int64_t host_link_rate{};  ///< bytes a second
   std::optional<int64_t> dequantized_bytes;
   std::optional<int64_t> mlp_tokens;
   std::vector<int64_t> memory_limits;  ///< none, one for all ranks, or one for each

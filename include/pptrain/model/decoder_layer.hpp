@@ -44,10 +44,11 @@ class DecoderLayer {
   Tensor output_scales_;  ///< [1, stream width] f32, all the same
 };
 
-/// What a layer needs besides its weights, for one micro-batch.
+/// What a layer needs of the memory that layers can share, for one micro-batch.
 struct LayerNeeds {
   int64_t activation_bytes = 0;  ///< that it saves
   int64_t scratch_bytes = 0;
+  int64_t matrix_bytes = 0;  ///< the part of its weights that can be streamed
   LinearScratchSizes linear{};
 
   void cover(const LayerNeeds& other);

@@ -36,7 +36,7 @@ struct LinearScratch {
 };
 
 /// For experts, it has the matrices of all, one below the other.
-FrozenMatrix take_frozen(const Placement& place, const LinearSpec& spec, Quantization format);
+FrozenMatrix take_frozen(LayerPlacement& place, const LinearSpec& spec, Quantization format);
 
 /// Where a linear layer meets the residual stream.
 enum class LinearRole : uint8_t { starts_block, within_block, ends_block };

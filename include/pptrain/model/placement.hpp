@@ -33,6 +33,7 @@ struct Placement {
 struct SharedRegions {
   Arena activations;  ///< of a layer that does not keep them
   Arena scratch;
+  std::optional<Arena> matrices{};  ///< of a layer whose frozen matrices are streamed
 };
 
 /// An activation that the backward pass needs: a buffer for each micro-batch in flight, or a shared one if it is
@@ -60,6 +61,7 @@ class LayerPlacement : public Placement {
   SavedTensor always_save(DType type, int64_t rows, int64_t columns);
   /// For one block's buffers that do not outlive its forward or its backward pass.
   Arena& block_scratch() { return block_scratches_.emplace_back(shared_.scratch); }
+  Arena& matrix_arena() { return shared_.matrices ? *shared_.matrices : arena; }
 
   int64_t shared_activation_bytes() const { return shared_.activations.used(); }
   int64_t always_saved_bytes() const { return always_saved_bytes_; }

@@ -116,7 +116,8 @@ class Stage {
   void compute(const Action& action, const Work& work);
   StageTotals collect_totals();
   void add_gradient_squares();
-  void for_each_linear(const std::function<void(const Linear&)>& visit) const;
+  /// DoRA's gains follow from the frozen weights.
+  void for_each_dora_linear(const std::function<void(const Linear&)>& visit);
 
   Pass pass_of(const Work& work);
   static bool is_offloaded(const Work& work, size_t layer);
@@ -140,6 +141,7 @@ class Stage {
   Arenas arenas_;
   StageMemory memory_;
   CopyStreams copy_streams_;
+  WeightStream weight_stream_;
   std::map<int, Range> ranges_;
   std::optional<Embedding> embedding_;
   std::vector<int32_t> embedded_tokens_;  ///< that the first input buffer already holds

@@ -3,6 +3,7 @@
 #include "pptrain/model/decoder_layer.hpp"
 #include "pptrain/model/head.hpp"
 #include "pptrain/model/rope.hpp"
+#include "pptrain/pipeline/weight_stream.hpp"
 
 namespace pptrain {
 
@@ -55,11 +56,15 @@ struct StageMemory {
   StageScratch scratch;
   std::vector<RangeMemory> ranges;
   std::vector<Tensor> offload_buffers;
+  std::vector<StreamedLayer> streamed_layers;
   std::optional<Head> head;
 
  private:
   StageMemory(const Placement& place, const Layout& layout, int stage, const LayerNeeds& largest);
   void take_range(const Placement& place, const Layout& layout, int index, const SharedRegions& shared);
+  DecoderLayer take_layer(const Placement& place, const Layout& layout, int layer, int slots, SharedRegions shared);
+
+  std::vector<Arena> matrix_buffers_;
 };
 
 Arenas count_stage_memory(const ModelSetup& model, const Layout& layout, int stage);

@@ -23,9 +23,13 @@ struct RecomputeCounts {
 struct StageChoice {
   std::vector<LayerRange> ranges;  ///< one for each chunk
   RecomputeCounts counts{};
-  int options = 0;  ///< an index into CostModel::memory_options()
+  int options = 0;   ///< an index into CostModel::memory_options()
+  int streamed = 0;  ///< layers
 
   int stage() const { return ranges[0].stage; }
+  int layer_count() const;
+  /// Spread evenly, so that each copy also hides behind the layers that stay on the device.
+  std::vector<int> streamed_layers() const;
   /// For each range. Early ranges hold the most micro-batches, so they get the most frugal layers.
   std::vector<RecomputeCounts> counts_by_range() const;
 };
@@ -50,6 +54,7 @@ class CostModel {
   int64_t arena_bytes(const StageChoice& choice) const;
   int64_t peak_bytes(const StageChoice& choice) const;
   int64_t host_bytes(const StageChoice& choice) const;
+  int64_t streamed_bytes(const StageChoice& choice) const { return streamed_bytes(choice, {.count = INT32_MAX}); }
 
   /// For one micro-batch, forward and backward.
   double seconds(const StageChoice& choice) const;
@@ -82,8 +87,9 @@ class CostModel {
     int64_t slot = 0;
     int64_t stream = 0;
     LayerNeeds largest;
-    LayerSums resident;     ///< weights, cache and adapter
-    LayerSums on_host;      ///< the optimizer's state
+    LayerSums resident;  ///< weights, cache and adapter
+    LayerSums on_host;   ///< the optimizer's state
+    LayerSums matrices;  ///< the part of `resident` that can be streamed
     LayerSums always_saved;
     LayerSums activations;  ///< that one micro-batch saves
   };
@@ -99,7 +105,11 @@ class CostModel {
   void count(const MemoryOptions& options);
   int64_t find_attention_length() const;
   RingSizes rings_of(const StageChoice& choice, size_t chunk) const;
+  int64_t streamed_bytes(const StageChoice& choice, const LayerRange& range) const;
+  /// Of what passes from one layer to the next.
+  int64_t activation_bytes() const;
   double copy_seconds() const;
+  double host_copy_seconds(int64_t bytes) const;
   /// Replicas sum their gradients.
   double seconds_between_steps() const;
 

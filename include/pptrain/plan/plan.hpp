@@ -28,7 +28,7 @@ struct PlanRequest {
   std::optional<DType> precision{};   ///< model.precision
   std::optional<bool> int8_matmul{};  ///< model.matmul
   int64_t cache_tokens = 0;           ///< for sampling
-  std::optional<bool> int8_head{};  ///< of a run that has begun. It is kept as long as the job fits.
+  std::optional<bool> int8_head{};    ///< of a run that has begun. It is kept as long as the job fits.
 };
 
 /// What the cost model expects of cards that it knows.
@@ -44,7 +44,14 @@ struct StagePlan {
   int64_t peak_bytes = 0;  ///< the arena, and the device's reserve
   int64_t capacity_bytes = 0;
   int64_t host_bytes = 0;
-  double seconds = 0;  ///< for one micro-batch, on the cost model
+  int64_t streamed_bytes = 0;  ///< the part of `host_bytes` that is frozen weights
+  double seconds = 0;          ///< for one micro-batch, on the cost model
+};
+
+/// What the cost model expects of streamed weights.
+struct StreamingEstimate {
+  int64_t link_rate = 0;   ///< in bytes a second
+  double speed_share = 1;  ///< of the same layout with all weights on the cards
 };
 
 struct Plan {
@@ -54,6 +61,7 @@ struct Plan {
   bool lacks_host = false;  ///< it would fit, but for the hosts' memory
   double step_seconds = 0;  ///< on the cost model
   double idle_share = 0;    ///< on the cost model
+  StreamingEstimate streaming{};
 
   std::string summary() const;
   /// With `tokens_per_second`, it prints the estimates too.

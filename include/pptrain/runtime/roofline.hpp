@@ -12,5 +12,7 @@ struct Roofline {
 };
 
 Roofline measure_roofline(Backend& backend, DType precision);
+/// The bytes a second that reach the device from pinned host memory.
+double measure_host_link(Backend& backend);
 
 }  // namespace pptrain
