@@ -12,7 +12,8 @@ HeadCodes::HeadCodes(const Placement& place, const Tensor& weights, int64_t chun
   Arena& arena = place.arena;
   codes_ = {arena.take(Purpose::weights, DType::i8, weights.rows, weights.columns),
             arena.take(Purpose::weights, DType::i8, weights.columns, weights.rows)};
-  absmax_ = {arena.take(Purpose::weights, DType::f32, 1, weights.rows), arena.take(Purpose::weights, DType::f32, 1, weights.columns)};
+  absmax_ = {arena.take(Purpose::weights, DType::f32, 1, weights.rows),
+             arena.take(Purpose::weights, DType::f32, 1, weights.columns)};
   block_scales_ = arena.take(Purpose::scratch, place.precision, weights.rows, weights.columns / block_size);
   input_codes_ = arena.take(Purpose::scratch, DType::i8, chunk_rows, std::max(weights.rows, weights.columns));
   input_absmax_ = arena.take(Purpose::scratch, DType::f32, 1, chunk_rows);
@@ -24,7 +25,8 @@ Tensor HeadCodes::negated_mean_row(const Loader& loader, const Tensor& weights) 
   const Tensor ones = codes_[1].reshaped(weights.rows, mean_rows, weights.type);
   upload_as(loader.backend, std::vector(ones.count(), 1.0F).data(), DType::f32, ones);
   const Tensor means = accumulators_.reshaped(mean_rows, weights.columns, DType::f32);
-  loader.backend.matmul(transpose(ones), weights, -1 / static_cast<float>(loader.spec.vocabulary), means, Write::replace);
+  loader.backend.matmul(transpose(ones), weights, -1 / static_cast<float>(loader.spec.vocabulary), means,
+                        Write::replace);
   return means.top(1);
 }
 
@@ -37,11 +39,14 @@ void HeadCodes::fill(const Loader& loader, const Tensor& weights) const {
     for (int64_t first = 0; first < weights.rows; first += step) use(first, std::min(step, weights.rows - first));
   };
   // The weights pass through the int8 storage format, in the memory of the forward codes.
-  const FrozenMatrix stored{Quantization::int8, codes_[0].reshaped(weights.rows, weights.columns, DType::u8), block_scales_, absmax_};
+  const FrozenMatrix stored{Quantization::int8, codes_[0].reshaped(weights.rows, weights.columns, DType::u8),
+                            block_scales_, absmax_};
   for_each_slice([&](int64_t first, int64_t count) {
     const Tensor slice = loader.staging.reshaped(count, weights.columns);
     backend.copy(weights.row_range(first, count), slice);
     backend.apply_epilogue({.values = slice, .bias = shift});
+    const int64_t tokens = std::clamp<int64_t>(loader.spec.vocabulary - first, 0, count);
+    if (tokens < count) backend.zero(slice.row_range(tokens, count - tokens));  // shifted padding would be outliers
     backend.quantize(slice, stored.output_range(first, count));
   });
   backend.measure_int8_absmax(stored, Direction::backward);
@@ -54,8 +59,10 @@ void HeadCodes::fill(const Loader& loader, const Tensor& weights) const {
   });
 }
 
-void HeadCodes::matmul(Backend& backend, Direction direction, const Tensor& input, float scale, const Tensor& result) const {
-  const QuantizedInput quantized{input, input_codes_.reshaped(input.rows, input.columns), input_absmax_.column_range(0, input.rows)};
+void HeadCodes::matmul(Backend& backend, Direction direction, const Tensor& input, float scale,
+                       const Tensor& result) const {
+  const QuantizedInput quantized{input, input_codes_.reshaped(input.rows, input.columns),
+                                 input_absmax_.column_range(0, input.rows)};
   backend.quantize_input(quantized);
   const auto side = static_cast<size_t>(direction);
   for (int64_t first = 0; first < result.columns; first += slice_columns()) {
@@ -63,7 +70,8 @@ void HeadCodes::matmul(Backend& backend, Direction direction, const Tensor& inpu
     const Tensor accumulators = accumulators_.reshaped(input.rows, count);
     backend.matmul(quantized.codes, transpose(codes_[side].row_range(first, count)), 1, accumulators, Write::replace);
     backend.apply_epilogue({result.column_range(first, count), accumulators, quantized.absmax,
-                            absmax_[side].column_range(first, count), scale * int8_unit(backend.kind(), input.columns)});
+                            absmax_[side].column_range(first, count),
+                            scale * int8_unit(backend.kind(), input.columns)});
   }
 }
 

@@ -233,6 +233,19 @@ void require_gain(std::vector<PricedLayout>& layouts, double least_gain, const I
   if (least_gain * best[1] >= best[0]) drop_if(layouts, is_of_kind);
 }
 
+/// Larger micro-batches hide the copies better, but push more layers to the host. So take the smallest that comes
+/// close.
+void drop_needless_streaming(std::vector<PricedLayout>& layouts) {
+  constexpr double close = 1.05;
+  const double best = std::ranges::min_element(layouts, {}, &PricedLayout::cost)->cost;
+  if (best >= does_not_fit) return;
+  int64_t enough = INT64_MAX;
+  for (const PricedLayout& layout : layouts) {
+    if (layout.cost <= close * best) enough = std::min(enough, layout.model.candidate().token_capacity);
+  }
+  drop_if(layouts, [&](const PricedLayout& layout) { return layout.model.candidate().token_capacity > enough; });
+}
+
 /// int8 costs a little accuracy, and large micro-batches cost memory and padding, so both must earn their place.
 void drop_small_gains(const PlanRequest& request, Streaming streaming, std::vector<PricedLayout>& layouts) {
   const auto is_enlarged = [&](const PricedLayout& layout) {
@@ -251,6 +264,7 @@ void drop_small_gains(const PlanRequest& request, Streaming streaming, std::vect
     drop_if(layouts, std::not_fn(has_int8_head));
   require_gain(layouts, 1.02, is_enlarged);
   require_gain(layouts, 1.1, [](const PricedLayout& layout) { return layout.model.candidate().int8_matmul; });
+  if (streaming == Streaming::as_needed) drop_needless_streaming(layouts);
 }
 
 /// Each is tried only if the job does not fit with those before it.

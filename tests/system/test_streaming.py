@@ -59,7 +59,7 @@ def test_a_host_that_cannot_hold_the_weights_is_refused_before_they_load(job, tm
 
 VARIANTS = {
     "recomputed": {"hardware.offload_inputs": True, "hardware.offload_optimizer": True},
-    "int8": {"model.matmul": "int8", "hardware.recompute": "none", "lora.first_layer": 2},
+    "int8": {"model.matmul": "int8", "hardware.recompute": "none", "lora.first_layer": 1},
     "DoRA": {"lora.dora": True, "hardware.recompute": "all"},
     "interleaved": {"hardware.stages": 2, "hardware.chunks": 2, "hardware.recompute": "all"},
 }
@@ -69,8 +69,9 @@ VARIANTS = {
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_streaming_every_layer_changes_no_bit(job, tmp_path, variant):
     ranks = VARIANTS[variant].get("hardware.stages", 1)
-    model = tiny.write_model(tmp_path / "model", num_hidden_layers=4 * ranks + 1)
-    job.settings.update({"model.path": model, "hardware.micro_batch_tokens": 64, "data.eval_fraction": 0.2})
+    model = tiny.write_model(tmp_path / "model", num_hidden_layers=2 + 2 * ranks)
+    job.settings.update({"model.path": model, "hardware.micro_batch_tokens": 64, "train.steps": 2})
+    job.settings["train.examples_per_step"] = 3
     job.settings.update(VARIANTS[variant])
     resident = job.train(device="cuda", ranks=ranks)
     assert "with streamed weights" in job.run(device="cuda", ranks=ranks, hardware__offload_weights=True).stderr
