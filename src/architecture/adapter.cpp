@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "pptrain/base/error.hpp"
+
 namespace pptrain {
 namespace {
 
@@ -25,6 +27,24 @@ void for_each_place(const AdapterTensor& tensor, const Visit& visit) {
 }
 
 }  // namespace
+
+int vocabulary_with(const TokenLists& tokens, const ModelSpec& model) {
+  int vocabulary = model.vocabulary;
+  for (const std::vector<int32_t>& list : tokens) {
+    for (const int32_t token : list) vocabulary = std::max(vocabulary, token + 1);
+  }
+  return vocabulary;
+}
+
+void AdapterSpec::train_tokens(const std::set<int32_t>& more) {
+  for (std::vector<int32_t>& list : tokens) {
+    std::ranges::set_difference(more, std::set(list.begin(), list.end()), std::back_inserter(list));
+    if (std::ssize(list) <= most_trained_tokens) continue;
+    refuse(
+        "the job would train {} tokens, and pptrain trains at most {}. Shorten model.add_tokens or lora.train_tokens",
+        list.size(), most_trained_tokens);
+  }
+}
 
 MatrixShape AdapterTensor::device_shape() const {
   if (part != LoraPart::b || experts == 0) return shape;
@@ -64,10 +84,31 @@ std::vector<AdapterTensor> adapter_tensors_of(const TensorSpec& weight, const Ad
   return tensors;
 }
 
+AdapterTensor token_rows_of(const ModelSpec& model, const AdapterSpec& adapter, TokenTable table) {
+  const bool is_head = table == TokenTable::head;
+  const char* embedding = model.multimodal ? "model.language_model.embed_tokens" : "model.embed_tokens";
+  return {.shape = {fmt::format("base_model.model.{}.token_adapter.trainable_tokens_delta",
+                                is_head ? "lm_head" : embedding),
+                    std::ssize(adapter.tokens_in(table)), model.hidden},
+          .layer = is_head ? model.layer_count() - 1 : 0,
+          .part = LoraPart::token_rows,
+          .table = table};
+}
+
+std::vector<AdapterTensor> token_tensors(const ModelSpec& model, const AdapterSpec& adapter) {
+  std::vector<AdapterTensor> tensors;
+  for (const TokenTable table : token_tables) {
+    const bool is_copy = table == TokenTable::head && model.tied_embeddings;
+    if (!adapter.tokens_in(table).empty() && !is_copy) tensors.push_back(token_rows_of(model, adapter, table));
+  }
+  return tensors;
+}
+
 std::vector<AdapterTensor> adapter_tensors(const ModelSpec& model, const AdapterSpec& adapter) {
   std::vector<AdapterTensor> tensors;
   for (const TensorSpec& weight : model.tensors.all())
     std::ranges::move(adapter_tensors_of(weight, adapter), std::back_inserter(tensors));
+  std::ranges::move(token_tensors(model, adapter), std::back_inserter(tensors));
   return tensors;
 }
 

@@ -18,7 +18,8 @@ void add_target(std::vector<std::string>& names, const std::string& name) {
   if (std::ranges::count(names, name) == 0) names.push_back(name);
 }
 
-PeftTargets list_peft_targets(const ModelSpec& model, const AdapterSpec& adapter, ExpertsForm form, bool has_all_layers) {
+PeftTargets list_peft_targets(const ModelSpec& model, const AdapterSpec& adapter, ExpertsForm form,
+                              bool has_all_layers) {
   // Beside experts, PEFT takes a bare "gate_proj" to mean theirs too.
   const bool needs_paths = model.tensors.has_experts() && !model.multimodal && form == ExpertsForm::fused;
   PeftTargets targets;
@@ -43,9 +44,20 @@ std::string text_model_pattern(const std::vector<int>& layers, const std::vector
   return fmt::format(R"(.*language_model\.layers\.({})\..*\.({}))", fmt::join(layers, "|"), fmt::join(modules, "|"));
 }
 
+/// A plain list stands for the embedding, and for a head that is tied to it.
+Json token_indices(const ModelSpec& model, const AdapterSpec& adapter) {
+  const std::vector<int32_t>& inputs = adapter.tokens_in(TokenTable::embedding);
+  const std::vector<int32_t>& outputs = adapter.tokens_in(TokenTable::head);
+  if (model.tied_embeddings || outputs.empty()) return inputs;
+  Json lists{{"lm_head", outputs}};
+  if (!inputs.empty()) lists["embed_tokens"] = inputs;
+  return lists;
+}
+
 }  // namespace
 
-std::string adapter_config_text(const ModelFiles& base, const ModelSpec& model, const AdapterSpec& adapter, ExpertsForm form) {
+std::string adapter_config_text(const ModelFiles& base, const ModelSpec& model, const AdapterSpec& adapter,
+                                ExpertsForm form) {
   std::vector<int> layers;
   for (int layer = 0; layer < model.layer_count(); ++layer) {
     if (adapter.covers(layer)) layers.push_back(layer);
@@ -56,20 +68,21 @@ std::string adapter_config_text(const ModelFiles& base, const ModelSpec& model, 
   const Json targets = model.multimodal && !modules.empty() ? Json(text_model_pattern(layers, modules)) : Json(modules);
   const bool whole_alpha = adapter.alpha == std::floor(adapter.alpha);  // some readers want an integer
   Json config{{"peft_type", "LORA"},
-                    {"task_type", "CAUSAL_LM"},
-                    {"base_model_name_or_path", base.name()},
-                    {"revision", base.revision().empty() ? Json() : Json(base.revision())},
-                    {"r", adapter.rank},
-                    {"lora_alpha", whole_alpha ? Json(std::llround(adapter.alpha)) : Json(adapter.alpha)},
-                    {"lora_dropout", adapter.dropout},
-                    {"target_modules", targets},
-                    {"layers_to_transform", listed ? Json(layers) : Json()},
-                    {"use_rslora", adapter.rslora},
-                    {"use_dora", adapter.dora},
-                    {"bias", "none"},
-                    {"fan_in_fan_out", false},
-                    {"inference_mode", true}};
+              {"task_type", "CAUSAL_LM"},
+              {"base_model_name_or_path", base.name()},
+              {"revision", base.revision().empty() ? Json() : Json(base.revision())},
+              {"r", adapter.rank},
+              {"lora_alpha", whole_alpha ? Json(std::llround(adapter.alpha)) : Json(adapter.alpha)},
+              {"lora_dropout", adapter.dropout},
+              {"target_modules", targets},
+              {"layers_to_transform", listed ? Json(layers) : Json()},
+              {"use_rslora", adapter.rslora},
+              {"use_dora", adapter.dora},
+              {"bias", "none"},
+              {"fan_in_fan_out", false},
+              {"inference_mode", true}};
   if (!parameters.empty()) config["target_parameters"] = parameters;
+  if (adapter.has_tokens()) config["trainable_token_indices"] = token_indices(model, adapter);
   return config.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 

@@ -17,11 +17,10 @@ AdapterSpec to_adapter_spec(const Json& config) {
     const Json& value = field(config, variant);
     if (!value.empty() && value != false) refuse("{} is set. Start from a plain LoRA adapter", variant);
   }
-  for (const char* more : {"modules_to_save", "trainable_token_indices"}) {
-    if (field(config, more).empty()) continue;
+  if (!field(config, "modules_to_save").empty()) {
     refuse(
-        "{} is set, so this adapter trains more than the linear layers' LoRA. Merge it with PEFT, and use that model",
-        more);
+        "modules_to_save is set, so this adapter trains more than the linear layers' LoRA. Merge it with PEFT, and use "
+        "that model");
   }
   if (const Json& bias = field(config, "bias"); !bias.is_null() && bias != "none")
     refuse("bias is {}, so this adapter trains the model's biases. Merge it with PEFT, and use that model",
@@ -43,11 +42,47 @@ AdapterSpec to_adapter_spec(const Json& config) {
   return spec;
 }
 
+std::vector<int32_t> to_token_list(const Json& list, const ModelSpec& model) {
+  const auto is_id = [&](const Json& id) {
+    return id.is_number_unsigned() &&
+           id.get<uint64_t>() < static_cast<uint64_t>(model.vocabulary) + most_trained_tokens;
+  };
+  if (!list.is_array() || list.size() > most_trained_tokens || !std::ranges::all_of(list, is_id) ||
+      std::set(list.begin(), list.end()).size() < list.size()) {
+    refuse(
+        "trainable_token_indices must list at most {} different ids, of this model's {} tokens or of some that follow "
+        "them. Start from an adapter of this model",
+        most_trained_tokens, model.vocabulary);
+  }
+  return list;
+}
+
+TokenLists to_token_lists(const Json& given, const ModelSpec& model) {
+  TokenLists lists;
+  auto& [inputs, outputs] = lists;
+  if (given.is_null()) return lists;
+  const Json by_module = given.is_object() ? given : Json{{"embed_tokens", given}};
+  for (const auto& [module, list] : by_module.items()) {
+    if (!module.ends_with("embed_tokens") && !module.ends_with("lm_head"))
+      refuse(
+          "trainable_token_indices names a module other than embed_tokens and lm_head. Merge this adapter with PEFT");
+    (module.ends_with("lm_head") ? outputs : inputs) = to_token_list(list, model);
+  }
+  if (!model.tied_embeddings) return lists;
+  if (!outputs.empty() && outputs != inputs) {
+    refuse(
+        "trainable_token_indices gives lm_head other rows than embed_tokens, but the model ties the two. Start from an "
+        "adapter that has one list");
+  }
+  return {inputs, inputs};
+}
+
 /// transformers loads some multimodal checkpoints as the text model alone, and PEFT then names the layers so.
 std::string for_layout_of(const ModelSpec& model, const std::string& name) {
-  const std::string_view text_only = "base_model.model.model.layers.";
-  if (!model.multimodal || !name.starts_with(text_only)) return name;
-  return "base_model.model.model.language_model.layers." + name.substr(text_only.size());
+  const std::string root = "base_model.model.model.";
+  if (!model.multimodal || !(name.starts_with(root + "layers.") || name.starts_with(root + "embed_tokens.")))
+    return name;
+  return root + "language_model." + name.substr(root.size());
 }
 
 fs::path weights_in(const fs::path& folder) {
@@ -85,6 +120,12 @@ void require_adapter(const fs::path& folder) {
     refuse("there is no adapter in {}. Train first, or name one with --adapter DIR", folder.string());
 }
 
+TokenLists read_trained_tokens(const fs::path& folder, const ModelSpec& model) {
+  return read_json_file(folder / adapter_config_name, [&](const Json& config) {
+    return to_token_lists(field(config, "trainable_token_indices"), model);
+  });
+}
+
 AdapterReader::AdapterReader(const fs::path& folder, const ModelSpec& model)
     : spec_(read_json_file(folder / adapter_config_name, to_adapter_spec)), weights_(weights_in(folder)) {
   std::set<std::string> unused;
@@ -92,6 +133,8 @@ AdapterReader::AdapterReader(const fs::path& folder, const ModelSpec& model)
     names_[for_layout_of(model, name)] = name;
     unused.insert(name);
   }
+  spec_.tokens = read_trained_tokens(folder, model);
+  for (const AdapterTensor& tensor : token_tensors(model, spec_)) unused.erase(stored_name(tensor.shape.name));
   find_targets(model);
   for (const TensorSpec& weight : model.tensors.all()) {
     for (const AdapterTensor& tensor : adapter_tensors_of(weight, spec_)) {

@@ -27,7 +27,9 @@ StoredMatrix as_loaded(const std::string& name, ModelWeights& weights, const Mod
   const TensorSpec* tensor = spec.tensors.find(name);
   if (!tensor) return weights.packed(spec.tensors.at(name.substr(0, name.rfind('.')))).value().scales;
   const std::optional<PackedWeight> packed = weights.packed(*tensor);
-  return packed ? packed->codes : weights.stored(*tensor, spec);
+  StoredMatrix loaded = packed ? packed->codes : weights.stored(*tensor, spec);
+  loaded.rows = std::min(loaded.rows, tensor->rows);  // without those of added tokens
+  return loaded;
 }
 
 bool is_of_a_run(const fs::path& adapter) {

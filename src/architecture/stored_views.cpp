@@ -28,7 +28,8 @@ void transpose_values(const std::byte* source, int64_t rows, int64_t columns, st
   for (int64_t first_row = 0; first_row < rows; first_row += tile) {
     for (int64_t column = 0; column < columns; ++column) {
       for (int64_t row = first_row; row < std::min(first_row + tile, rows); ++row)
-        std::memcpy(result + (column * rows + row) * ValueBytes, source + (row * columns + column) * ValueBytes, ValueBytes);
+        std::memcpy(result + (column * rows + row) * ValueBytes, source + (row * columns + column) * ValueBytes,
+                    ValueBytes);
     }
   }
 }
@@ -66,6 +67,25 @@ StoredMatrix stacked(std::vector<StoredMatrix> parts) {
   return all;
 }
 
+StoredMatrix with_mean_rows(StoredMatrix stored, int64_t rows) {
+  if (rows == stored.rows) return stored;
+  const int64_t samples = std::min<int64_t>(stored.rows, 1024);
+  std::vector<float> mean(stored.columns);
+  std::vector<float> row(stored.columns);
+  for (int64_t i = 0; i < samples; ++i) {
+    convert(stored.read_rows(i * stored.rows / samples, 1).data(), stored.type, row.data(), DType::f32, stored.columns);
+    for (size_t column = 0; column < row.size(); ++column) mean[column] += row[column] / static_cast<float>(samples);
+  }
+  std::vector<std::byte> mean_bytes(stored.row_bytes());
+  convert(mean.data(), DType::f32, mean_bytes.data(), stored.type, stored.columns);
+  const auto read_rows = [=](int64_t first, int64_t count, std::span<std::byte> bytes) {
+    const int64_t own = std::clamp<int64_t>(stored.rows - first, 0, count);
+    if (own > 0) stored.read(first * stored.row_bytes(), bytes.first(own * stored.row_bytes()));
+    for (int64_t at = own; at < count; ++at) std::ranges::copy(mean_bytes, &bytes[at * stored.row_bytes()]);
+  };
+  return matrix_of_rows(stored.type, rows, stored.columns, read_rows);
+}
+
 StoredMatrix reordered(StoredMatrix stored, RowOrder order, int64_t outputs) {
   if (order.run == 0) return stored;
   const auto read_rows = [=](int64_t first, int64_t count, std::span<std::byte> rows) {
@@ -92,7 +112,8 @@ StoredMatrix each_transposed(StoredMatrix stored, int64_t count) {
     for_each_group(offset, std::ssize(bytes), std::ssize(held->bytes),
                    [&](int64_t index, int64_t within, int64_t done, int64_t length) {
                      if (held->index != index) {
-                       transpose_one(source.read_rows(index * rows, rows).data(), rows, source.columns, held->bytes.data());
+                       transpose_one(source.read_rows(index * rows, rows).data(), rows, source.columns,
+                                     held->bytes.data());
                        held->index = index;
                      }
                      std::copy_n(&held->bytes[within], length, &bytes[done]);

@@ -1,13 +1,15 @@
 #include "pptrain/architecture/weight_source.hpp"
 
+#include "pptrain/architecture/stored_views.hpp"
+
 namespace pptrain {
 
 StoredMatrix WeightSource::stored(const TensorSpec& tensor, const ModelSpec& spec) {
-  const bool is_tied =
-      spec.tied_embeddings && (tensor.name == tensor_names::embedding || tensor.name == tensor_names::head);
-  if (!is_tied || has(tensor.name)) return matrix(tensor.name, tensor.rows, tensor.columns);
-  return matrix(tensor.name == tensor_names::head ? tensor_names::embedding : tensor_names::head, tensor.rows,
-                tensor.columns);
+  if (tensor.name != tensor_names::embedding && tensor.name != tensor_names::head)
+    return matrix(tensor.name, tensor.rows, tensor.columns);
+  const std::string& other = tensor.name == tensor_names::head ? tensor_names::embedding : tensor_names::head;
+  const std::string& name = spec.tied_embeddings && !has(tensor.name) ? other : tensor.name;
+  return with_mean_rows(matrix(name, tensor.rows, tensor.columns), spec.vocabulary);
 }
 
 std::optional<PackedWeight> WeightSource::packed(const TensorSpec& tensor) {

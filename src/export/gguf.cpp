@@ -41,6 +41,11 @@ void export_gguf(const ModelSettings& model, const AdapterChoice& choice, const 
   const ModelSpec& spec = adapter.spec;
   const AdapterSpec& lora = adapter.reader.spec();
   if (lora.dora) refuse("llama.cpp has no DoRA. Run `pptrain merge`, and convert the merged model");
+  if (lora.has_tokens()) {
+    refuse(
+        "the adapter trains tokens, and llama.cpp's adapters cannot replace rows of the embedding or add to the "
+        "tokenizer. Run `pptrain merge`, and convert the merged model");
+  }
   if (fs::exists(output)) refuse("--gguf: {} exists. Remove it, or name a new file", output.string());
   adapter.require_base_model();
   const std::vector<GgufTensor> tensors = gguf_tensors(spec, adapter.reader);

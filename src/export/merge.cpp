@@ -35,8 +35,9 @@ FileTexts text_files(ModelFiles& model, const fs::path& adapter) {
   return texts;
 }
 
-void write_description(ModelFiles& files, std::optional<DType> type, std::span<const Quantization> merged_onto,
-                       bool keeps_mxfp4, const MergedShards& shards, int64_t bytes, const fs::path& folder) {
+void write_description(ModelFiles& files, int vocabulary, std::optional<DType> type,
+                       std::span<const Quantization> merged_onto, bool keeps_mxfp4, const MergedShards& shards,
+                       int64_t bytes, const fs::path& folder) {
   Json config = read_json_file(config_json_of(files), [](const Json& whole) { return whole; });
   if (!keeps_mxfp4) config.erase("quantization_config");
   if (type) {
@@ -44,6 +45,10 @@ void write_description(ModelFiles& files, std::optional<DType> type, std::span<c
         type == DType::f32 ? "float32" : (type == DType::f16 ? "float16" : "bfloat16");
     if (field(config, "text_config").contains("dtype")) config["text_config"]["dtype"] = config["dtype"];
   }
+  const bool is_nested = field(config, "text_config").is_object();
+  if (is_nested) config["text_config"]["vocab_size"] = vocabulary;
+  if (!is_nested || (config.contains("vocab_size") && config["vocab_size"] < vocabulary))
+    config["vocab_size"] = vocabulary;
   config.erase(merged_onto_field);
   for (const Quantization format : merged_onto) config[merged_onto_field].push_back(name_of(format));
   write_file(folder / "config.json", config.dump(2) + "\n");
@@ -81,6 +86,7 @@ void merge_adapter(const ModelSettings& model, const MergeOptions& options) {
   ModelSpec spec = read_model_spec(config_json_of(*files));
   require_adapter(options.adapter.folder);
   const AdapterReader adapter(options.adapter.folder, spec);
+  spec.vocabulary = vocabulary_with(adapter.spec().tokens, spec);
   BaseModel base = base_model_of(options.adapter.folder);
   if (options.adapter.on_other_weights || !base.needs_comparing(*files)) base.digests.clear();
   if (spec.prequantized && options.onto_original) {
@@ -98,7 +104,7 @@ void merge_adapter(const ModelSettings& model, const MergeOptions& options) {
   // Experts that the adapter leaves alone stay at a quarter of the size.
   const bool keeps_mxfp4 =
       spec.stored_in_mxfp4 && !options.type && std::ranges::count(adapter.spec().targets, experts_target) == 0;
-  const MergedShards shards = list_merged(weights, spec, options.type, keeps_mxfp4);
+  const MergedShards shards = list_merged(weights, spec, options.type, keeps_mxfp4, adapter.spec().has_tokens());
   int64_t bytes = 0;
   for (const auto& [shard, tensors] : shards) {
     for (const OutputTensor& tensor : tensors) bytes += tensor.entry.bytes;
@@ -112,6 +118,10 @@ void merge_adapter(const ModelSettings& model, const MergeOptions& options) {
   check_output_folder(output, bytes, "--output");  // now that a killed merge's files are gone
   make_folder(staged.path());
   MatrixMerger merger(weights, adapter);
+  const auto write_tensor = [&](const OutputTensor& tensor, File& file) {
+    if (tensor.part) return merger.write(*tensor.part, tensor.entry.float_type().value(), file);
+    tensor.table ? write_token_table(weights, spec, adapter, tensor, file) : copy_tensor(weights, tensor, file);
+  };
   std::optional<ProgressBar> bar(std::in_place, "Merging", bytes);
   int64_t done = 0;
   for (const auto& [shard, tensors] : shards) {
@@ -121,14 +131,13 @@ void merge_adapter(const ModelSettings& model, const MergeOptions& options) {
     file.write(safetensors_header(entries));
     for (const OutputTensor& tensor : tensors) {
       check.poll();
-      tensor.part ? merger.write(*tensor.part, tensor.entry.float_type().value(), file)
-                  : copy_tensor(weights, tensor, file);
+      write_tensor(tensor, file);
       bar->update(done += tensor.entry.bytes, shard);
     }
     file.sync();
   }
   bar.reset();
-  write_description(*files, options.type, merged_onto, keeps_mxfp4, shards, bytes, staged.path());
+  write_description(*files, spec.vocabulary, options.type, merged_onto, keeps_mxfp4, shards, bytes, staged.path());
   write_files(staged.path(), texts);
   check.wait();
   staged.publish();

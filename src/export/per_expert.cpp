@@ -22,6 +22,8 @@ std::vector<SplitTensor> split_tensors(const ModelSpec& spec, const AdapterSpec&
       tensors.push_back(
           {tensor, weight.experts > 0 ? expert_pieces(spec, weight, tensor) : std::vector{ExpertPiece{tensor.shape}}});
   }
+  for (const AdapterTensor& tensor : token_tensors(spec, lora))
+    tensors.push_back({tensor, {ExpertPiece{tensor.shape}}});
   return tensors;
 }
 

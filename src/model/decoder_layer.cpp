@@ -9,11 +9,11 @@ namespace pptrain {
 DecoderLayer::DecoderLayer(LayerPlacement& place)
     : index_(place.layer),
       policy_(place.policy),
-      has_backward_(index_ >= place.model.adapter.first_layer),
+      has_backward_(index_ >= place.model.adapter.lowest_trained_layer()),
       parallel_(place.model.spec.layer(index_).parallel),
       after_mixer_(place.save(place.tokens, place.model.spec.stream_width())) {
   const LayerSpec& spec = place.model.spec.layer(index_);
-  const bool needs_input_gradient = index_ > place.model.adapter.first_layer;
+  const bool needs_input_gradient = index_ > place.model.adapter.lowest_trained_layer();
   mixer_ = std::visit([&](const auto& block) { return make_block(place, block, needs_input_gradient); }, spec.mixer);
   feed_forward_ = std::visit([&](const auto& block) { return make_block(place, block); }, spec.feed_forward);
   if (spec.output_scale.empty()) return;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "pptrain/backend/profile.hpp"
+#include "pptrain/model/lora.hpp"
 
 namespace pptrain {
 
@@ -15,7 +16,8 @@ Head::Head(const Placement& place)
   Arena& arena = place.arena;
   const int64_t hidden = place.model.spec.hidden;
   // An odd size, such as 32001, would rule out the fast matmuls.
-  weights_ = arena.take(Purpose::weights, place.precision, round_up(vocabulary_, place.int8_head ? HeadCodes::row_multiple : 64), hidden);
+  weights_ = arena.take(Purpose::weights, place.precision,
+                        round_up(vocabulary_, place.int8_head ? HeadCodes::row_multiple : 64), hidden);
   rows_ = arena.take(Purpose::scratch, DType::i32, 1, place.tokens);
   labels_ = arena.take(Purpose::scratch, DType::i32, 1, place.tokens);
   losses_ = arena.take(Purpose::scratch, DType::f32, 1, place.tokens);
@@ -25,6 +27,7 @@ Head::Head(const Placement& place)
   }
   logits_ = arena.take(Purpose::scratch, place.precision, picked_.rows, weights_.rows);
   if (place.int8_head) codes_.emplace(place, weights_, picked_.rows);
+  if (!place.model.adapter.tokens_in(TokenTable::head).empty()) trained_rows_.emplace(place, picked_.rows);
 }
 
 void Head::load(const Loader& loader) const {
@@ -32,6 +35,7 @@ void Head::load(const Loader& loader) const {
   loader.load(loader.spec.tensors.at(tensor_names::head), weights_.top(vocabulary_));
   loader.backend.zero(weights_.row_range(vocabulary_, weights_.rows - vocabulary_));
   if (codes_) codes_->fill(loader, weights_);
+  if (trained_rows_) trained_rows_->load(loader.backend, weights_);
 }
 
 Tensor Head::normalize(Backend& backend, const Tensor& hidden, const Tensor& rows) const {
@@ -61,14 +65,29 @@ void Head::matmul(const Pass& pass, Direction direction, const Tensor& input, co
   pass.calibration->note(matmul_, direction, in_int8.error_against(exact, 0, count));
 }
 
+void Head::find_logits(const Pass& pass, const Tensor& normalized, const Tensor& logits) const {
+  matmul(pass, Direction::forward, normalized, logits);
+  if (trained_rows_ && pass.options.adapter)
+    trained_rows_->add_to_logits(pass.backend, pass.options.adapter->head_rows(), normalized, logits);
+}
+
+void Head::logits_backward(const Pass& pass, const Tensor& logits_gradient, const Tensor& normalized) const {
+  if (!trained_rows_ || !pass.options.adapter) return matmul(pass, Direction::backward, logits_gradient, normalized);
+  const Parameter& rows = pass.options.adapter->head_rows();
+  trained_rows_->add_rows_gradient(pass.backend, rows, normalized, logits_gradient);
+  matmul(pass, Direction::backward, logits_gradient, normalized);
+  trained_rows_->add_to_input_gradient(pass.backend, rows, normalized);
+}
+
 std::vector<float> Head::losses(Backend& backend, int64_t targets) const {
   return download_floats(backend, losses_.column_range(0, targets));
 }
 
-std::vector<float> Head::logits(Backend& backend, const Tensor& hidden, int32_t row) const {
+std::vector<float> Head::logits(const Pass& pass, const Tensor& hidden, int32_t row) const {
+  Backend& backend = pass.backend;
   const Tensor rows = rows_.column_range(0, traits_of(backend.kind()).row_multiple);
   backend.upload(std::vector(rows.columns, row).data(), rows);
-  exact_matmul(backend, Direction::forward, normalize(backend, hidden, rows), logits_.top(rows.columns));
+  find_logits(pass, normalize(backend, hidden, rows), logits_.top(rows.columns));
   std::vector<float> values = download_floats(backend, logits_.top(1).column_range(0, vocabulary_));
   for (float& value : values) value = logit_cap_ > 0 ? logit_cap_ * std::tanh(value / logit_cap_) : value;
   return values;
@@ -91,13 +110,13 @@ void Head::run(const Pass& pass, const Tensor& hidden, std::span<const int32_t> 
     const Tensor picked = picked_.top(count);
     const Tensor normalized = normalize(backend, hidden, rows);
     const Tensor logits = logits_.top(count);
-    matmul(pass, Direction::forward, normalized, logits);
+    find_logits(pass, normalized, logits);
     ProfileScope(backend, labels::loss)
         ->cross_entropy({logits, labels_.column_range(first, count), losses_.column_range(first, count), vocabulary_,
                          gradient ? gradient->scale : 0, logit_cap_,
                          weighted ? target_weights_.column_range(first, count) : Tensor{}});
     if (!gradient) continue;
-    matmul(pass, Direction::backward, logits, normalized);
+    logits_backward(pass, logits, normalized);
     backend.normalize_backward(picked, norm_.norm(), normalized, {normalized}, Write::replace);
     backend.scatter_rows(normalized, rows, gradient->hidden);
   }
@@ -112,7 +131,9 @@ Costs Head::cost(const CostBasis& basis) const {
   const double flops = 4 * basis.targets * weights;
   const OperationCost loss{.label = labels::loss, .bytes = 2 * logit_bytes, .launches = chunks};
   if (!codes_) {
-    return {{labels::head, 2 * (chunks * weights * basis.element_bytes + logit_bytes), flops, Arithmetic::matmul, 6 * chunks}, loss};
+    return {{labels::head, 2 * (chunks * weights * basis.element_bytes + logit_bytes), flops, Arithmetic::matmul,
+             6 * chunks},
+            loss};
   }
   const auto slices = static_cast<double>(divide_up(logits_.columns, codes_->slice_columns()));
   // The accumulators are scaled into logits, and their gradient is measured and quantized.

@@ -48,6 +48,24 @@ std::vector<ParameterSpec> list_parameters(const WeightsByMatmul& adapted, const
   return parameters;
 }
 
+std::vector<AdapterTensor> token_rows_in(const ModelSpec& model, const AdapterSpec& spec, std::span<const int> layers) {
+  std::vector<AdapterTensor> tensors;
+  for (const TokenTable table : token_tables) {
+    const AdapterTensor rows = token_rows_of(model, spec, table);
+    if (rows.shape.rows > 0 && std::ranges::count(layers, rows.layer) > 0) tensors.push_back(rows);
+  }
+  return tensors;
+}
+
+std::vector<ParameterSpec> all_parameters(const ModelSpec& model, const AdapterSpec& spec,
+                                          std::span<const int> layers) {
+  std::vector<ParameterSpec> parameters = list_parameters(adapted_weights(model, spec, layers), spec);
+  for (const AdapterTensor& rows : token_rows_in(model, spec, layers))
+    parameters.insert(rows.table == TokenTable::head ? parameters.end() : parameters.begin(),
+                      parameter_for_token_rows(rows));
+  return parameters;
+}
+
 /// Half of a mean layer's parameters, within limits. It is the same for all stages, as the planner assumes.
 int64_t offload_piece_for(const ModelSpec& model, const AdapterSpec& spec) {
   int64_t count = 0;
@@ -61,8 +79,15 @@ int64_t offload_piece_for(const ModelSpec& model, const AdapterSpec& spec) {
 }  // namespace
 
 Adapter::Adapter(const Placement& place, const AdapterSpec& spec, std::span<const int> layers, bool optimizer_on_host)
-    : parameters_(place, list_parameters(adapted_weights(place.model.spec, spec, layers), spec),
+    : parameters_(place, all_parameters(place.model.spec, spec, layers),
                   optimizer_on_host ? offload_piece_for(place.model.spec, spec) : 0) {
+  for (const AdapterTensor& rows : token_rows_in(place.model.spec, spec, layers)) {
+    if (rows.table == TokenTable::head) {
+      head_rows_ = parameters_[rows.shape.name];
+    } else {
+      embedding_rows_.emplace(place, spec.tokens_in(rows.table), parameters_[rows.shape.name]);
+    }
+  }
   for (const auto& [matmul, weights] : adapted_weights(place.model.spec, spec, layers)) {
     LoraWeights& lora = by_matmul_[matmul];
     lora.a = parameters_[adapter_tensor_name(*weights[0], LoraPart::a)];

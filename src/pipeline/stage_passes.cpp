@@ -48,6 +48,10 @@ void Stage::start_forward(const Work& work, const Pass& pass) {
   backend_.upload(work.tokens.token_keys.data(), pass.token_keys);
   if (work.range.memory.index == 0 && std::exchange(embedded_tokens_, {}) != work.tokens.tokens)
     embedding_->look_up(backend_, work.tokens.tokens, input_of(work, 0));
+  if (work.range.memory.index != 0 || !pass.options.adapter || !adapter().embedding_rows()) return;
+  // Not with the look-up, which may come before the last step's update.
+  adapter().parameters().await_update(0);
+  adapter().embedding_rows()->forward(backend_, work.tokens.tokens, input_of(work, 0));
 }
 
 void Stage::forward(const Work& work) {
@@ -75,7 +79,8 @@ void Stage::run_head(const Work& work) {
   const Head& head = *memory_.head;
   const Tensor hidden = work.in(work.range.outputs);
   if (const auto* decoding = std::get_if<Decoding>(&work.task.goal)) {
-    decoding->logits = head.logits(backend_, hidden, static_cast<int32_t>(decoding->continuation.tokens.size()) - 1);
+    decoding->logits =
+        head.logits(pass_of(work), hidden, static_cast<int32_t>(decoding->continuation.tokens.size()) - 1);
     return;
   }
   std::optional<LossGradient> gradient;
@@ -109,6 +114,8 @@ void Stage::backward(const Work& work) {
     layers[layer].backward(pass, input_of(work, layer),
                            layer > 0 ? layers[layer - 1].gradient_input(pass, gradient) : MatmulInput{gradient});
   }
+  if (work.range.memory.index == 0 && adapter().embedding_rows())
+    adapter().embedding_rows()->backward(backend_, work.tokens.tokens, gradient);
 }
 
 }  // namespace pptrain

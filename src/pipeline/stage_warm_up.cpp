@@ -32,6 +32,8 @@ void Stage::warm_up(const Work& work, const DecoderLayer& layer) {
   const MatmulInput gradient = layer.gradient_input(pass, work.in(work.range.gradients));
   pass.measure(gradient);
   if (layer.has_backward()) layer.backward(pass, input, gradient);
+  if (layer.index() == 0 && adapter().embedding_rows())
+    adapter().embedding_rows()->backward(backend_, work.tokens.tokens, gradient.values);
 }
 
 void Stage::warm_up() {

@@ -26,6 +26,7 @@ ModelSetup random_model(std::mt19937& chance, int layers) {
   std::erase_if(adapter.targets, [&](const std::string& name) { return name != "v_proj" && chance() % 2 == 0; });
   if (chance() % 4 == 0)
     adapter.last_layer = between(chance, adapter.first_layer = between(chance, 0, layers - 1), layers - 1);
+  if (chance() % 4 == 0) adapter.train_tokens({between(chance, 0, spec.vocabulary - 1), between(chance, 0, 99)});
   return {spec, adapter};
 }
 

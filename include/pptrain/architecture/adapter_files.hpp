@@ -29,6 +29,9 @@ std::string adapter_config_text(const ModelFiles& base, const ModelSpec& model, 
 /// For commands that use a run's result.
 void require_adapter(const fs::path& folder);
 
+/// From the config of the adapter in `folder`. They may lie past the model's vocabulary, which then has to grow.
+TokenLists read_trained_tokens(const fs::path& folder, const ModelSpec& model);
+
 class AdapterReader {
  public:
   AdapterReader(const fs::path& folder, const ModelSpec& model);

@@ -8,7 +8,7 @@ namespace pptrain {
 /// What a model has besides its layers.
 struct ModelEnds {
   int hidden = 0;
-  int vocabulary = 0;
+  int vocabulary = 0;  ///< added tokens may raise it past the rows in the table of tensors
   NormSpec final_norm;
   bool tied_embeddings = false;
   float embedding_scale = 1;

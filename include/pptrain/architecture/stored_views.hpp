@@ -13,6 +13,9 @@ StoredMatrix matrix_of_rows(DType type, int64_t rows, int64_t columns, RowReader
 
 /// One below the other. All have the same type and shape.
 StoredMatrix stacked(std::vector<StoredMatrix> parts);
+/// With further rows, up to `rows`. Each is the mean of some that are spread evenly over `stored`, which it reads at
+/// once.
+StoredMatrix with_mean_rows(StoredMatrix stored, int64_t rows);
 /// Each group of `outputs` rows in the device's order.
 StoredMatrix reordered(StoredMatrix stored, RowOrder order, int64_t outputs);
 /// `stored` is `count` matrices below each other, and so is the result. It holds one of them at a time.

@@ -23,7 +23,7 @@ class WeightSource {
   /// A weight that has tensor_names::scales_of is stored in 4 bits, and gives its codes as bytes.
   virtual StoredMatrix matrix(const std::string& name, int64_t rows, int64_t columns) = 0;
 
-  /// A model that ties its embedding and its head may store only one of them.
+  /// A model that ties its embedding and its head may store only one of them. Both grow to the spec's vocabulary.
   StoredMatrix stored(const TensorSpec& tensor, const ModelSpec& spec);
   /// Empty unless it is stored so.
   std::optional<PackedWeight> packed(const TensorSpec& tensor);

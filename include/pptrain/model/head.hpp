@@ -6,6 +6,7 @@
 #include "pptrain/model/head_codes.hpp"
 #include "pptrain/model/norm.hpp"
 #include "pptrain/model/pass.hpp"
+#include "pptrain/model/token_rows.hpp"
 
 namespace pptrain {
 
@@ -31,7 +32,7 @@ class Head {
   /// Of the last run's targets. It waits for the device.
   std::vector<float> losses(Backend& backend, int64_t targets) const;
   /// Of one row. It waits for the device.
-  std::vector<float> logits(Backend& backend, const Tensor& hidden, int32_t row) const;
+  std::vector<float> logits(const Pass& pass, const Tensor& hidden, int32_t row) const;
   /// Of `run` with a gradient.
   Costs cost(const CostBasis& basis) const;
 
@@ -40,6 +41,10 @@ class Head {
   Tensor normalize(Backend& backend, const Tensor& hidden, const Tensor& rows) const;
   void exact_matmul(Backend& backend, Direction direction, const Tensor& input, const Tensor& result) const;
   void matmul(const Pass& pass, Direction direction, const Tensor& input, const Tensor& result) const;
+  /// These two include the rows that the pass's adapter trains.
+  void find_logits(const Pass& pass, const Tensor& normalized, const Tensor& logits) const;
+  /// Replaces `normalized` by its gradient.
+  void logits_backward(const Pass& pass, const Tensor& logits_gradient, const Tensor& normalized) const;
 
   size_t matmul_;  ///< in an Int8Choice
   int vocabulary_;
@@ -55,6 +60,7 @@ class Head {
   Tensor normalized_;      ///< [chunk, hidden]
   Tensor logits_;          ///< [chunk, the weights' rows]
   std::optional<HeadCodes> codes_;
+  std::optional<HeadRows> trained_rows_;
 };
 
 }  // namespace pptrain

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "pptrain/model/parameter_store.hpp"
+#include "pptrain/model/token_rows.hpp"
 
 namespace pptrain {
 
@@ -29,7 +29,8 @@ struct LoraWeights {
   bool has_magnitudes() const { return !gains.empty(); }
 };
 
-/// One adapter's weights for some layers.
+/// One adapter's weights for some layers. Its rows of the embedding go with the first layer, and the head's with the
+/// last.
 class Adapter {
  public:
   Adapter(const Placement& place, const AdapterSpec& spec, std::span<const int> layers, bool optimizer_on_host);
@@ -37,12 +38,17 @@ class Adapter {
   const ParameterStore& parameters() const { return parameters_; }
   /// Null unless it adapts that matmul of the tensor table.
   const LoraWeights* find(int matmul) const;
-  /// It then changes nothing.
+  /// Empty unless it trains such rows.
+  const std::optional<EmbeddingRows>& embedding_rows() const { return embedding_rows_; }
+  const Parameter& head_rows() const { return head_rows_; }
+  /// Its matmuls then change nothing, and its token rows are zero.
   void clear(Backend& backend) const;
 
  private:
   ParameterStore parameters_;
   std::map<int, LoraWeights> by_matmul_;
+  std::optional<EmbeddingRows> embedding_rows_;
+  Parameter head_rows_;
 };
 
 /// PEFT's default: A uniform within 1 / sqrt(inputs), and B zero.
