@@ -181,15 +181,12 @@ std::string canonical_spelling(const Value& value) {
   return "[" + items + "]";
 }
 
-std::map<std::string, std::string> settle(const WrittenValues& values) {
-  std::map<std::string, std::string> settled;
-  for (const Key<Config>& key : config_keys()) {
-    const std::string name(key.name);
-    if (values.contains(name) || !key.fallback.empty()) {
-      settled[name] = canonical_spelling(values.contains(name) ? values.at(name) : default_of(name, key.fallback));
-    }
+void remember(const std::string& name, const Value& value, Config& config) {
+  config.settled[name] = canonical_spelling(value);
+  config.in_toml[name] = toml_of(value);
+  for (const auto& [one, other] : exclusive_keys) {
+    if (name == other) config.in_toml.erase(one);
   }
-  return settled;
 }
 
 Config build(const WrittenValues& from_file, const std::vector<std::string>& overrides) {
@@ -197,12 +194,17 @@ Config build(const WrittenValues& from_file, const std::vector<std::string>& ove
   merge(from_file, values);
   for (const std::string& setting : overrides) apply_override(setting, values);
 
-  decltype(Config::given) given;
-  for (const auto& [name, value] : values) given[name] = value.spelling;
-  auto settled = settle(values);
+  const WrittenValues all = values;
   Config config = take(config_keys(), "", values);
-  config.settled = std::move(settled);
-  config.given = std::move(given);
+  for (const auto& [name, value] : all) {
+    config.given[name] = value.spelling;
+    config.in_toml[name] = toml_of(value);
+  }
+  for (const Key<Config>& key : config_keys()) {
+    const std::string name(key.name);
+    if (all.contains(name) || !key.fallback.empty())
+      remember(name, all.contains(name) ? all.at(name) : default_of(name, key.fallback), config);
+  }
   config.data = take_sources("data", values);
   config.eval_data = take_sources("eval_data", values);
   if (!values.empty()) refuse_unknown(values.begin()->second);
@@ -210,6 +212,12 @@ Config build(const WrittenValues& from_file, const std::vector<std::string>& ove
 }
 
 }  // namespace
+
+void Config::set(const std::string& key, const std::string& text) {
+  const Value value = default_of(key, text);
+  std::ranges::find(config_keys(), key, &Key<Config>::name)->read(*this, value);
+  remember(key, value, *this);
+}
 
 Config config_from_overrides(const std::vector<std::string>& overrides) { return build({}, overrides); }
 

@@ -92,8 +92,10 @@ std::span<const Key<Config>> config_keys() {
          c.lora.needs_trained_tokens = v.choice<bool>({{"auto", true}, {"none", false}});
        }},
 
-      {"train.epochs", "1", "Passes over the data; may be a fraction.",
+      {"train.epochs", R"("auto")",
+       "Passes over the data; may be a fraction. [`auto`](tuning.md#the-automatic-values) repeats a small set.",
        [](Config& c, const Value& v) {
+         if (v.is("auto")) return;
          c.train.epochs = v.positive();
          if (c.train.epochs > 1e5) v.reject("at most 100000");
        }},
@@ -107,7 +109,7 @@ std::span<const Key<Config>> config_keys() {
          c.train.cut_freely = v.choice<bool>({{"auto", false}, {"cut", true}});
        }},
       {"train.tokens_per_step", R"("auto")",
-       "The whole job's batch. `auto` is the power of two nearest 8 x sqrt(tokens in the data), from 512 to 131072.",
+       "The whole job's batch. [`auto`](tuning.md#the-automatic-values) grows with the data.",
        [](Config& c, const Value& v) { c.train.tokens_per_step = v.integer_or_auto(1); }},
       {"train.examples_per_step", "", "The batch in examples, in place of `tokens_per_step`.",
        [](Config& c, const Value& v) { c.train.examples_per_step = v.integer(1); }},
@@ -131,8 +133,11 @@ std::span<const Key<Config>> config_keys() {
          c.train.dpo_against_base = v.choice<bool>({{"start", false}, {"base", true}});
        }},
 
-      {"optimizer.learning_rate", "2e-4", "AdamW's peak rate.",
-       [](Config& c, const Value& v) { c.optimizer.learning_rate = v.not_negative(); }},
+      {"optimizer.learning_rate", R"("auto")",
+       "AdamW's peak rate. [`auto`](tuning.md#the-automatic-values) follows the objective and the model's width.",
+       [](Config& c, const Value& v) {
+         if (!v.is("auto")) c.optimizer.learning_rate = v.not_negative();
+       }},
       {"optimizer.loraplus_ratio", "1.0", "LoRA+: the B matrices, and DoRA's magnitudes, learn this many times faster.",
        [](Config& c, const Value& v) { c.optimizer.loraplus_ratio = v.positive(); }},
       {"optimizer.schedule", R"("cosine")", "The rate after warm-up: `cosine` or `linear` toward 0, or `constant`.",

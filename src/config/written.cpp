@@ -66,6 +66,23 @@ WrittenValues read_toml_file(const fs::path& file) {
   return values;
 }
 
+std::string toml_of(const Value& value) {
+  std::ostringstream text;
+  if (value.kind == Value::Kind::text) {
+    text << toml::toml_formatter(toml::value(value.spelling), toml::format_flags::allow_unicode_strings);
+  } else if (value.kind == Value::Kind::list) {
+    text << '[';
+    for (const Value& item : value.items) text << (&item == value.items.data() ? "" : ", ") << toml_of(item);
+    text << ']';
+  } else if (value.kind == Value::Kind::real) {
+    const std::string digits = fmt::format("{}", value.number);
+    text << digits << (digits.find_first_not_of("-0123456789") == std::string::npos ? ".0" : "");
+  } else {
+    text << value.spelling;
+  }
+  return text.str();
+}
+
 WrittenValues read_setting(const std::string& key, const std::string& text, const std::string& origin) {
   toml::table parsed;
   try {

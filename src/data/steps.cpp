@@ -7,17 +7,17 @@
 namespace pptrain {
 namespace {
 
-/// The batch and the number of steps both grow with the square root of the data, so neither runs short.
-int64_t automatic_tokens_per_step(int64_t tokens) {
-  const int64_t exponent = std::llround(std::log2(8 * std::sqrt(static_cast<double>(tokens))));
-  return std::clamp<int64_t>(int64_t{1} << exponent, 512, largest_automatic_step);
+// docs/tuning.md has the study behind these.
+constexpr int64_t least_steps_in_epoch = 50;
+constexpr int64_t wanted_steps = 150;
+constexpr int64_t most_automatic_epochs = 4;
+
+int64_t nearest_power_of_two(double value, int64_t least) {
+  return std::clamp(int64_t{1} << std::llround(std::log2(std::max(value, 1.0))), least, largest_automatic_step);
 }
 
-int64_t mean_epoch_tokens(const ExampleSource& examples, const std::vector<WeightedRange>& sets) {
-  double tokens = 0;
-  for (const auto& [begin, end, weight] : sets) tokens += weight * static_cast<double>(examples.tokens_in(begin, end));
-  return std::max<int64_t>(1, std::llround(tokens));
-}
+/// The batch and the number of steps both grow with the square root of the data, so neither runs short.
+double balanced_batch(int64_t epoch_tokens) { return 8 * std::sqrt(static_cast<double>(epoch_tokens)); }
 
 // Our own Fisher-Yates: std::shuffle differs between standard libraries.
 void shuffle_in_place(std::vector<int64_t>& order, RandomKey key) {
@@ -25,6 +25,19 @@ void shuffle_in_place(std::vector<int64_t>& order, RandomKey key) {
 }
 
 }  // namespace
+
+int64_t mean_epoch_tokens(const ExampleSource& examples, const std::vector<WeightedRange>& sets) {
+  double tokens = 0;
+  for (const auto& [begin, end, weight] : sets) tokens += weight * static_cast<double>(examples.tokens_in(begin, end));
+  return std::max<int64_t>(1, std::llround(tokens));
+}
+
+int64_t automatic_tokens_per_step(int64_t epoch_tokens) {
+  return nearest_power_of_two(
+      std::min(balanced_batch(epoch_tokens), static_cast<double>(epoch_tokens) / least_steps_in_epoch), 64);
+}
+
+int64_t first_tokens_per_step(int64_t epoch_tokens) { return nearest_power_of_two(balanced_batch(epoch_tokens), 512); }
 
 std::vector<int64_t> shuffled_order(int64_t count, RandomKey key) {
   std::vector<int64_t> order(count);
@@ -41,8 +54,11 @@ StepPlan::StepPlan(const ExampleSource& examples, const TrainSettings& settings,
           settings.tokens_per_step.value_or(automatic_tokens_per_step(mean_epoch_tokens(examples, sets_)))),
       steps_(settings.steps.value_or(0)),
       current_(plan_epoch(0, 0)) {
-  for (int epoch = 0; !settings.steps && epoch < settings.epochs; ++epoch) {
-    const double share = std::min(1.0, settings.epochs - epoch);
+  if (settings.steps) return;
+  epochs_ = settings.epochs.value_or(
+      std::min(divide_up(wanted_steps, std::ssize(current_.step_ends)), most_automatic_epochs));
+  for (int epoch = 0; epoch < epochs_; ++epoch) {
+    const double share = std::min(1.0, epochs_ - epoch);
     const auto steps = static_cast<double>(plan_epoch(epoch, 0).step_ends.size());
     steps_ += std::max<int64_t>(1, std::llround(share * steps));
   }

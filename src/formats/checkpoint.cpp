@@ -10,7 +10,7 @@
 
 namespace pptrain {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RateCurve, steps, warmup_steps, lengthened_at, share_there)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(RateCurve, steps, warmup_steps, lengthened_at, share_there, restart_share)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LossScale, factor, steady_steps)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Progress, step, examples, evaluated_step, best_step, best_loss, curve,
                                                 loss_scale)
@@ -37,6 +37,7 @@ CheckpointWriter::CheckpointWriter(const fs::path& path, const RunRecord& record
   file_->set_attribute("step", record.progress.step);
   Json progress = record.progress;
   if (!record.int8_choice.empty()) progress["in_8_bits"] = record.int8_choice;
+  if (!record.reference_losses.empty()) progress["reference_losses"] = record.reference_losses;
   file_->write("progress", progress.dump());
   file_->write("identity", Json(record.identity).dump());
   file_->write("metrics", record.metrics);
@@ -72,7 +73,7 @@ CheckpointReader::CheckpointReader(const fs::path& path)
   }
   const Json progress = parse_json(file_->read_text("progress"));
   record_ = {progress, parse_json(file_->read_text("identity")), file_->read_text("metrics"),
-             field_or(progress, "in_8_bits", std::vector<uint8_t>())};
+             field_or(progress, "in_8_bits", std::vector<uint8_t>()), field_or(progress, "reference_losses", std::vector<double>())};
 }
 
 CheckpointReader::~CheckpointReader() = default;

@@ -1,7 +1,5 @@
 #include "pptrain/run/metrics.hpp"
 
-#include <fmt/ranges.h>
-
 #include <sstream>
 
 #include "pptrain/base/json.hpp"
@@ -12,6 +10,13 @@ namespace {
 const fs::path& reset_to_rows(const std::string& rows, const fs::path& path) {
   if (!fs::exists(path) || read_file(path) != rows) replace_file(path, rows);
   return path;
+}
+
+/// Each starts with a comma.
+std::string fields_of(const Figures& figures) {
+  std::string fields;
+  for (const auto& [name, value] : figures) fields += fmt::format(", {}: {}", Json(name).dump(), Json(value).dump());
+  return fields;
 }
 
 }  // namespace
@@ -27,24 +32,24 @@ void Metrics::append(const std::string& row) {
 
 void Metrics::record(const StepResult& result) {
   append(fmt::format(
-      R"({{"step": {}, "loss": {}, "grad_norm": {}, "learning_rate": {}, "tokens": {}, "seconds": {:.6f}{}}})",
-      result.step, result.loss, result.gradient_norm, result.learning_rate, result.tokens, result.seconds,
-      result.int8_share ? fmt::format(R"(, "int8_share": {:.4f})", *result.int8_share) : ""));
+      R"({{"step": {}, "loss": {}, "grad_norm": {}, "learning_rate": {}, "tokens": {}, "seconds": {:.6f}, "epoch": {:.4f}{}{}}})",
+      result.step, result.loss, result.gradient_norm, result.learning_rate, result.tokens, result.seconds, result.epoch,
+      result.int8_share ? fmt::format(R"(, "int8_share": {:.4f})", *result.int8_share) : "", fields_of(result.figures)));
   tokens_ += result.tokens;
   seconds_ += result.seconds;
   bar_->update(result.step, fmt::format("step {}/{}  loss {:.4f}  {:.0f} tokens/s", result.step, steps_, result.loss,
                                         static_cast<double>(result.tokens) / result.seconds));
 }
 
-void Metrics::record_evaluation(int64_t step, double loss, const std::vector<std::pair<std::string, double>>& sets) {
-  std::vector<std::string> fields;
+void Metrics::record_evaluation(int64_t step, double loss, const Figures& sets, const Figures& figures) {
+  std::string apart;
   std::string shown;
-  for (const auto& [name, own] : std::span(sets).first(sets.size() > 1 ? sets.size() : 0)) {
-    fields.push_back(fmt::format("{}: {}", Json(name).dump(), own));
-    shown += fmt::format("; {} {:.4f}", name, own);
+  if (sets.size() > 1) {
+    apart = fmt::format(R"(, "eval_losses": {{{}}})", fields_of(sets).substr(2));
+    for (const auto& [name, own] : sets) shown += fmt::format("; {} {:.4f}", name, own);
   }
-  const std::string apart = fields.empty() ? "" : fmt::format(R"(, "eval_losses": {{{}}})", fmt::join(fields, ", "));
-  append(fmt::format(R"({{"step": {}, "eval_loss": {}{}}})", step, loss, apart));
+  for (const auto& [name, value] : figures) shown += fmt::format("; {} {:.3f}", name.substr(name.find('_') + 1), value);
+  append(fmt::format(R"({{"step": {}, "eval_loss": {}{}{}}})", step, loss, apart, fields_of(figures)));
   log("Evaluation loss at step {}: {:.4f}{}", step, loss, shown);
 }
 

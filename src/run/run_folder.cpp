@@ -2,14 +2,23 @@
 
 #include "pptrain/architecture/base_model.hpp"
 #include "pptrain/base/error.hpp"
-#include "pptrain/run/identity.hpp"
 #include "pptrain/runtime/device.hpp"
 
 namespace pptrain {
+namespace {
 
-Identity RunFolder::stored_identity() const {
-  const auto& record = checkpoints_.local_record() ? checkpoints_.local_record() : checkpoints_.fetched_record();
-  return record ? record->identity : Identity();
+constexpr const char* resolved_config_name = "resolved_config.toml";
+constexpr std::string_view resolved_config_start =
+    "# The settings of this run. pptrain writes this file at each start, so edit only a copy.\n";
+
+}  // namespace
+
+StoredRun RunFolder::stored() const {
+  StoredRun run;
+  for (const auto* record : {&checkpoints_.fetched_record(), &checkpoints_.local_record()}) {
+    if (*record) run = {(*record)->identity, std::max(run.steps, (*record)->progress.curve.steps)};
+  }
+  return run;
 }
 
 /// The backup must match even if the local run is further on, since the next copy would overwrite it.
@@ -48,7 +57,7 @@ void RunFolder::require_no_results() const {
         "that one away",
         config_.output_dir.string(), name);
   }
-  for (const auto& [name, start] : {std::pair{metrics_name, metrics_row_start}, {report_name, report_page_start}}) {
+  for (const auto& [name, start] : {std::pair{metrics_name, metrics_row_start}, {report_name, report_page_start}, {resolved_config_name, resolved_config_start}}) {
     const fs::path file = config_.output_dir / name;
     const std::string text = fs::exists(file) ? read_file(file) : "";
     if (text.starts_with(start) || start.starts_with(text)) continue;
@@ -93,9 +102,10 @@ void RunFolder::add_identity(const Identity& more) {
   require_one_run();
 }
 
-void RunFolder::open(FileTexts companions, const ModelSetup& model, int64_t steps) {
+void RunFolder::open(FileTexts companions, const ModelSetup& model, int64_t steps, const std::string& settings) {
   claim_.confirm();
   checkpoints_.settle(resumed_);
+  replace_file(config_.output_dir / resolved_config_name, std::string(resolved_config_start) + settings);
   companions[base_model_file] = base_model_text(base_model_in(resumed_ ? resumed_->record().identity : identity_));
   metrics_.emplace(config_.output_dir / metrics_name, resumed_ ? resumed_->record().metrics : "", steps);
   saver_.emplace(config_.output_dir, checkpoints_, adapter_tensors(model.spec, model.adapter), std::move(companions),
@@ -112,9 +122,11 @@ bool RunFolder::save_is_due() {
   return !saver_->is_busy() && since_saving_.seconds() >= 60 * config_.checkpoint.every_minutes;
 }
 
-void RunFolder::begin_saving(const Progress& progress, const std::vector<uint8_t>& int8_choice, bool keep_old) {
+void RunFolder::begin_saving(RunRecord record, bool keep_old) {
   claim_.confirm();
-  saver_->begin({progress, identity_, metrics_->rows(), int8_choice}, keep_old);
+  record.identity = identity_;
+  record.metrics = metrics_->rows();
+  saver_->begin(std::move(record), keep_old);
   since_saving_ = {};
 }
 

@@ -26,12 +26,13 @@ void Watching::note(std::string_view row, double unix_seconds) {
     events_.add(tag, fields.at("step"), value, unix_seconds);
     curves_[tag].emplace_back(fields.at("step"), value);
   };
-  for (const char* name : {"loss", "grad_norm", "learning_rate"}) {
-    if (fields.contains(name)) plot(std::string("train/") + name, fields.at(name));
+  for (const std::string name : {"loss", "grad_norm", "learning_rate", "epoch", "reward_accuracy", "reward_margin",
+                                 "chosen_logp", "rejected_logp"}) {
+    if (fields.contains(name)) plot("train/" + name, fields.at(name));
+    if (fields.contains("eval_" + name)) plot("eval/" + name, fields.at("eval_" + name));
   }
   if (fields.contains("tokens"))
     plot("train/tokens_per_second", fields.at("tokens").get<double>() / fields.at("seconds").get<double>());
-  if (fields.contains("eval_loss")) plot("eval/loss", fields.at("eval_loss"));
   for (const auto& [set, loss] : field(fields, "eval_losses").items()) plot("eval/loss of " + set, loss);
 }
 

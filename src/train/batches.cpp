@@ -6,7 +6,7 @@
 #include "pptrain/base/error.hpp"
 #include "pptrain/base/log.hpp"
 #include "pptrain/data/report.hpp"
-#include "pptrain/run/identity.hpp"
+#include "settled_config.hpp"
 
 namespace pptrain {
 namespace {
@@ -14,31 +14,41 @@ namespace {
 // Large enough to fill any pipeline, and small enough to send.
 constexpr int64_t eval_batch_tokens = 1 << 20;
 
-RunShape run_shape_of(const Dataset& data, const StepPlan& steps, const TrainSettings& settings, int64_t eval_batches) {
+RunShape run_shape_of(const Dataset& data, const StepPlan& steps, const Config& config, int64_t eval_batches) {
   const int64_t eval_tokens = data.eval.token_count();
   const int64_t affordable = std::max(divide_up(steps.steps(), 10), divide_up(5 * eval_tokens, steps.most_tokens()));
-  return {steps.steps(), settings.eval_every.value_or(affordable), eval_batches,
-          workload_of(data, steps.most_tokens(), settings.max_length), data.has_pairs()};
+  return {steps.steps(),
+          config.train.eval_every.value_or(affordable),
+          eval_batches,
+          workload_of(data, steps.most_tokens(), config.train.max_length),
+          data.has_pairs(),
+          steps.epoch_examples() * (data.has_pairs() ? 2 : 1),
+          config.optimizer.learning_rate.value()};
 }
 
 }  // namespace
 
-Batches::Batches(const World& world, const Config& config, ModelFiles& files, int vocabulary, const Identity& stored,
+Batches::Batches(const World& world, const Config& config, ModelFiles& files, int vocabulary, const StoredRun& stored,
                  DataUse use)
     : world_(world) {
   note_progress("waiting for the data");
   if (world.is_root()) {
     try {
-      const auto date = stored.find(template_date_key);
+      const auto date = stored.identity.find(template_date_key);
       dataset_ = load_dataset(config, files, vocabulary,
-                              date == stored.end() ? std::nullopt : std::optional(date->second), use);
+                              date == stored.identity.end() ? std::nullopt : std::optional(date->second), use);
     } catch (const Refusal& refusal) {
-      refuse("{}{}", refusal.what(), legacy_reading_advice(stored, config));
+      refuse("{}{}", refusal.what(), legacy_reading_advice(stored.identity, config));
     }
     plan_evaluation();
-    run_shape_ = run_shape_of(dataset_, steps_.emplace(dataset_.train, config.train, dataset_.mixture()), config.train,
+    settled_ = settle_automatic_values(config, dataset_, read_model_spec(config_json_of(files)), stored);
+    run_shape_ = run_shape_of(dataset_, steps_.emplace(dataset_.train, settled_.train, dataset_.mixture()), settled_,
                               std::ssize(eval_batches_));
-    log("{}\nSteps: {}, of up to {} tokens", summarize(dataset_), run_shape_.steps, run_shape_.workload.step_tokens);
+    log_line(summarize(dataset_));
+    if (use == DataUse::training) {
+      log("Steps: {}, of up to {} tokens, {}at a peak rate of {}", run_shape_.steps, run_shape_.workload.step_tokens,
+          settled_.train.steps ? "" : fmt::format("in {} epoch(s), ", steps_->epochs()), run_shape_.learning_rate);
+    }
   }
   world.broadcast(run_shape_);
 }

@@ -3,8 +3,8 @@
 #include "pptrain/comm/world.hpp"
 #include "pptrain/data/dataset.hpp"
 #include "pptrain/data/steps.hpp"
-#include "pptrain/formats/checkpoint.hpp"
 #include "pptrain/plan/plan.hpp"
+#include "pptrain/run/identity.hpp"
 
 namespace pptrain {
 
@@ -15,6 +15,8 @@ struct RunShape {
   int64_t eval_batches = 0;  ///< 0 without evaluation data
   Workload workload;
   bool pairs = false;  ///< then each chosen answer in a batch is followed by its rejected one
+  int64_t epoch_examples = 0;  ///< a pair counts as two
+  double learning_rate = 0;
 };
 
 /// The mean loss of each set that is evaluated, by its name.
@@ -23,11 +25,12 @@ using SetLosses = std::vector<std::pair<std::string, double>>;
 /// The data of a job. Only rank 0 reads it, and it sends each batch to the others.
 class Batches {
  public:
-  /// `stored` is the identity of the run that is continued, if there is one.
-  Batches(const World& world, const Config& config, ModelFiles& files, int vocabulary, const Identity& stored,
+  Batches(const World& world, const Config& config, ModelFiles& files, int vocabulary, const StoredRun& stored,
           DataUse use = DataUse::training);
 
   const RunShape& run_shape() const { return run_shape_; }
+  /// On rank 0: the config, with the automatic values of the batch, the run's length and the rate filled in.
+  const Config& settled_config() const { return settled_; }
   /// On rank 0.
   const auto& identity() const { return dataset_.identity; }
   /// On rank 0.
@@ -50,6 +53,7 @@ class Batches {
 
   const World& world_;
   Dataset dataset_;
+  Config settled_;
   std::optional<StepPlan> steps_;
   std::vector<EvalBatch> eval_batches_;
   RunShape run_shape_;

@@ -69,7 +69,10 @@ def the_error(result):
 
 
 class Job:
-    """A config in a folder. Keyword arguments change keys, with two underscores for the dot."""
+    """A config in a folder. Keyword arguments change keys, with two underscores for the dot.
+
+    It trains one epoch at a fixed rate, unless those keys are set, or are None for pptrain's defaults.
+    """
 
     def __init__(self, folder, settings):
         self.folder, self.settings, self.runs = folder, settings, 0
@@ -78,6 +81,9 @@ class Job:
         self.runs += 1
         settings = {"output_dir": self.folder / f"out-{self.runs}", "hardware.device": device, **self.settings}
         settings.update({key.replace("__", "."): value for key, value in changes.items()})
+        settings.setdefault("optimizer.learning_rate", 2e-4)
+        if settings.get("train.steps") is None:
+            settings.setdefault("train.epochs", 1)
         self.output = settings["output_dir"] and Path(settings["output_dir"])
         return write_config(self.folder / f"job-{self.runs}.toml", {k: v for k, v in settings.items() if v is not None})
 

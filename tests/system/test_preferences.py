@@ -2,18 +2,24 @@
 
 import json
 import math
+import shutil
 
+import h5py
+import numpy as np
 import peft
 import pytest
 import torch
+import xxhash
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from chats import chat, ids_of, targets_of, turn
 from harness import DEVICES, PRECISIONS, SHARED, Job, needs_shared
+from outputs import assert_identical, checkpoints, progress_of
 from reference import peer
 from reference.agreement import BOUNDS, write_random_adapter
 from reference.files import read_metrics, write_jsonl
+from runs import killed_after
 
 BETA = 0.05
 PAIRS = [
@@ -22,14 +28,21 @@ PAIRS = [
 ]
 
 
-def dpo_loss(adapted, halves):
-    def margins():
-        likelihoods = torch.stack([-peer.summed_loss(adapted, [half]) for half in halves])
-        return likelihoods[0::2] - likelihoods[1::2]
+def dpo_figures(adapted, halves):
+    def likelihoods():
+        return torch.stack([-peer.summed_loss(adapted, [half]) for half in halves]).view(-1, 2)
 
     with torch.no_grad(), adapted.disable_adapter():
-        reference = margins()
-    return -torch.nn.functional.logsigmoid(BETA * (margins() - reference)).mean()
+        reference = likelihoods()
+    own = likelihoods()
+    chosen, rejected = (BETA * (own - reference)).T
+    return {
+        "loss": -torch.nn.functional.logsigmoid(chosen - rejected).mean(),
+        "reward_accuracy": (chosen > rejected).float().mean(),
+        "reward_margin": (chosen - rejected).mean(),
+        "chosen_logp": own[:, 0].mean(),
+        "rejected_logp": own[:, 1].mean(),
+    }
 
 
 @pytest.mark.parametrize(("ranks", "stages"), [(1, 1), (2, 2), (2, 1)])
@@ -45,7 +58,8 @@ def test_loss_and_gradients_equal_pytorch(tmp_path, chat_model, device, ranks, s
     )
     job.settings.update({"lora.init_from": tmp_path / "start", "train.dpo_beta": BETA, "train.examples_per_step": 5})
     job.settings["train.dpo_reference"] = "base"
-    loss = dpo_loss(adapted, job.dump())
+    figures = dpo_figures(adapted, job.dump())
+    loss = figures["loss"]
     loss.backward()
     output = job.train(device=device, ranks=ranks, hardware__stages=stages, hardware__micro_batch_tokens=80)
 
@@ -54,6 +68,9 @@ def test_loss_and_gradients_equal_pytorch(tmp_path, chat_model, device, ranks, s
     assert loss.item() != pytest.approx(math.log(2), rel=1e-2)
     assert row["loss"] == pytest.approx(loss.item(), rel=loss_bound)
     assert read_metrics(output, "eval_loss")[0]["eval_loss"] == pytest.approx(loss.item(), rel=loss_bound)
+    for name, wanted in figures.items() if device == "cpu" else ():
+        assert row[name] == pytest.approx(wanted.item(), rel=1e-3)
+        assert read_metrics(output, "eval_loss")[0][f"eval_{name}"] == pytest.approx(wanted.item(), rel=1e-3)
     gradients = {name: weight.grad for name, weight in adapted.named_parameters() if weight.requires_grad}
     assert row["grad_norm"] == pytest.approx(math.hypot(*(g.norm() for g in gradients.values())), rel=norm_bound)
     start, end = (
@@ -64,7 +81,28 @@ def test_loss_and_gradients_equal_pytorch(tmp_path, chat_model, device, ranks, s
     # The last evaluation reuses the reference of the first.
     peft.set_peft_model_state_dict(adapted, end)
     last = read_metrics(output, "eval_loss")[-1]["eval_loss"]
-    assert last == pytest.approx(dpo_loss(adapted, job.dump()).item(), abs=loss_bound * loss.item())
+    assert last == pytest.approx(dpo_figures(adapted, job.dump())["loss"].item(), abs=loss_bound * loss.item())
+
+
+def test_the_reference_is_worked_out_once_and_kept_in_the_checkpoint(tmp_path, chat_model):
+    settings = {"model.path": chat_model, "data.path": write_jsonl(tmp_path / "pairs.jsonl", PAIRS)}
+    job = Job(tmp_path, {**settings, "train.examples_per_step": 2, "train.epochs": 2})
+    unbroken = job.train(ranks=2)
+    assert "Reward accuracy" in (unbroken / "report.html").read_text()
+    job.run(ranks=2, status=137, **killed_after(3))
+    output, forged = job.output, shutil.copytree(job.output, tmp_path / "forged", ignore=lambda *_: [".claim"])
+    assert_identical(job.train(ranks=2, output_dir=output), unbroken)
+
+    # With one more on each chosen answer's stored loss, the second epoch's margins grow by beta.
+    progress = progress_of(forged)
+    progress["reference_losses"] = [loss + (i + 1) % 2 for i, loss in enumerate(progress["reference_losses"])]
+    with h5py.File(checkpoints(forged)[-1], "r+") as file:
+        text = json.dumps(progress).encode()
+        del file["progress"]
+        file["progress"] = np.bytes_(text)
+        file["progress"].attrs["xxh128"] = np.bytes_(xxhash.xxh128_hexdigest(text))
+    margins = [read_metrics(folder)[3]["reward_margin"] for folder in (unbroken, job.train(output_dir=forged))]
+    assert margins[1] - margins[0] == pytest.approx(0.1, abs=1e-3)
 
 
 def test_every_way_to_write_a_pair_gives_the_same_two_chats(job, chat_model):

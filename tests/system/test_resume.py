@@ -199,7 +199,7 @@ def test_a_run_never_starts_again_over_what_it_cannot_read(job):
     assert "earlier run in best_adapter/" in job.refusal(output_dir=output)
 
 
-@pytest.mark.parametrize("name", ["metrics.jsonl", "report.html", "adapter.partial"])
+@pytest.mark.parametrize("name", ["metrics.jsonl", "report.html", "resolved_config.toml", "adapter.partial"])
 def test_a_run_leaves_the_users_own_files(job, tmp_path, name):
     (tmp_path / name).write_text("mine")
     job.run(output_dir=tmp_path, status=0 if name.endswith("partial") else 2)

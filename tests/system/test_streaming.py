@@ -14,7 +14,6 @@ from reference import tiny
 from reference.shapes import write_shape
 
 
-
 def plan(case, *options):
     return memory_table.plan(PPTRAIN, case, *options)
 

@@ -68,7 +68,11 @@ def test_the_report_is_whole_self_contained_and_keeps_text_as_text(job, model, t
     for part in (
         "Step 4 of 4",
         "Loss",
-        "Evaluation loss",
+        "evaluation",
+        "Gradient norm",
+        "Epochs: 0.80",
+        "Best evaluation loss",
+        "learning_rate = 0.001",
         "Learning rate",
         "Tokens a second",
         "Memory",

@@ -86,7 +86,7 @@ TEST_CASE("an epoch takes each example once, and the next takes another order") 
 TEST_CASE("a step stays within tokens_per_step, unless one example is longer") {
   std::mt19937 chance(3);
   const Examples examples = numbered_examples(chance, 200, 150);
-  StepPlan plan(examples, config_from_overrides({"train.tokens_per_step=128"}).train);
+  StepPlan plan(examples, config_from_overrides({"train.tokens_per_step=128", "train.epochs=1"}).train);
   int64_t seen = 0;
   for (int64_t step = 1; step <= plan.steps(); ++step) {
     const Examples batch = plan.batch(step);
@@ -118,9 +118,13 @@ TEST_CASE("sets of weight 1 are shuffled as one") {
   CHECK(plan.batch(1).ids == shuffled_order(30, random_key(0, "order").with(0)));
 }
 
-TEST_CASE("the automatic batch gives both 150 and 150,000 chats a sensible number of steps") {
+TEST_CASE("the automatic batch and epochs give both 150 and 150,000 chats a sensible number of steps") {
   std::mt19937 chance(4);
   const TrainSettings defaults = config_from_overrides({}).train;
-  CHECK(StepPlan(numbered_examples(chance, 150, 300), defaults).steps() >= 15);
-  CHECK(StepPlan(numbered_examples(chance, 150'000, 100), defaults).steps() <= 2000);
+  for (const int examples : {150, 1500, 15'000, 150'000}) {
+    const Examples data = numbered_examples(chance, examples, 100);
+    const StepPlan plan(data, defaults);
+    CHECK((plan.steps() >= 140 && plan.steps() <= 2000));
+    if (examples > 15'000) CHECK(plan.epochs() == 1);
+  }
 }

@@ -21,7 +21,7 @@ TEST_CASE("three keys make a config, and the rest have their documented defaults
   CHECK(config.lora.rank == 16);
   CHECK(config.lora.alpha == 32);
   CHECK(config.train.max_length == 2048);
-  CHECK(config.optimizer.learning_rate == 2e-4);
+  CHECK_FALSE(config.optimizer.learning_rate);
   CHECK(config.optimizer.betas[1] == 0.999);
   CHECK(config.hardware.device == DeviceKind::cuda);
   CHECK_FALSE(config.hardware.stages);

@@ -39,7 +39,13 @@ TEST_CASE("a run that is made longer, again and again, never jumps in its rate a
         if (step > curve.warmup_steps) REQUIRE(std::abs(rate - before) < 0.05);
         highest = std::max(highest, rate);
       }
-      REQUIRE(highest > 0.15);
+      REQUIRE(highest >= 0.49);
     }
   }
+}
+
+TEST_CASE("a run that one of the first versions lengthened keeps its blend") {
+  const Config config = config_from_overrides({"optimizer.learning_rate=1", "optimizer.schedule=linear"});
+  // A quarter into the new steps, the blend is halfway from 0.2 to 1, and the schedule has 8 of 20 steps left.
+  CHECK(learning_rate_at(config.optimizer, {20, 0, 10, 0.2}, 13) == doctest::Approx(0.6 * 8 / 20));
 }

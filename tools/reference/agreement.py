@@ -71,6 +71,7 @@ class PeftRun:
             "eval_data.path": write_jsonl(folder / "eval.jsonl", held_out),
             "train.examples_per_step": EXAMPLES_PER_STEP,
             "train.shuffle": False,
+            "train.epochs": 1,
             "optimizer.learning_rate": OPTIMIZER["lr"],
             "optimizer.loraplus_ratio": loraplus_ratio,
             "optimizer.betas": OPTIMIZER["betas"],

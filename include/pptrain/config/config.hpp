@@ -34,7 +34,7 @@ struct LoraSettings {
 };
 
 struct TrainSettings {
-  double epochs{};
+  std::optional<double> epochs;
   std::optional<int64_t> steps;  ///< replaces epochs
   int64_t max_length{};
   bool cut_freely{};
@@ -50,7 +50,7 @@ struct TrainSettings {
 enum class RateSchedule : uint8_t { cosine, linear, constant };
 
 struct OptimizerSettings {
-  double learning_rate{};
+  std::optional<double> learning_rate;
   RateSchedule schedule{};
   std::optional<int64_t> warmup_steps;
   std::array<double, 2> betas{};
@@ -98,15 +98,23 @@ struct Config {
   OptimizerSettings optimizer;
   CheckpointSettings checkpoint;
   HardwareSettings hardware;
+  std::vector<Config> sweep;  ///< for each [[sweep]] table, the config of its run
+  std::string name;           ///< of such a run
 
   std::map<std::string, std::string, std::less<>> given;  ///< the keys that the user set, as written
   std::map<std::string, std::string> settled;  ///< every key outside [[data]] and [[eval_data]], in canonical form
+  std::map<std::string, std::string> in_toml;  ///< the same keys, and those given in these two, as TOML
+
+  /// Settles a key outside [[data]] and [[eval_data]]. It does not count as given.
+  void set(const std::string& key, const std::string& text);
 };
 
 /// Reads a TOML file, then applies `--set` arguments of the form table.key=value.
 Config load_config(const fs::path& file, const std::vector<std::string>& overrides);
 /// For commands that can do without a file, and so without the required keys.
 Config config_from_overrides(const std::vector<std::string>& overrides);
+/// TOML that gives the same config, but for the commands, which may hold secrets. `remarks` are comments, by key.
+std::string config_text(const Config& config, const std::map<std::string, std::string>& remarks);
 /// From "12GiB" and the like.
 std::optional<int64_t> parse_bytes(const std::string& text);
 /// A Markdown table of every key.

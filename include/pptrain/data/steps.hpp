@@ -17,6 +17,11 @@ struct WeightedRange {
   double weight = 1;
 };
 
+int64_t mean_epoch_tokens(const ExampleSource& examples, const std::vector<WeightedRange>& sets);
+int64_t automatic_tokens_per_step(int64_t epoch_tokens);
+/// What "auto" meant in the first versions, whose runs keep it.
+int64_t first_tokens_per_step(int64_t epoch_tokens);
+
 /// Which examples each step trains on. It follows from the job alone. An epoch's last step may be short.
 class StepPlan {
  public:
@@ -24,6 +29,9 @@ class StepPlan {
   StepPlan(const ExampleSource& examples, const TrainSettings& settings, std::vector<WeightedRange> sets = {});
 
   int64_t steps() const { return steps_; }
+  /// 0 if the settings give the steps.
+  double epochs() const { return epochs_; }
+  int64_t epoch_examples() const { return std::ssize(current_.order); }
   /// No step has more.
   int64_t most_tokens() const;
   /// `step` counts from 1, and must not fall from one call to the next.
@@ -45,6 +53,7 @@ class StepPlan {
   int64_t tokens_per_step_;
   int64_t steps_ = 0;
   Epoch current_;
+  double epochs_ = 0;
 };
 
 }  // namespace pptrain

@@ -14,7 +14,8 @@ struct RateCurve {
   int64_t steps = 0;
   int64_t warmup_steps = 0;
   int64_t lengthened_at = 0;  ///< the step after which the run was last made longer
-  double share_there = 1;     ///< that step's rate, divided by the longer schedule's rate for it
+  double share_there = 1;     ///< if one of the first versions did that: that step's rate, over the longer schedule's
+  double restart_share = 0;   ///< if a later one did: that step's rate, over the peak rate
 };
 
 /// In fp16, what the gradient of each target's loss is multiplied by, so that it does not underflow.
@@ -46,6 +47,7 @@ struct RunRecord {
   Identity identity;
   std::string metrics;                 ///< the content of metrics.jsonl
   std::vector<uint8_t> int8_choice{};  ///< by matmul and direction; empty if the run is exact
+  std::vector<double> reference_losses{};  ///< DPO's, by answer; 0 where it is not known yet
 };
 
 /// What is stored for each tensor of the adapter. The best adapter is there only if it is an earlier one.

@@ -11,6 +11,12 @@ namespace pptrain {
 
 inline constexpr const char* template_date_key = "the chat template's date";
 
+/// The run that a job continues. It is empty if there is none.
+struct StoredRun {
+  Identity identity;
+  int64_t steps = 0;
+};
+
 /// All but the data, lora.init_from and the frozen weights.
 Identity identity_of(const Config& config, ModelFiles& files, const ModelSetup& model);
 /// The differences as text; empty if there are none. It ignores the stored digests of the frozen weights unless

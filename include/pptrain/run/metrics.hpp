@@ -12,6 +12,9 @@ namespace pptrain {
 inline constexpr const char* metrics_name = "metrics.jsonl";
 inline constexpr std::string_view metrics_row_start = R"({"step": )";
 
+/// Further fields of a row, by name.
+using Figures = std::vector<std::pair<std::string, double>>;
+
 struct StepResult {
   int64_t step = 0;
   double loss = 0;
@@ -19,7 +22,9 @@ struct StepResult {
   double learning_rate = 0;
   int64_t tokens = 0;
   double seconds = 0;
+  double epoch = 0;
   std::optional<double> int8_share;
+  Figures figures;
 };
 
 /// metrics.jsonl, and what the user sees of a run's progress.
@@ -41,7 +46,7 @@ class Metrics {
   }
   void record(const StepResult& result);
   /// The sets are named only if there are several.
-  void record_evaluation(int64_t step, double loss, const std::vector<std::pair<std::string, double>>& sets);
+  void record_evaluation(int64_t step, double loss, const Figures& sets, const Figures& figures);
   void finish();
   /// A warning if the last evaluation is worse than step 0's, and otherwise empty. `start` names the model at step 0.
   std::string regression_from(std::string_view start) const;

@@ -29,6 +29,7 @@ struct RunDescription {
   std::string title;
   std::string summary;
   int64_t steps = 0;
+  std::string settings{};
   std::vector<RankView> ranks{};
   RunState state = RunState::running;
   std::string alert{};  ///< what went wrong

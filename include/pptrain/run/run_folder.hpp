@@ -2,6 +2,7 @@
 
 #include "pptrain/model/model_setup.hpp"
 #include "pptrain/run/claim.hpp"
+#include "pptrain/run/identity.hpp"
 #include "pptrain/run/metrics.hpp"
 #include "pptrain/run/saver.hpp"
 
@@ -12,8 +13,8 @@ class RunFolder {
  public:
   explicit RunFolder(const Config& config) : config_(config), claim_(config.output_dir), checkpoints_(config) {}
 
-  /// Of the run that is here or was fetched; empty if there is none.
-  Identity stored_identity() const;
+  /// The run that is here or was fetched.
+  StoredRun stored() const;
 
   /// Where the job starts. Refuses a folder that holds another run, or lacks the room for this one.
   Progress find_start(Identity identity, const ModelSetup& model, int64_t steps, bool evaluates);
@@ -21,15 +22,16 @@ class RunFolder {
   const CheckpointReader* resumed() const { return resumed_.get(); }
   void add_identity(const Identity& more);
   /// Up to here nothing of the run was changed. This sets the folder back to its checkpoint.
-  /// `companions` are the files to write beside the adapters' weights.
-  void open(FileTexts companions, const ModelSetup& model, int64_t steps);
+  /// `companions` are the files to write beside the adapters' weights, and `settings` is the resolved config.
+  void open(FileTexts companions, const ModelSetup& model, int64_t steps, const std::string& settings);
 
   Metrics& metrics() { return *metrics_; }
   Saver& saver() { return *saver_; }
   void record(const StepResult& result);
   /// By checkpoint.every_minutes. A slow disk or copy postpones the save, instead of holding up the training.
   bool save_is_due();
-  void begin_saving(const Progress& progress, const std::vector<uint8_t>& int8_choice, bool keep_old);
+  /// It adds the identity and the metrics to `record`.
+  void begin_saving(RunRecord record, bool keep_old);
   void close(RunState state, const std::string& alert);
 
  private:
