@@ -53,6 +53,7 @@ struct OptimizerSettings {
   std::optional<double> learning_rate;
   RateSchedule schedule{};
   std::optional<int64_t> warmup_steps;
+  std::optional<double> warmup_ratio;  ///< replaces warmup_steps
   std::array<double, 2> betas{};
   double epsilon{};
   double weight_decay{};
