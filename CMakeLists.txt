@@ -39,7 +39,7 @@ add_folder(cpu kernels/cpu Eigen3::Eigen OpenMP::OpenMP_CXX DNNL)
 add_folder(comm src/comm MPI::MPI_CXX OpenMP::OpenMP_CXX Threads::Threads)
 add_folder(config src/config tomlplusplus::tomlplusplus nlohmann_json::nlohmann_json)
 add_folder(hub src/hub nlohmann_json::nlohmann_json CURL::libcurl OpenSSL::Crypto)
-add_folder(formats src/formats nlohmann_json::nlohmann_json HDF5::HDF5 Boost::headers)
+add_folder(formats src/formats nlohmann_json::nlohmann_json HDF5::HDF5 Boost::headers PkgConfig::YAML_CPP)
 add_folder(architecture src/architecture nlohmann_json::nlohmann_json)
 add_folder(text src/text nlohmann_json::nlohmann_json PkgConfig::PCRE2 PkgConfig::UTF8PROC)
 add_folder(data src/data nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX Boost::iostreams)
@@ -53,6 +53,7 @@ add_folder(diagnose src/diagnose nlohmann_json::nlohmann_json)
 add_folder(generate src/generate nlohmann_json::nlohmann_json)
 add_folder(train src/train nlohmann_json::nlohmann_json)
 add_folder(export src/export nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
+add_folder(import src/import nlohmann_json::nlohmann_json PkgConfig::PCRE2 Boost::headers)
 add_folder(cli src/cli Boost::program_options)
 set(version_header ${PROJECT_BINARY_DIR}/generated/version.hpp)
 add_custom_target(version BYPRODUCTS ${version_header} COMMAND ${CMAKE_COMMAND} -DSOURCE=${PROJECT_SOURCE_DIR}
@@ -61,7 +62,7 @@ add_dependencies(pptrain_runtime version)
 target_include_directories(pptrain_runtime PRIVATE ${PROJECT_BINARY_DIR}/generated)
 # The linker keeps the first copy of an inline function, so the code with AVX2 comes last.
 set(pptrain_libraries base backend comm config hub formats architecture text data model schedule pipeline plan runtime
-                      run diagnose export generate train cpu)
+                      run diagnose export import generate train cpu)
 list(TRANSFORM pptrain_libraries PREPEND pptrain_)
 
 # Not -march=native: clusters build on one machine and run on others. oneDNN picks its instructions at run time.

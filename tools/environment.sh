@@ -12,10 +12,11 @@ cache=${PPTRAIN_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/pptrain}
 
 debian_packages=(g++ cmake ninja-build pkgconf ca-certificates python3 python3-jinja2 doctest-dev libboost-context-dev
   libboost-iostreams-dev libboost-program-options-dev libcurl4-openssl-dev libdnnl-dev libeigen3-dev libfmt-dev
-  libhdf5-dev libpcre2-dev libssl-dev libtomlplusplus-dev libutf8proc-dev libxxhash-dev nlohmann-json3-dev)
+  libhdf5-dev libpcre2-dev libssl-dev libtomlplusplus-dev libutf8proc-dev libxxhash-dev libyaml-cpp-dev
+  nlohmann-json3-dev)
 # g++ 12 is the newest that every CUDA 12 accepts, and CUDA 12.9 runs on every driver from 525 on.
 conda_packages=(gxx=12 gcc=12 cmake ninja pkg-config python jinja2 doctest libboost-devel libcurl "onednn=*=omp*" eigen
-  libutf8proc fmt "hdf5=*=nompi*" pcre2 openssl tomlplusplus xxhash nlohmann_json)
+  libutf8proc fmt "hdf5=*=nompi*" pcre2 openssl tomlplusplus xxhash yaml-cpp nlohmann_json)
 conda_cuda_packages=(cuda-version=12.9 cuda-nvcc cuda-cudart-dev cuda-nvtx-dev libcublas-dev "nccl>=2.26")
 
 can_use_apt() { [[ $EUID == 0 ]] && has apt-get; }

@@ -70,6 +70,7 @@ Command eval_command();
 Command sample_command();
 Command merge_command();
 Command export_command();
+Command import_command();
 Command keys_command();
 
 }  // namespace pptrain

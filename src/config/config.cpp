@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "foreign_keys.hpp"
 #include "keys.hpp"
 #include "pptrain/base/error.hpp"
 #include "written.hpp"
@@ -13,8 +14,8 @@ namespace {
 constexpr std::array<std::string_view, 2> source_tables{"data", "eval_data"};
 
 /// Keys that say the same thing in two ways.
-constexpr std::array<std::pair<const char*, const char*>, 2> exclusive_keys{
-    {{"train.epochs", "train.steps"}, {"train.tokens_per_step", "train.examples_per_step"}}};
+constexpr std::array<std::pair<const char*, const char*>, 3> exclusive_keys{
+    {{"train.epochs", "train.steps"}, {"train.tokens_per_step", "train.examples_per_step"}, {"optimizer.warmup_steps", "optimizer.warmup_ratio"}}};
 
 size_t edit_distance(std::string_view from, std::string_view to) {
   std::vector<size_t> costs(to.size() + 1);
@@ -31,42 +32,8 @@ size_t edit_distance(std::string_view from, std::string_view to) {
 
 std::string_view last_part(std::string_view name) { return name.substr(name.rfind('.') + 1); }
 
-/// For a key that other trainers have under this name, in whatever table.
-std::optional<std::string_view> our_way_for(std::string_view name) {
-  constexpr std::string_view batch =
-      "Set train.examples_per_step or train.tokens_per_step: that is the whole job's batch, whatever the GPU count, "
-      "and pptrain splits it into micro-batches by itself";
-  if (name.find("batch_size") != std::string::npos || name.starts_with("gradient_accumulation")) return batch;
-  static const std::map<std::string_view, std::string_view> renamed{
-      {"lr", "Use optimizer.learning_rate"},
-      {"r", "Use lora.rank"},
-      {"lora_r", "Use lora.rank"},
-      {"target_modules", "Use lora.targets"},
-      {"max_steps", "Use train.steps"},
-      {"num_epochs", "Use train.epochs"},
-      {"num_train_epochs", "Use train.epochs"},
-      {"sequence_len", "Use train.max_length"},
-      {"cutoff_len", "Use train.max_length"},
-      {"max_seq_length", "Use train.max_length"},
-      {"max_grad_norm", "Use optimizer.clip_norm"},
-      {"lr_scheduler", "Use optimizer.schedule"},
-      {"lr_scheduler_type", "Use optimizer.schedule"},
-      {"warmup_ratio", "Use optimizer.warmup_steps, which is a number of steps"},
-      {"save_steps", "Use checkpoint.every_steps"},
-      {"eval_steps", "Use train.eval_every"},
-      {"val_set_size", "Use data.eval_fraction"},
-      {"base_model", "Use model.path"},
-      {"model_name_or_path", "Use model.path"},
-      {"load_in_4bit", "Remove it: model.quantization is \"nf4\" by default"},
-      {"packing", "Remove it: examples are always packed, and never see each other"},
-      {"sample_packing", "Remove it: examples are always packed, and never see each other"},
-      {"gradient_checkpointing", "Remove it: the planner recomputes as much as it must (hardware.recompute)"}};
-  return renamed.contains(name) ? std::optional(renamed.at(name)) : std::nullopt;
-}
-
 [[noreturn]] void refuse_unknown(const Value& value) {
-  if (const auto ours = our_way_for(last_part(value.key)))
-    refuse("{}: unknown key {}. {}", value.origin, value.key, *ours);
+  if (const auto ours = our_way_for(value.key)) refuse("{}: unknown key {}. {}", value.origin, value.key, *ours);
   std::vector<std::string> known;
   for (const auto& key : config_keys()) known.emplace_back(key.name);
   for (const std::string_view table : source_tables) {

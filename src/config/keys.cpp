@@ -149,6 +149,8 @@ std::span<const Key<Config>> config_keys() {
       {"optimizer.warmup_steps", R"("auto")",
        "Warm-up step n runs at n / warmup_steps of the peak rate. `auto` is 5% of the steps, at most 100.",
        [](Config& c, const Value& v) { c.optimizer.warmup_steps = v.integer_or_auto(0); }},
+      {"optimizer.warmup_ratio", "", "The warm-up as a share of the steps, rounded up, in place of `warmup_steps`.",
+       [](Config& c, const Value& v) { c.optimizer.warmup_ratio = v.fraction(); }},
       {"optimizer.betas", "[0.9, 0.999]", "AdamW's decay rates.", read_betas},
       {"optimizer.epsilon", "1e-8", "Added to AdamW's denominator.",
        [](Config& c, const Value& v) { c.optimizer.epsilon = v.positive(); }},

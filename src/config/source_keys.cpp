@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <regex>
 
 #include "keys.hpp"
 #include "pptrain/base/error.hpp"
@@ -54,11 +55,32 @@ void read_template_argument(DataSource& source, const Value& value) {
   }
 }
 
+void read_split(DataSource& source, const Value& value) {
+  const std::string text = value.text();
+  const size_t bracket = text.find('[');
+  source.split = text.substr(0, bracket);
+  if (source.split == "auto") source.split.clear();
+  if (bracket == std::string::npos) return;
+  static const std::regex form(R"(\[(?:(-?\d{1,15})(%?))?:(?:(-?\d{1,15})(%?))?\])");
+  const std::string slice = text.substr(bracket);
+  std::smatch parts;
+  if (!std::regex_match(slice, parts, form)) value.reject(R"(a split with at most one slice, such as "train[:1000]" or "train[10%:20%]")");
+  const auto bound = [&](int part) -> std::optional<SliceBound> {
+    if (!parts[part].matched) return std::nullopt;
+    const SliceBound found{std::stoll(parts.str(part)), parts.length(part + 1) > 0};
+    if (found.percent && std::abs(found.value) > 100) value.reject("a slice of at most 100%");
+    return found;
+  };
+  source.slice_begin = bound(1);
+  source.slice_end = bound(3);
+}
+
 void read_file_type(DataSource& source, const Value& value) {
   source.file_type = value.choice<std::optional<FileType>>({{"auto", {}},
                                                             {"json", FileType::json},
                                                             {"csv", FileType::csv},
                                                             {"parquet", FileType::parquet},
+{"arrow", FileType::arrow},
                                                             {"text", FileType::text}});
 }
 
@@ -85,12 +107,15 @@ void read_long_examples(DataSource& source, const Value& value) {
 
 std::span<const Key<DataSource>> source_keys() {
   static const std::vector<Key<DataSource>> keys{
-      {"path", "", "Required. A file, a folder or a glob. `[[data]]` and `[[eval_data]]` may each be repeated.",
+      {"path", "", "Required. A file, a folder, a glob, or [`hf://datasets/OWNER/NAME`](datasets.md). "
+"`[[data]]` and `[[eval_data]]` may each be repeated.",
        [](DataSource& s, const Value& v) { s.path = v.path(); }},
       {"split", R"("auto")",
-       "Which files of a folder or a glob, such as `train`, `test` or `all`. `auto` takes a folder's training split "
-       "for `[[data]]`, and its validation or else its test split for `[[eval_data]]`.",
-       [](DataSource& s, const Value& v) { s.split = v.is("auto") ? "" : v.text(); }},
+       "Which files of a data set, a folder or a glob, such as `train`, `test` or `all`. `auto` takes a folder's training split "
+       "for `[[data]]`, and its validation or else its test split for `[[eval_data]]`. A [slice](datasets.md#slices) may follow, as in `train[:1000]`.",
+       read_split},
+      {"subset", "", "Which of the `configs` in the data set's card. By default, the one that the card marks so.",
+       [](DataSource& s, const Value& v) { s.subset = v.text(); }},
       {"name", "", "What reports and metrics call this set. By default, the last part of its path.",
        [](DataSource& s, const Value& v) { s.name = v.text(); }},
       {"eval_fraction", "0.0", "The share of this set that is held out for evaluation.",
@@ -101,7 +126,7 @@ std::span<const Key<DataSource>> source_keys() {
          if (s.weight > 1000) v.reject("at most 1000");
        }},
 
-      {"file_type", R"("auto")", "`json`, `csv`, `parquet` or `text`. `auto` goes by each file's name and start.",
+      {"file_type", R"("auto")", "`json`, `csv`, `parquet`, `arrow` or `text`. `auto` goes by each file's name and start.",
        read_file_type},
       {"format", R"("auto")",
        "`tokens`, `messages`, `text`, `sharegpt`, `alpaca`, `completion` or `preference`. `auto` goes by each record's "

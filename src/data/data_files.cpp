@@ -18,24 +18,6 @@
 namespace pptrain {
 namespace {
 
-/// Without hidden files and folders, such as .git and the ._ files of macOS.
-std::vector<fs::path> files_below(const fs::path& folder) {
-  std::vector<fs::path> files;
-  try {
-    for (fs::recursive_directory_iterator entry(folder, fs::directory_options::follow_directory_symlink), end;
-         entry != end; ++entry) {
-      if (entry->path().filename().string().starts_with('.')) {
-        entry.disable_recursion_pending();
-      } else if (!entry->is_directory()) {
-        files.push_back(entry->path());
-      }
-    }
-  } catch (const fs::filesystem_error& error) {
-    refuse("cannot list {}: {}. Check its permissions and links", printable(folder.string()), error.code().message());
-  }
-  return files;
-}
-
 /// What stands beside the data in a repository.
 bool is_paperwork(const fs::path& file) {
   constexpr std::array names{"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "config.json",
@@ -43,40 +25,6 @@ bool is_paperwork(const fs::path& file) {
   const std::string name = boost::to_lower_copy(file.filename().string());
   return std::ranges::count(names, name) > 0 || name == "readme.txt" || name == "license.txt" ||
          name == "requirements.txt" || (name == "state.json" && fs::exists(file.parent_path() / "dataset_info.json"));
-}
-
-/// Markdown in a folder is more often its README than its data. Formats that pptrain cannot read count, so that they
-/// are refused.
-bool looks_like_data(const fs::path& file, bool legacy) {
-  const bool compressed = unpacked_name(file) != file;
-  if (unpacked_name(file).extension() == ".md") return false;
-  if (legacy) return !compressed && type_by_extension(file);
-  constexpr std::array others{".arrow", ".feather", ".avro", ".orc", ".xlsx", ".xls",  ".ods",       ".zip", ".tar",
-                              ".tgz",   ".7z",      ".rar",  ".lz4", ".br",   ".lzma", ".jsonlines", ".pq"};
-  const std::string extension = boost::to_lower_copy(file.extension().string());
-  return !is_paperwork(file) && (compressed || type_by_extension(file) || std::ranges::count(others, extension) > 0);
-}
-
-void check_one_type(const std::vector<fs::path>& files, const fs::path& folder) {
-  const auto glob_for = [&](const fs::path& file) {
-    const fs::path unpacked = unpacked_name(file);
-    return (folder / "**/*").string() + unpacked.extension().string() + (unpacked == file ? "" : "*");
-  };
-  for (const fs::path& file : files) {
-    if (file.extension() == ".arrow") refuse("the folder {} {}", folder.string(), arrow_remedy);
-    if (type_by_extension(file) || unpacked_name(file) != file) continue;
-    refuse(
-        "the folder {} has {}, which looks like data that pptrain does not read. Convert or unpack it, or name the "
-        "files to read with a glob",
-        folder.string(), printable(file.filename().string()));
-  }
-  const auto type_of = [](const fs::path& file) { return type_by_extension(file).value_or(FileType::json); };
-  const auto change = std::ranges::adjacent_find(files, std::not_equal_to(), type_of);
-  if (change != files.end()) {
-    refuse(R"(the folder {} has files of several types, such as {} and {}. Choose with a glob, as in "{}")",
-           folder.string(), printable(change[0].filename().string()), printable(change[1].filename().string()),
-           glob_for(*change));
-  }
 }
 
 /// As `gzip -k` and `unzstd` leave one beside the other.
@@ -111,7 +59,7 @@ std::vector<fs::path> in_split(std::vector<fs::path> files, const fs::path& fold
 std::vector<fs::path> data_among(std::vector<fs::path> files, const DataSource& source, SplitUse use) {
   std::erase_if(files, [&](const fs::path& file) { return !looks_like_data(file, source.legacy); });
   if (files.empty()) {
-    refuse("the folder {} has no .jsonl, .json, .csv, .tsv, .parquet or .txt file. Name others with a glob",
+    refuse("the folder {} has no .jsonl, .json, .csv, .tsv, .parquet, .arrow or .txt file. Name others with a glob",
            source.path.string());
   }
   if (!source.legacy) files = in_split(std::move(files), source.path, source, use);
@@ -153,11 +101,59 @@ std::vector<fs::path> data_by_glob(const std::string& pattern) {
 
 }  // namespace
 
+std::vector<fs::path> files_below(const fs::path& folder) {
+  std::vector<fs::path> files;
+  try {
+    for (fs::recursive_directory_iterator entry(folder, fs::directory_options::follow_directory_symlink), end;
+         entry != end; ++entry) {
+      if (entry->path().filename().string().starts_with('.')) {
+        entry.disable_recursion_pending();
+      } else if (!entry->is_directory()) {
+        files.push_back(entry->path());
+      }
+    }
+  } catch (const fs::filesystem_error& error) {
+    refuse("cannot list {}: {}. Check its permissions and links", printable(folder.string()), error.code().message());
+  }
+  return files;
+}
+
+bool looks_like_data(const fs::path& file, bool legacy) {
+  const bool compressed = unpacked_name(file) != file;
+  if (unpacked_name(file).extension() == ".md") return false;
+  if (legacy) return !compressed && type_by_extension(file).value_or(FileType::arrow) != FileType::arrow;
+  constexpr std::array others{".feather", ".avro", ".orc", ".xlsx", ".xls",  ".ods",       ".zip", ".tar",
+                              ".tgz",   ".7z",      ".rar",  ".lz4", ".br",   ".lzma", ".jsonlines", ".pq"};
+  const std::string extension = boost::to_lower_copy(file.extension().string());
+  return !is_paperwork(file) && (compressed || type_by_extension(file) || std::ranges::count(others, extension) > 0);
+}
+
+void check_one_type(const std::vector<fs::path>& files, const fs::path& folder) {
+  const auto glob_for = [&](const fs::path& file) {
+    const fs::path unpacked = unpacked_name(file);
+    return (folder / "**/*").string() + unpacked.extension().string() + (unpacked == file ? "" : "*");
+  };
+  for (const fs::path& file : files) {
+    if (type_by_extension(file) || unpacked_name(file) != file) continue;
+    refuse(
+        "the folder {} has {}, which looks like data that pptrain does not read. Convert or unpack it, or name the "
+        "files to read with a glob",
+        folder.string(), printable(file.filename().string()));
+  }
+  const auto type_of = [](const fs::path& file) { return type_by_extension(file).value_or(FileType::json); };
+  const auto change = std::ranges::adjacent_find(files, std::not_equal_to(), type_of);
+  if (change != files.end()) {
+    refuse(R"(the folder {} has files of several types, such as {} and {}. Choose with a glob, as in "{}")",
+           folder.string(), printable(change[0].filename().string()), printable(change[1].filename().string()),
+           glob_for(*change));
+  }
+}
+
 std::optional<FileType> type_by_extension(const fs::path& path) {
   static const std::map<std::string, FileType> types{{".jsonl", FileType::json},  {".json", FileType::json},
                                                      {".ndjson", FileType::json}, {".csv", FileType::csv},
                                                      {".tsv", FileType::csv},     {".parquet", FileType::parquet},
-                                                     {".txt", FileType::text},    {".md", FileType::text}};
+                                                     {".txt", FileType::text},    {".md", FileType::text}, {".arrow", FileType::arrow}};
   const std::string extension = boost::to_lower_copy(unpacked_name(path).extension().string());
   return types.contains(extension) ? std::optional(types.at(extension)) : std::nullopt;
 }
@@ -172,7 +168,7 @@ std::optional<int64_t> total_size(const std::vector<fs::path>& files) {
   return total;
 }
 
-DataFiles list_data_files(const DataSource& source, bool trained) {
+DataFiles list_plain_files(const DataSource& source, bool trained) {
   const std::string path = source.path;
   std::error_code told_when_opened;
   const fs::file_status status = fs::status(path, told_when_opened);

@@ -4,11 +4,13 @@
 
 #include <algorithm>
 
-#include "data_files.hpp"
 #include "pptrain/base/error.hpp"
+#include "pptrain/hub/hub_dataset.hpp"
 #include "pptrain/text/chat.hpp"
 #include "pptrain/text/unicode.hpp"
 #include "prepared_set.hpp"
+#include "slice.hpp"
+#include "source_files.hpp"
 
 namespace pptrain {
 namespace {
@@ -31,7 +33,7 @@ void check_losses(const NamedSet& set, const TrainSettings& settings) {
 void check_usable(const NamedSet& set, const TrainSettings& settings) {
   const std::string path = set.source.path.string();
   const SetReport& report = set.report;
-  if (report.records == 0) refuse("{} has no records. Check data.path", path);
+  if (report.records == 0) refuse("{} has no records. Check data.path and data.split", path);
   if (report.skipped == report.records) {
     refuse("{}: all of its {} records are bad. The first is {}, {}", path, report.records,
            printable(set.files[report.first_skipped_file].string()), report.first_skipped);
@@ -55,10 +57,18 @@ std::vector<bool> choose_held_out(const DataSource& source, int64_t count, Rando
   return held_out;
 }
 
+std::string commit_key(std::string_view tables, std::ptrdiff_t index) {
+  return fmt::format("{}.{}{}", tables, index, hub_commit_suffix);
+}
+
+HubAccess pinned_by(const DataIdentity& stored, const std::string& key) {
+  return {stored.contains(key) ? stored.at(key) : ""};
+}
+
 /// All of them before any is tokenized, so that a wrong path in the last table costs no time.
-std::vector<NamedSet> list_sets(const Config& config) {
+void list_sets(const Config& config, const DataIdentity& stored, Dataset& dataset) {
   const bool legacy = reads_legacy(config);
-  std::vector<NamedSet> sets;
+  std::vector<NamedSet>& sets = dataset.sets;
   for (const auto& [table, sources] : {std::pair("data", &config.data), std::pair("eval_data", &config.eval_data)}) {
     for (const DataSource& source : *sources) {
       NamedSet set;
@@ -68,7 +78,9 @@ std::vector<NamedSet> list_sets(const Config& config) {
       while (std::ranges::count(sets, set.name, &NamedSet::name) > 0) set.name += " (" + set.table + ")";
       set.source = source;
       set.source.legacy = legacy;
-      DataFiles files = list_data_files(set.source, set.is_trained());
+      const std::string key = commit_key(table, &source - sources->data());
+      SourceFiles files = list_data_files(set.source, set.is_trained(), pinned_by(stored, key));
+      if (!files.commit.empty()) dataset.identity[key] = files.commit;
       set.files = std::move(files.read);
       set.left_out = std::move(files.left_out);
       if (source.chat_template && source.chat_template != "model")
@@ -76,22 +88,27 @@ std::vector<NamedSet> list_sets(const Config& config) {
       sets.push_back(std::move(set));
     }
   }
-  return sets;
 }
 
 void check_held_apart(const std::vector<NamedSet>& sets) {
-  std::map<std::pair<dev_t, ino_t>, const NamedSet*> trained;
+  std::multimap<std::pair<dev_t, ino_t>, const NamedSet*> trained;
   for (const NamedSet& set : sets) {
     for (const fs::path& file : set.files) {
       struct stat status {};
       if (stat(file.c_str(), &status) != 0) continue;  // told when it is opened
       const std::pair place(status.st_dev, status.st_ino);
-      if (set.is_trained()) trained.emplace(place, &set);
-      if (set.is_trained() || !trained.contains(place)) continue;
-      refuse(
-          "{} is both trained, by {}, and evaluated, by {}, so its loss would say nothing of new data. Evaluate other "
-          "files, or hold out a share with data.eval_fraction",
-          printable(file.string()), trained.at(place)->table, set.table);
+      if (set.is_trained()) {
+        trained.emplace(place, &set);
+        continue;
+      }
+      for (auto [entry, end] = trained.equal_range(place); entry != end; ++entry) {
+        const NamedSet& other = *entry->second;
+        if (slices_are_apart(set.source, other.source) && set.files == other.files) continue;
+        refuse(
+            "{} is both trained, by {}, and evaluated, by {}, so its loss would say nothing of new data. Evaluate other "
+            "files, or hold out a share with data.eval_fraction",
+            printable(file.string()), other.table, set.table);
+      }
     }
   }
 }
@@ -149,16 +166,29 @@ std::optional<int64_t> data_bytes(const Config& config) {
   std::vector<fs::path> files;
   for (const auto* tables : {&config.data, &config.eval_data}) {
     for (const DataSource& source : *tables)
-      std::ranges::copy(list_data_files(source, tables == &config.data).read, std::back_inserter(files));
+      std::ranges::copy(list_data_files(source, tables == &config.data, {.downloads = false}).read, std::back_inserter(files));
   }
   return total_size(files);
 }
 
+std::vector<fs::path> fetch_data(const Config& config, const DataIdentity& stored) {
+  std::vector<fs::path> folders;
+  for (const auto& [table, sources] : {std::pair("data", &config.data), std::pair("eval_data", &config.eval_data)}) {
+    for (const DataSource& source : *sources) {
+      if (!parse_dataset_address(source.path)) continue;
+      const HubAccess access = pinned_by(stored, commit_key(table, &source - sources->data()));
+      const fs::path folder = list_data_files(source, sources == &config.data, access).folder;
+      if (std::ranges::count(folders, folder) == 0) folders.push_back(folder);
+    }
+  }
+  return folders;
+}
+
 Dataset load_dataset(const Config& config, ModelFiles& model, int vocabulary,
-                     const std::optional<std::string>& first_date, DataUse use) {
+                     const std::optional<std::string>& first_date, DataUse use, const DataIdentity& stored) {
   Dataset dataset;
   dataset.tokenizer = std::async(std::launch::deferred, [&model] { return std::make_unique<const Tokenizer>(model); });
-  dataset.sets = list_sets(config);
+  list_sets(config, stored, dataset);
   const bool legacy = reads_legacy(config);
   if (!legacy) {
     if (use == DataUse::training) check_held_apart(dataset.sets);

@@ -7,8 +7,13 @@
 namespace pptrain {
 namespace {
 
-void refuse_other_formats(const fs::path& path, std::string_view start) {
+/// As a stream, which is what save_to_disk writes, or as a file.
+bool starts_like_arrow(std::string_view start) {
   using namespace std::string_view_literals;
+  return start.starts_with("\xff\xff\xff\xff") || start.starts_with("ARROW1\0"sv);
+}
+
+void refuse_other_formats(const fs::path& path, std::string_view start) {
   constexpr std::string_view unpack = "is compressed twice, or in a way that pptrain does not read. Unpack it";
   constexpr std::string_view wide = "is in UTF-16. Save it as UTF-8";
   constexpr std::string_view sheet = R"(is a spreadsheet or an archive. Save it as "CSV UTF-8", or unpack it)";
@@ -20,8 +25,6 @@ void refuse_other_formats(const fs::path& path, std::string_view start) {
        {"7z\xbc\xaf", unpack},
        {"PK\x03\x04", sheet},
        {"\xd0\xcf\x11\xe0", sheet},
-       {"\xff\xff\xff\xff", arrow_remedy},
-       {"ARROW1\0"sv, arrow_remedy},
        {"\xff\xfe", wide},
        {"\xfe\xff", wide},
        {"version https://git-lfs", "only points to the data. Run `git lfs pull`"}});
@@ -45,6 +48,7 @@ bool starts_like_json(std::string_view start) {
 
 FileType detected_type(const fs::path& path, std::string_view start) {
   if (start.starts_with("PAR1\x15")) return FileType::parquet;
+  if (starts_like_arrow(start)) return FileType::arrow;
   return starts_like_json(start) ? FileType::json : type_by_extension(path).value_or(FileType::json);
 }
 

@@ -97,6 +97,8 @@ std::string facts_of(const Dataset& dataset, const NamedSet& set) {
   const auto row = [&](std::string_view title, const std::string& value) {
     text += fmt::format("  {:<11}{}\n", title, value);
   };
+  const auto commit = dataset.identity.find(set.table + hub_commit_suffix);
+  if (commit != dataset.identity.end()) row("Commit", commit->second);
   row("Files", listed(set.report.file_types) + (set.from_cache ? "; tokens from the cache" : ""));
   row("Records", listed(set.report.forms));
   if (set.report.chats > 0) row("Template", set.source.chat_template.value_or("the model's").string());

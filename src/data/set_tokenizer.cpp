@@ -4,11 +4,13 @@
 
 #include "data_files.hpp"
 #include "length_fitter.hpp"
+#include "pptrain/base/activity.hpp"
 #include "pptrain/base/error.hpp"
 #include "pptrain/base/first_failure.hpp"
 #include "pptrain/base/log.hpp"
 #include "pptrain/base/system.hpp"
 #include "pptrain/text/unicode.hpp"
+#include "slice.hpp"
 
 namespace pptrain {
 namespace {
@@ -30,7 +32,7 @@ int tokenizing_threads() {
 class RecordStream {
  public:
   RecordStream(const std::vector<fs::path>& files, const EncoderSetup& setup, SetReport& report)
-      : files_(files), setup_(setup), report_(report) {}
+      : files_(files), setup_(setup), report_(report), wanted_(sliced_records(files, setup.source, setup.pythons)) {}
 
   /// None at the end. What stops the reading is thrown by the call after, since an earlier record may be its cause.
   std::vector<RecordGroup> next_groups(size_t bytes) {
@@ -59,15 +61,20 @@ class RecordStream {
 
  private:
   std::optional<Record> next() {
-    for (; file_ < files_.size(); ++file_) {
+    for (; file_ < files_.size() && records_before_ + last_number_ <= wanted_.end; ++file_) {
       if (!reader_) {
         reader_ = open_records(files_[file_], setup_.source, setup_.pythons);
         ++report_.file_types[reader_->type_name()];
       }
-      if (auto record = reader_->next()) {
+      for (; auto record = reader_->next(); note_progress()) {
+        last_number_ = record->number;
+        const int64_t place = records_before_ + record->number - 1;
+        if (place >= wanted_.end) return std::nullopt;
+        if (place < wanted_.begin) continue;
         record->file = file_;
         return record;
       }
+      records_before_ += std::exchange(last_number_, 0);
       bytes_before_ += std::exchange(reader_, nullptr)->bytes_read();
     }
     return std::nullopt;
@@ -76,6 +83,9 @@ class RecordStream {
   const std::vector<fs::path>& files_;
   const EncoderSetup& setup_;
   SetReport& report_;
+  RecordRange wanted_;
+  int64_t records_before_ = 0;  ///< in the files before this one
+  int64_t last_number_ = 0;
   size_t file_ = 0;
   std::unique_ptr<RecordReader> reader_;
   int64_t bytes_before_ = 0;

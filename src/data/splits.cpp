@@ -11,28 +11,6 @@
 namespace pptrain {
 namespace {
 
-/// The words by which the `datasets` library tells splits.
-constexpr auto split_words = std::to_array<std::pair<std::string_view, std::string_view>>({{"train", "train"},
-                                                                                           {"training", "train"},
-                                                                                           {"validation", "validation"},
-                                                                                           {"valid", "validation"},
-                                                                                           {"val", "validation"},
-                                                                                           {"dev", "validation"},
-                                                                                           {"test", "test"},
-                                                                                           {"testing", "test"},
-                                                                                           {"eval", "test"},
-                                                                                           {"evaluation", "test"}});
-
-bool has_word(std::string_view name, std::string_view word) {
-  const auto parts = [&](size_t at) {
-    return at >= name.size() || std::string_view("-._ /0123456789").find(name[at]) != std::string_view::npos;
-  };
-  for (size_t at = 0; (at = name.find(word, at)) != std::string_view::npos; ++at) {
-    if ((at == 0 || parts(at - 1)) && parts(at + word.size())) return true;
-  }
-  return false;
-}
-
 /// Empty if the name has none of the words, or those of two splits.
 std::string_view split_in(std::string_view name) {
   std::string_view found;
@@ -48,7 +26,7 @@ struct SplitFile {
   fs::path path;
   std::string lower;
   std::string_view split;  ///< train, validation or test
-  std::string shard_of{};  ///< the NAME of NAME-00000-of-00002
+  std::string shard_of{};
 
   explicit SplitFile(const fs::path& file)
       : path(file),
@@ -57,9 +35,7 @@ struct SplitFile {
     if (!split.empty()) return;
     const std::string name = fs::path(lower).filename();
     split = split_in(name);
-    if (fnmatch("*-[0-9][0-9][0-9][0-9][0-9]-of-[0-9][0-9][0-9][0-9][0-9]*", name.c_str(), 0) == 0) {
-      shard_of = name.substr(0, name.rfind("-of-") - 6);
-    }
+    shard_of = split_of_shard(name);
   }
 
   bool is_held_out() const { return !split.empty() && split != "train"; }
@@ -132,6 +108,21 @@ std::vector<SplitFile> default_split(const std::vector<SplitFile>& files, const 
 }
 
 }  // namespace
+
+bool has_word(std::string_view name, std::string_view word) {
+  const auto parts = [&](size_t at) {
+    return at >= name.size() || std::string_view("-._ /0123456789").find(name[at]) != std::string_view::npos;
+  };
+  for (size_t at = 0; (at = name.find(word, at)) != std::string_view::npos; ++at) {
+    if ((at == 0 || parts(at - 1)) && parts(at + word.size())) return true;
+  }
+  return false;
+}
+
+std::string split_of_shard(const std::string& name) {
+  const bool is_shard = fnmatch("*-[0-9][0-9][0-9][0-9][0-9]-of-[0-9][0-9][0-9][0-9][0-9]*", name.c_str(), 0) == 0;
+  return is_shard ? name.substr(0, name.rfind("-of-") - 6) : "";
+}
 
 std::vector<fs::path> files_of_split(const std::vector<fs::path>& files, const DataSource& source, SplitUse use) {
   const std::vector<SplitFile> all(files.begin(), files.end());

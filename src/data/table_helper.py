@@ -1,4 +1,4 @@
-"""Reads CSV and Parquet files as records of JSON. It is compiled into pptrain.
+"""Reads CSV, Parquet and Arrow files as records of JSON. It is compiled into pptrain.
 
 A line of input starts a file, with its type, 1 for the legacy reading or else 0, and its path in hex. An empty line
 asks for more of it. Each is answered with one line, whose items have tabs between them: the share of the file that is
@@ -20,6 +20,8 @@ Row = Tuple[int, str, float]  # line, JSON or fault, share read
 
 LARGEST_RECORD = 64 << 20
 BYTES_AT_A_TIME = 1 << 18
+ROWS_AT_A_TIME = 64
+END_OF_ARROW_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 UNDECODED = re.compile("[\udc80-\udcff]")
 NOT_UTF8 = 'is not UTF-8. Save the file so; in a spreadsheet, as "CSV UTF-8"'
 
@@ -117,6 +119,24 @@ def as_written(value: Any, legacy: bool) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def with_json_parsed(value: Any, kind: Any) -> Any:
+    """`datasets` stores values of mixed shape as JSON, in an extension type."""
+    if value is None or "arrow.json" not in str(kind):
+        return value
+    if isinstance(value, str):
+        return json.loads(value)
+    if isinstance(value, dict):
+        return {name: with_json_parsed(item, kind[name].type) for name, item in value.items()}
+    return [with_json_parsed(item, kind.value_type) for item in value] if hasattr(kind, "value_type") else value
+
+
+def records_in(batch: Any, legacy: bool) -> Iterator[str]:
+    with_json = [field for field in batch.schema if "arrow.json" in str(field.type) and not legacy]
+    for row in batch.to_pylist():
+        row.update({field.name: with_json_parsed(row[field.name], field.type) for field in with_json})
+        yield encode({name: as_written(cell, legacy) for name, cell in row.items()})
+
+
 def parquet_rows(path: str, legacy: bool) -> Iterator[Row]:
     import pyarrow.parquet
 
@@ -124,13 +144,42 @@ def parquet_rows(path: str, legacy: bool) -> Iterator[Row]:
         with open(path, "rb") as source:
             file = pyarrow.parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
             number, total = 0, file.metadata.num_rows
-            for batch in file.iter_batches(batch_size=64, use_threads=False):
-                for row in batch.to_pylist():
+            for batch in file.iter_batches(batch_size=ROWS_AT_A_TIME, use_threads=False):
+                for record in records_in(batch, legacy):
                     number += 1
-                    record = {name: as_written(cell, legacy) for name, cell in row.items()}
-                    yield number, encode(record), number / total
-    except (pyarrow.ArrowException, UnicodeError) as error:
+                    yield number, record, number / total
+    except (pyarrow.ArrowException, ValueError) as error:
         raise TableError(f"it is not a whole Parquet file ({error}). Copy or download it again") from error
+
+
+def arrow_batches(source: Any) -> Iterator[Any]:
+    import pyarrow.ipc
+
+    start, end = source.read_at(6, 0), source.read_at(8, max(0, source.size() - 8))
+    source.seek(0)
+    if start == b"ARROW1":
+        file = pyarrow.ipc.open_file(source)
+        return map(file.get_batch, range(file.num_record_batches))
+    # A stream that is cut between two batches would pass for a shorter one.
+    if end != END_OF_ARROW_STREAM:
+        raise ValueError("its end is missing")
+    return iter(pyarrow.ipc.open_stream(source))
+
+
+def arrow_rows(path: str, legacy: bool) -> Iterator[Row]:
+    import pyarrow
+
+    try:
+        with pyarrow.OSFile(path) as source:
+            number = 0
+            for batch in arrow_batches(source):
+                batch.validate(full=True)  # the format has no checksum, and pyarrow trusts its offsets
+                for start in range(0, batch.num_rows, ROWS_AT_A_TIME):
+                    for record in records_in(batch.slice(start, ROWS_AT_A_TIME), legacy):
+                        number += 1
+                        yield number, record, source.tell() / source.size()
+    except (pyarrow.ArrowException, ValueError) as error:
+        raise TableError(f"it is not a whole Arrow file ({error}). Copy or download it again") from error
 
 
 def next_answer(rows: Iterator[Row]) -> str:
@@ -153,7 +202,7 @@ def main() -> None:
         if question.strip():
             kind, legacy, name = question.decode().split()
             path = os.fsdecode(bytes.fromhex(name))
-            rows = (csv_rows if kind == "csv" else parquet_rows)(path, legacy == "1")
+            rows = {"CSV": csv_rows, "Parquet": parquet_rows, "Arrow": arrow_rows}[kind](path, legacy == "1")
             answer = next_answer(rows)
         sys.stdout.buffer.write(answer.encode(errors="replace") + b"\n")
         sys.stdout.buffer.flush()

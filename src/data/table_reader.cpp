@@ -18,8 +18,12 @@ const std::string& python_for_table(FileType type) {
     static const std::string python = find_python("csv", "a CSV file");
     return python;
   }
-  static const std::string python = find_python("pyarrow", "a Parquet file");
+  static const std::string python = find_python("pyarrow", "a Parquet or Arrow file");
   return python;
+}
+
+const char* table_name(FileType type) {
+  return type == FileType::csv ? "CSV" : type == FileType::arrow ? "Arrow" : "Parquet";
 }
 
 const fs::path& copied(ByteStream& stream, const fs::path& to) {
@@ -37,14 +41,14 @@ class TableReader final : public RecordReader {
  public:
   TableReader(ByteStream stream, FileType type, bool legacy, PythonPool& pythons)
       : path_(stream.path()),
-        is_csv_(type == FileType::csv),
-        helper_(pythons.lend(python_for_table(type), table_helper_source, is_csv_ ? "reads CSV" : "reads Parquet")) {
+        name_(table_name(type)),
+        helper_(pythons.lend(python_for_table(type), table_helper_source, "reads " + name_)) {
     // Python must be able to seek. The copy's name goes once Python has opened it.
     TokenCache scratch = TokenCache::scratch();
     const bool is_plain = fs::is_regular_file(path_) && !stream.file().is_compressed();
     const fs::path file = is_plain ? path_ : copied(stream, scratch.start_draft());
     size_ = static_cast<double>(is_plain ? fs::file_size(path_) : stream.file().position());
-    fetch_rows(fmt::format("{} {:d} {}", is_csv_ ? "csv" : "parquet", legacy, boost::algorithm::hex(file.string())));
+    fetch_rows(fmt::format("{} {:d} {}", name_, legacy, boost::algorithm::hex(file.string())));
   }
 
   std::optional<Record> next() override {
@@ -65,7 +69,7 @@ class TableReader final : public RecordReader {
   }
 
   int64_t bytes_read() const override { return static_cast<int64_t>(share_read_ * size_); }
-  std::string type_name() const override { return is_csv_ ? "CSV" : "Parquet"; }
+  std::string type_name() const override { return name_; }
 
  private:
   void fetch_rows(std::string_view question) {
@@ -76,7 +80,7 @@ class TableReader final : public RecordReader {
   }
 
   fs::path path_;
-  bool is_csv_;
+  std::string name_;
   double size_ = 0;
   std::shared_ptr<PythonHelper> helper_;
   std::istringstream rows_;

@@ -2,6 +2,7 @@
 
 #include "hub.hpp"
 #include "pptrain/base/error.hpp"
+#include "pptrain/hub/hub_id.hpp"
 
 namespace pptrain {
 namespace {

@@ -73,6 +73,7 @@ std::string changes_between(const Identity& stored, const Identity& current, con
   both.insert(current.begin(), current.end());
   both.erase("model.matmul");  // the checkpoint's int8 choice is compared instead
   both.erase(current_reading_key);
+  std::erase_if(both, [](const auto& entry) { return entry.first.ends_with(hub_commit_suffix); });
   std::vector<std::string> changes;
   bool other_examples = false;
   for (const auto& [key, either] : both) {

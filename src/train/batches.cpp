@@ -6,6 +6,7 @@
 #include "pptrain/base/error.hpp"
 #include "pptrain/base/log.hpp"
 #include "pptrain/data/report.hpp"
+#include "pptrain/run/data_commits.hpp"
 #include "settled_config.hpp"
 
 namespace pptrain {
@@ -36,7 +37,8 @@ Batches::Batches(const World& world, const Config& config, ModelFiles& files, in
     try {
       const auto date = stored.identity.find(template_date_key);
       dataset_ = load_dataset(config, files, vocabulary,
-                              date == stored.identity.end() ? std::nullopt : std::optional(date->second), use);
+                              date == stored.identity.end() ? std::nullopt : std::optional(date->second), use,
+ use == DataUse::training ? stored.identity : stored_data_commits(config));
     } catch (const Refusal& refusal) {
       refuse("{}{}", refusal.what(), legacy_reading_advice(stored.identity, config));
     }

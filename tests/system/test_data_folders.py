@@ -121,17 +121,9 @@ def test_a_compressed_file_is_read_to_its_end_or_refused(job, kind):
         assert "is cut or damaged" in job.refusal("data", data__bad_records="skip")
 
 
-@pytest.mark.parametrize(
-    ("names", "message"),
-    [
-        (["data-00000-of-00001.arrow", "dataset_info.json", "state.json"], "as save_to_disk writes it"),
-        (["dataset_dict.json", "train/data-00000-of-00001.arrow", "train/dataset_info.json"], "save_to_disk"),
-        (["a.jsonl", "b.xlsx"], "has b.xlsx, which looks like data"),
-    ],
-)
-def test_data_that_cannot_be_read_is_refused_with_the_cause(job, names, message):
-    fill(job, names)
-    assert message in job.refusal("data")
+def test_data_that_cannot_be_read_is_refused_with_the_cause(job):
+    fill(job, ["a.jsonl", "b.xlsx"])
+    assert "has b.xlsx, which looks like data" in job.refusal("data")
 
 
 def test_many_files_and_sets_share_a_few_pythons(job):

@@ -77,7 +77,8 @@ def test_fetch_takes_all_that_any_command_reads_and_lays_it_out_as_the_standard_
     (hub.model / "additional_chat_templates").mkdir()
     tokenizer = ["tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json"]
     templates = ["chat_template.jinja", "additional_chat_templates/tool_use.jinja"]
-    for name in [*tokenizer, *templates, "generation_config.json", "preprocessor_config.json", "processor_config.json"]:
+    processors = [f"{kind}processor_config.json" for kind in ("", "pre", "video_pre")]
+    for name in [*tokenizer, *templates, *processors, "generation_config.json"]:
         (hub.model / name).write_text("" if name == "tokenizer.model" else name)
     ours = assert_fetches_all(job, hub).parents[1]
     for file in contents(hub.model):

@@ -19,7 +19,7 @@ def test_both_packages_declare_what_they_need_and_train(job, tmp_path):
     run(["cpack", "--config", BUILD / "CPackConfig.cmake", "-B", tmp_path], cwd=tmp_path)
     [deb], [tarball] = tmp_path.glob("*.deb"), tmp_path.glob("*.tar.gz")
     needs = run(["dpkg-deb", "--field", deb, "Depends"]).stdout
-    assert all(name in needs for name in ("libhdf5", "libopenmpi", "openmpi-bin", "python3-jinja2"))
+    assert all(name in needs for name in ("libhdf5", "libopenmpi", "libyaml-cpp", "openmpi-bin", "python3-jinja2"))
     run(["dpkg-deb", "--extract", deb, tmp_path / "deb"])
     run(["tar", "xf", tarball], cwd=tmp_path)
     for prefix in (tmp_path / "deb/usr", tmp_path / tarball.name.removesuffix(".tar.gz")):

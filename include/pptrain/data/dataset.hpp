@@ -16,6 +16,10 @@ using LazyTokenizer = std::shared_future<std::unique_ptr<const Tokenizer>>;
 /// In the identity of every run whose data is read by the current rules. It only chooses a refusal's advice.
 inline constexpr const char* current_reading_key = "data read by the field rules";
 
+/// After a table's name, the key of its OWNER/NAME@COMMIT in the identity. It may change while the examples stay.
+inline constexpr const char* hub_commit_suffix = "'s commit on the Hub";
+using DataIdentity = std::map<std::string, std::string>;
+
 /// What became of the records of one set.
 struct SetReport {
   using Counts = std::map<std::string, int64_t, std::less<>>;
@@ -61,7 +65,7 @@ struct Dataset {
   std::vector<NamedSet> sets;
   /// By table, as in "data.0": what a resumed run must find unchanged. Checkpoints store it, so the same examples must
   /// give the same text in every later version.
-  std::map<std::string, std::string> identity;
+  DataIdentity identity;
   /// What a chat template was told is today's date, if it asks.
   std::optional<std::string> template_date;
   LazyTokenizer tokenizer;
@@ -81,11 +85,14 @@ enum class DataUse : uint8_t { training, evaluation };
 
 /// One table with reading = "legacy" decides for all.
 bool reads_legacy(const Config& config);
-/// Of all the job's files. None if one is a pipe, which can be read only once. Refuses a missing one.
+/// Of all the job's files. None if one is a pipe, which can be read only once, or is yet to be downloaded.
 std::optional<int64_t> data_bytes(const Config& config);
+/// Downloads what the job reads of its data sets on the Hub, and returns their folders.
+std::vector<fs::path> fetch_data(const Config& config, const DataIdentity& stored);
 /// `model` must outlive the result.
-/// Templates are told `first_date` instead of today's, so that a run can be resumed on another day.
+/// Templates are told `first_date` instead of today's, so that a run can be resumed on another day. Data sets on
+/// the Hub keep the commits in `stored`.
 Dataset load_dataset(const Config& config, ModelFiles& model, int vocabulary,
-                     const std::optional<std::string>& first_date = {}, DataUse use = DataUse::training);
+                     const std::optional<std::string>& first_date = {}, DataUse use = DataUse::training, const DataIdentity& stored = {});
 
 }  // namespace pptrain
