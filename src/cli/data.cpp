@@ -8,6 +8,7 @@
 #include "pptrain/base/log.hpp"
 #include "pptrain/base/system.hpp"
 #include "pptrain/data/report.hpp"
+#include "pptrain/text/extended_files.hpp"
 
 namespace pptrain {
 namespace {
@@ -15,11 +16,11 @@ namespace {
 void run_data_command(const Arguments& arguments) {
   const Config config = arguments.config();
   const int samples = arguments.number("samples", 2, 0, INT32_MAX);
-  const auto files = open_model(config.model.path);
-  const Dataset data = load_dataset(config, *files, read_model_spec(config_json_of(*files)).vocabulary);
+  ExtendedFiles files(config.model.path);
+  const Dataset data = load_dataset(config, files, files.add_tokens(config, read_model_spec(config_json_of(files))));
   const bool with_text = arguments.flags.contains("text");
   if (!arguments.flags.contains("dump") && !with_text) {
-    const SampleStyle style{samples, files->find_local("tokenizer.json").has_value(),
+    const SampleStyle style{samples, files.find_local("tokenizer.json").has_value(),
                             isatty(STDOUT_FILENO) == 1 && !environment("NO_COLOR")};
     std::cout << describe(data, style) << '\n';
     return;

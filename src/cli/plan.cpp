@@ -8,6 +8,7 @@
 #include "pptrain/base/log.hpp"
 #include "pptrain/data/dataset.hpp"
 #include "pptrain/runtime/device.hpp"
+#include "pptrain/text/extended_files.hpp"
 
 namespace pptrain {
 namespace {
@@ -48,12 +49,13 @@ void add_duration(Estimate& estimate, PlanRequest request, const Config& config,
 void run_plan_command(const Arguments& arguments) {
   const Config config = arguments.config();
   const Machines machines = machines_for(arguments, config);
-  const auto files = open_model(config.model.path);
-  const ModelSpec spec = quantized(read_model_spec(config_json_of(*files)), config.model.quantization);
+  ExtendedFiles files(config.model.path);
+  ModelSpec spec = quantized(read_model_spec(config_json_of(files)), config.model.quantization);
   AdapterSpec adapter = configured_adapter(config.lora, spec);
   if (config.lora.init_from) {
     adapter = inherited_adapter(AdapterReader(*config.lora.init_from, spec).spec(), adapter, config);
   }
+  files.assume_tokens(config, spec, adapter);
   const PlanRequest request{{spec, adapter}, workload_for(config.train), config.hardware,
                             machines,        config.model.precision,     config.model.int8_matmul};
 
@@ -62,7 +64,7 @@ void run_plan_command(const Arguments& arguments) {
   std::optional<Estimate> estimate;
   if (plan.fits && machines.speeds_known()) {
     estimate = {static_cast<double>(request.workload.step_tokens) / plan.step_seconds};
-    add_duration(*estimate, request, config, *files);
+    add_duration(*estimate, request, config, files);
   }
   std::cout << (arguments.flags.contains("json") ? plan.json(estimate, remedies) : plan.table(estimate)) << std::flush;
   if (!plan.fits) refuse_plan(plan, remedies);

@@ -19,6 +19,26 @@ void read_targets(Config& config, const Value& value) {
   for (const Value& item : value.list()) config.lora.targets->push_back(item.text());
 }
 
+void read_train_tokens(Config& config, const Value& value) {
+  config.lora.train_tokens.reset();
+  if (value.is("auto")) return;
+  std::vector<TokenName>& names = config.lora.train_tokens.emplace();
+  if (value.is("none")) return;
+  if (value.kind != Value::Kind::list)
+    value.reject(R"("auto", "none", or a list of tokens or ids such as ["<|end|>", 7])");
+  for (const Value& item : value.items) {
+    const bool is_text = item.kind == Value::Kind::text;
+    names.push_back(is_text ? TokenName{{}, item.text()} : TokenName{item.integer(0, 1 << 22), {}});
+  }
+}
+
+void read_add_tokens(Config& config, const Value& value) {
+  for (const Value& item : value.list()) {
+    if (item.kind != Value::Kind::text) item.reject(R"(a list of tokens in quotes, such as ["<|end|>"])");
+    config.model.add_tokens.push_back(item.text());
+  }
+}
+
 /// A command may hold a secret, so its refusal does not repeat it.
 std::string read_command(const Value& value) {
   const bool bare = value.origin == "--set" && value.kind != Value::Kind::list;
@@ -63,6 +83,7 @@ std::span<const Key<Config>> config_keys() {
        [](Config& c, const Value& v) {
          c.model.int8_matmul = v.choice<Auto<bool>>({{"auto", {}}, {"exact", false}, {"int8", true}});
        }},
+      {"model.add_tokens", "[]", "Special tokens to [add to the tokenizer](tokens.md#adding-tokens).", read_add_tokens},
 
       {"lora.rank", "16", "The adapter's rank.", [](Config& c, const Value& v) { c.lora.rank = v.integer(1, 1024); }},
       {"lora.alpha", "32", "The adapter's output is scaled by alpha / rank.",
@@ -86,11 +107,9 @@ std::span<const Key<Config>> config_keys() {
        "A PEFT adapter to start from. Rank, alpha, targets, layers and variant then default to its own.",
        [](Config& c, const Value& v) { c.lora.init_from = v.path(); }},
       {"lora.train_tokens", R"("auto")",
-       "`auto` refuses data that depends on [tokens that the model has never trained](adapters.md#base-models); `none` "
-       "trains anyway.",
-       [](Config& c, const Value& v) {
-         c.lora.needs_trained_tokens = v.choice<bool>({{"auto", true}, {"none", false}});
-       }},
+       "The [tokens](tokens.md) whose rows in the embedding and the head are trained: a list of tokens or ids, `none`, "
+       "or `auto` for new ones and those that the data needs and the model has never trained.",
+       read_train_tokens},
 
       {"train.epochs", R"("auto")",
        "Passes over the data; may be a fraction. [`auto`](tuning.md#the-automatic-values) repeats a small set.",

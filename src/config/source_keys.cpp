@@ -151,7 +151,8 @@ std::span<const Key<DataSource>> source_keys() {
        "template. `auto` does that for the first two if there is a template.",
        [](DataSource& s, const Value& v) { s.as_chat = v.boolean_or_auto(); }},
       {"chat_template", "",
-       "A Jinja file to use in place of the model's chat template, or `model` for that one. `[[eval_data]]` inherits "
+       "A Jinja file or [`chatml`](tokens.md#chatml) to use in place of the model's chat template, or `model` for that "
+       "one. `[[eval_data]]` inherits "
        "this, `as_chat` and the next three keys from the training data.",
        [](DataSource& s, const Value& v) { s.chat_template = v.path(); }},
       {"template_arguments.FIELD", "",

@@ -7,6 +7,7 @@
 #include "pptrain/base/error.hpp"
 #include "pptrain/hub/hub_dataset.hpp"
 #include "pptrain/text/chat.hpp"
+#include "pptrain/text/chatml.hpp"
 #include "pptrain/text/unicode.hpp"
 #include "prepared_set.hpp"
 #include "slice.hpp"
@@ -83,8 +84,8 @@ void list_sets(const Config& config, const DataIdentity& stored, Dataset& datase
       if (!files.commit.empty()) dataset.identity[key] = files.commit;
       set.files = std::move(files.read);
       set.left_out = std::move(files.left_out);
-      if (source.chat_template && source.chat_template != "model")
-        set.own_template = read_chat_template(*source.chat_template);
+      if (const auto& name = source.chat_template; name && name != "model")
+        set.own_template = name == chatml_name ? chatml_template(*dataset.tokenizer.get()) : read_chat_template(*name);
       sets.push_back(std::move(set));
     }
   }
@@ -105,7 +106,8 @@ void check_held_apart(const std::vector<NamedSet>& sets) {
         const NamedSet& other = *entry->second;
         if (slices_are_apart(set.source, other.source) && set.files == other.files) continue;
         refuse(
-            "{} is both trained, by {}, and evaluated, by {}, so its loss would say nothing of new data. Evaluate other "
+            "{} is both trained, by {}, and evaluated, by {}, so its loss would say nothing of new data. Evaluate "
+            "other "
             "files, or hold out a share with data.eval_fraction",
             printable(file.string()), other.table, set.table);
       }
@@ -166,7 +168,8 @@ std::optional<int64_t> data_bytes(const Config& config) {
   std::vector<fs::path> files;
   for (const auto* tables : {&config.data, &config.eval_data}) {
     for (const DataSource& source : *tables)
-      std::ranges::copy(list_data_files(source, tables == &config.data, {.downloads = false}).read, std::back_inserter(files));
+      std::ranges::copy(list_data_files(source, tables == &config.data, {.downloads = false}).read,
+                        std::back_inserter(files));
   }
   return total_size(files);
 }

@@ -13,8 +13,8 @@ namespace {
 std::shared_ptr<PythonHelper> helper_for(const ChatTemplates& templates, PythonPool* pool) {
   if (!templates.usual) {
     refuse(
-        "the model has no chat template. Use its instruct version, name a template with data.chat_template, or give "
-        "records of text");
+        R"(the model has no chat template. Set data.chat_template to "chatml" or to a file, use the model's instruct )"
+        "version, or give records of text");
   }
   static const std::string python = find_python_with_jinja();
   const std::string job = "runs the chat template";

@@ -11,18 +11,20 @@ namespace pptrain {
 
 struct Tokenizer::Parts {
   std::vector<TextStep> steps;
+  std::vector<TextStep> steps_without_added;
   Bpe bpe;
   std::vector<std::string> added;
   std::vector<int32_t> document_start;
   std::unordered_map<int32_t, std::string> spellings;
   Json decoder;
 
-  Encoding encode(std::string_view text, std::span<const ByteRange> marked, Origin origin) const {
+  Encoding encode(std::string_view text, std::span<const ByteRange> marked, Origin origin,
+                  bool with_added = true) const {
     std::string marks(text.size(), '\0');
     for (const auto [begin, end] : marked) marks.replace(begin, end - begin, end - begin, '\1');
     Encoding encoding;
     encoding.ids.reserve(text.size() / 3);
-    run_steps(steps, {text, marks, origin, {}}, [&](const Piece& piece) {
+    run_steps(with_added ? steps : steps_without_added, {text, marks, origin, {}}, [&](const Piece& piece) {
       if (!piece.token) return bpe.encode(piece, encoding);
       encoding.ids.push_back(*piece.token);
       encoding.marked.push_back(piece.marked());
@@ -101,8 +103,9 @@ Tokenizer::Tokenizer(ModelFiles& files) : settings_(read_tokenizer_settings(file
     for (const Json& entry : file.at("added_tokens")) added.push_back(entry.at("content"));
     auto start = read_document_start(field(file, "post_processor"));
     auto spellings = read_spellings(file, normalizer);
-    return std::make_unique<const Parts>(Parts{std::move(steps), std::move(bpe), std::move(added), std::move(start),
-                                               std::move(spellings), field(file, "decoder")});
+    return std::make_unique<const Parts>(Parts{std::move(steps), text_steps(Json::array(), normalizer, pre_tokenizer),
+                                               std::move(bpe), std::move(added), std::move(start), std::move(spellings),
+                                               field(file, "decoder")});
   });
 }
 
@@ -114,6 +117,10 @@ std::span<const int32_t> Tokenizer::document_start() const { return parts_->docu
 
 Encoding Tokenizer::encode(std::string_view text, std::span<const ByteRange> marked) const {
   return parts_->encode(text, marked, Origin::text_start);
+}
+
+std::vector<int32_t> Tokenizer::spell(std::string_view text) const {
+  return parts_->encode(text, {}, Origin::text_start, false).ids;
 }
 
 Encoding Tokenizer::encode_document(std::string_view text, std::span<const ByteRange> marked, Passage passage) const {

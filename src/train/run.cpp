@@ -67,7 +67,7 @@ std::span<const MicroBatch> Run::next_micro_batches() {
 }
 
 void Run::end_step(const StageTotals& own) {
-  const StageTotals totals = agree_on(own);
+  const StageTotals totals = agree_on({own.loss, own.gradient_squares + model_.sum_tied_gradients(), own.abandoned});
   if (totals.abandoned) return;
   const StepBatch& batch = batch_for(progress_.step + 1);
   const double loss_count = objective_.loss_count_of(batch.examples);

@@ -4,7 +4,7 @@
 
 #include "objective.hpp"
 #include "pptrain/run/run_folder.hpp"
-#include "token_usage.hpp"
+#include "trained_tokens.hpp"
 
 namespace pptrain {
 
@@ -29,7 +29,7 @@ class Run {
   bool needs_weights() const { return !is_finished() || !same_revision_; }
   /// A run that has begun keeps its arithmetic.
   void keep_arithmetic(PlanRequest& request) const;
-  void check_tokens(WeightSource& weights) const;
+  void settle_tokens(WeightSource& weights) { tokens_.settle(weights, usage_); }
   /// With the digests of the frozen weights, once they are loaded.
   void fill_adapter(const Identity& tensors);
   void open_folder();
@@ -67,6 +67,7 @@ class Run {
   std::unique_ptr<RunFolder> folder_;
   LoadedModel& model_;
   Batches batches_;
+  TrainedTokens tokens_;
   Objective objective_;
   OptimizerSettings optimizer_;  ///< with its rate settled
   Progress progress_;

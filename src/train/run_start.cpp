@@ -7,7 +7,6 @@
 #include "pptrain/train/optimizer.hpp"
 #include "run.hpp"
 #include "settled_config.hpp"
-#include "untrained_tokens.hpp"
 
 namespace pptrain {
 
@@ -17,6 +16,7 @@ Run::Run(World& world, const Config& config, std::unique_ptr<RunFolder> folder, 
       folder_(std::move(folder)),
       model_(model),
       batches_(world, config, model.files(), model.setup().spec.vocabulary, folder_ ? folder_->stored() : StoredRun()),
+      tokens_(world, config, model, folder_ ? folder_->stored().identity : Identity(), shape().pairs),
       objective_(world, config, model, batches_),
       optimizer_(config.optimizer) {
   optimizer_.learning_rate = shape().learning_rate;
@@ -32,6 +32,7 @@ void Run::find_start() {
   constexpr const char* reference_key = "DPO's reference";
   Identity identity = identity_of(batches_.settled_config(), model_.files(), model_.setup());
   identity.merge(model_.starting_adapter().identity());
+  identity.merge(tokens_.identity());
   identity.merge(Identity(batches_.identity()));
   if (const auto& date = batches_.dataset().template_date) identity[template_date_key] = *date;
   const Identity stored = folder_->stored().identity;  // a run keeps the reference that it began with
@@ -57,12 +58,11 @@ void Run::keep_arithmetic(PlanRequest& request) const {
   request.int8_head = has_int8_head(request.model.spec.tensors, int8_choice_);
 }
 
-void Run::check_tokens(WeightSource& weights) const {
-  check_tokens_are_trained(world_, model_, weights, usage_, !config_.lora.needs_trained_tokens || progress_.step > 0);
-}
-
 void Run::fill_adapter(const Identity& tensors) {
-  if (folder_) folder_->add_identity(tensors);
+  if (folder_) {
+    folder_->add_identity(tensors);
+    folder_->add_identity(tokens_.identity());
+  }
   if (is_finished()) return;
   note_progress("loading the adapter");
   if (progress_.step == 0 || start_is_reference_) model_.starting_adapter().write_to(model_.exchange());
@@ -87,7 +87,8 @@ void Run::open_folder() {
     log("Resuming after step {}, from {}", progress_.step,
         (config_.output_dir / "checkpoints" / checkpoint_name(progress_.step)).string());
   }
-  const std::string settings = settings_text(batches_.settled_config(), model_.setup().adapter, shape(), progress_.curve);
+  const std::string settings =
+      settings_text(batches_.settled_config(), model_.setup().adapter, shape(), progress_.curve);
   folder_->open(adapter_companions(model_.files(), model_.setup(), batches_.dataset(), *usage_), model_.setup(),
                 shape().steps, settings);
   if (is_finished() && Watching::shows_finished(config_.output_dir)) return;

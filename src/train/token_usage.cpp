@@ -54,6 +54,17 @@ void TokenUsage::count(const ExampleView& example) {
   ++examples_;
 }
 
+std::vector<int32_t> TokenUsage::structural_tokens(TokenTable table) const {
+  std::vector<int32_t> tokens;
+  for (int32_t token = 0; token < vocabulary(); ++token) {
+    const Counts& counts = counts_[token];
+    const double share = (table == TokenTable::head ? counts.examples_as_target : counts.examples) / examples_;
+    // An untrained token that is rare in the text does no harm.
+    if (share > (counts.is_added ? 0.01 : 0.9)) tokens.push_back(token);
+  }
+  return tokens;
+}
+
 std::vector<int32_t> TokenUsage::terminators() const {
   std::vector<int32_t> tokens;
   for (int32_t token = 0; token < vocabulary(); ++token) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "pptrain/architecture/adapter.hpp"
 #include "pptrain/data/dataset.hpp"
 
 namespace pptrain {
@@ -10,11 +11,8 @@ class TokenUsage {
   TokenUsage(const Dataset& dataset, ModelFiles& files, int vocabulary);
 
   int vocabulary() const { return static_cast<int>(counts_.size()); }
-  /// The share of the examples that have it.
-  double share_as_input(int32_t token) const { return counts_[token].examples / examples_; }
-  double share_as_target(int32_t token) const { return counts_[token].examples_as_target / examples_; }
-  /// Whether the tokenizer adds it to its vocabulary, as it does chat tokens.
-  bool is_added(int32_t token) const { return counts_[token].is_added; }
+  /// The tokens that structure the data, such as chat tokens, where the table has to read or to write them.
+  std::vector<int32_t> structural_tokens(TokenTable table) const;
   /// The added tokens that end an answer in most of the examples that train them.
   std::vector<int32_t> terminators() const;
   /// Null if the data needed no tokenizer, and the model has none at hand that pptrain reads.
@@ -25,7 +23,7 @@ class TokenUsage {
     int32_t examples = 0;
     int32_t examples_as_target = 0;
     int32_t times_as_last_target = 0;
-    bool is_added = false;
+    bool is_added = false;  ///< to the tokenizer's vocabulary, as chat tokens are
   };
   void count(const ExampleView& example);
 

@@ -13,7 +13,7 @@ void start(World& world, LoadedModel& model, Run& run) {
   if (run.needs_weights()) {
     PlanRequest request = model.request(run.shape().workload);
     run.keep_arithmetic(request);
-    run.fill_adapter(model.load(request, [&](WeightSource& weights) { run.check_tokens(weights); }));
+    run.fill_adapter(model.load(request, [&](WeightSource& weights) { run.settle_tokens(weights); }));
   }
   note_progress("waiting for the other ranks to load");
   world.barrier();

@@ -1,13 +1,12 @@
 #pragma once
 
-#include "pptrain/runtime/loaded_model.hpp"
-#include "token_usage.hpp"
+#include "pptrain/formats/safetensors.hpp"
 
 namespace pptrain {
 
-/// Refuses data that depends on tokens whose rows in the embedding or the head were never trained. With `tolerated` it
-/// only warns. All ranks call it, and rank 0 has the `usage`.
-void check_tokens_are_trained(const World& world, const LoadedModel& model, WeightSource& weights,
-                              const std::optional<TokenUsage>& usage, bool tolerated);
+/// Those of `tokens` whose rows in `table` were never trained. Two `end_tokens` may be alike without that, since a
+/// terminator starts at the row of the model's end token.
+std::vector<int32_t> untrained_among(std::span<const int32_t> tokens, const StoredMatrix& table,
+                                     std::span<const int32_t> end_tokens);
 
 }  // namespace pptrain

@@ -165,22 +165,6 @@ def test_the_merge_of_an_adapter_from_peft_stops_at_the_templates_terminator(job
     assert transformers.GenerationConfig.from_pretrained(merged).eos_token_id == [2, 4]
 
 
-@pytest.mark.parametrize("table", ["model.embed_tokens.weight", "lm_head.weight"])
-def test_chat_tokens_that_were_never_trained_are_refused(job, chat_model, tmp_path, table):
-    model = shutil.copytree(chat_model, tmp_path / "base")
-    data = write_jsonl(tmp_path / "chats.jsonl", [chat("a", "b")])
-    job.settings.update({"model.path": model, "data.path": data})
-    with edited_tensors(model / "model.safetensors") as tensors:
-        rows = tensors[table]
-        rows[3] *= 1e-15  # as in Llama 3
-        rows[4] = 1.1 * rows[990] + 0.01 * rows[500]  # as in SmolLM2
-    error = job.refusal(ranks=2, hardware__stages=2)
-    assert ("<|close|> (4)." in error and "instruct version" in error) and ("<|open|>" in error) == ("embed" in table)
-    assert "warning: the data depends" in job.run(lora__train_tokens="none").stderr
-    others = write_jsonl(tmp_path / "others.jsonl", [{"input_ids": [1, 5, 6]}])
-    assert "never trained" not in job.run(data__path=others).stderr
-
-
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dora", [False, True])
 def test_dpo_compares_with_the_adapter_that_it_starts_from(job, chat_model, tmp_path, device, dora):

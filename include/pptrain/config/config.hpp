@@ -18,6 +18,13 @@ struct ModelSettings {
   Quantization quantization{};
   std::optional<DType> precision;
   std::optional<bool> int8_matmul;
+  std::vector<std::string> add_tokens;
+};
+
+/// By its id, or else by its text.
+struct TokenName {
+  std::optional<int32_t> id;
+  std::string text;
 };
 
 struct LoraSettings {
@@ -29,8 +36,8 @@ struct LoraSettings {
   bool rslora{};
   bool dora{};
   int first_layer{};
-  int last_layer{};  ///< -1 for the model's last
-  bool needs_trained_tokens{};
+  int last_layer{};                                    ///< -1 for the model's last
+  std::optional<std::vector<TokenName>> train_tokens;  ///< an empty list for "none"
 };
 
 struct TrainSettings {

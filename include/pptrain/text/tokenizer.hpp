@@ -55,6 +55,8 @@ class Tokenizer {
 
   /// Adds no tokens of its own. A token is marked if any of its bytes is. `text` must be valid UTF-8.
   Encoding encode(std::string_view text, std::span<const ByteRange> marked = {}) const;
+  /// The ordinary tokens of `text`, as if the tokenizer had no added ones.
+  std::vector<int32_t> spell(std::string_view text) const;
   /// Between the model's start token, if it has one, and its end token, which is marked; neither is doubled.
   Encoding encode_document(std::string_view text, std::span<const ByteRange> marked = {}, Passage passage = {}) const;
   /// Special tokens are kept, and ids that the tokenizer does not have are passed over.
