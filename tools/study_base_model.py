@@ -66,20 +66,23 @@ def merged_model(arguments: argparse.Namespace, data: Path, train_tokens: str) -
     return folder / "merged"
 
 
-def count_answers(folder: Path, chats: list[Chat]) -> tuple[int, int]:
-    """The greedy answers that begin with the right text, and those of them that then stop."""
+def measure(folder: Path, chats: list[Chat]) -> tuple[int, float]:
+    """The greedy answers that are right and then stop, and the mean probability of stopping after a right answer."""
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    ends = model.generation_config.eos_token_id
     questions = [chat[:1] for chat in chats]
     prompts = tokenizer.apply_chat_template(questions, add_generation_prompt=True, padding=True, return_tensors="pt")
     made = model.generate(**prompts, max_new_tokens=32, do_sample=False)[:, prompts["input_ids"].shape[1] :]
-    pairs = [(text, chat[1]["content"]) for text, chat in zip(tokenizer.batch_decode(made), chats)]
-    ends = tokenizer.convert_ids_to_tokens(model.generation_config.eos_token_id)
-    return (
-        sum(text.startswith(wanted) for text, wanted in pairs),
-        sum(any(text.startswith(wanted + end) for end in ends) for text, wanted in pairs),
+    right = sum(
+        any(text.startswith(chat[1]["content"] + tokenizer.decode(end)) for end in ends)
+        for text, chat in zip(tokenizer.batch_decode(made), chats)
     )
+    answered = tokenizer.apply_chat_template(chats, continue_final_message=True, padding=True, return_tensors="pt")
+    with torch.no_grad():
+        probabilities = model(**answered, logits_to_keep=1).logits[:, -1].softmax(-1)
+    return right, probabilities[:, ends].sum(-1).mean().item()
 
 
 def main() -> None:
@@ -94,9 +97,10 @@ def main() -> None:
     data = write_jsonl(arguments.folder / "train.jsonl", ({"messages": chat} for chat in chats[:TRAINED]))
     rows = []
     for train_tokens in ("auto", "none"):
-        right, stopped = count_answers(merged_model(arguments, data, train_tokens), chats[TRAINED:])
-        rows.append(f'| `"{train_tokens}"` | {right} of {HELD_OUT} | {stopped} of {HELD_OUT} |')
-    print("| `lora.train_tokens` | Begin with the right text | And then stop |\n|---|---|---|", *rows, sep="\n")
+        right, stopping = measure(merged_model(arguments, data, train_tokens), chats[TRAINED:])
+        rows.append(f'| `"{train_tokens}"` | {right} of {HELD_OUT} | {stopping:.1%} |')
+    print("| `lora.train_tokens` | Greedy answers that are right and stop |", end=" ")
+    print("Mean probability of stopping after the right answer |\n|---|---|---|", *rows, sep="\n")
 
 
 if __name__ == "__main__":

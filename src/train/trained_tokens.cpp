@@ -76,7 +76,7 @@ void TrainedTokens::take_untrained(const std::set<int32_t>& untrained, const std
         R"(lora.init_from. lora.train_tokens = "none" trains anyway)",
         fault);
   }
-  log("pptrain: warning: {}. This run leaves their rows as they are, so the model cannot learn to use them, nor to "
+  log("pptrain: warning: {}. This run leaves their rows as they are, so the model may not learn to use them, nor to "
       "stop "
       "at one",
       fault);

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 
 import peft
@@ -13,8 +14,9 @@ from safetensors.torch import load_file
 import tokenizer_samples
 from chats import chat, ids_of, targets_of, turn
 from editing import edited_json, edited_tensors
+from families import write_multimodal
 from harness import DEVICES, PRECISIONS, Job
-from merging import assert_same_logits, stored_tensors
+from merging import assert_same_logits, job_in, merged, stored_tensors
 from outputs import assert_alike, assert_identical
 from reference import peer, tiny
 from reference.agreement import PeftRun, write_random_adapter
@@ -37,7 +39,7 @@ VARIANTS = {
     "two lists, late layers": (
         {},
         {"trainable_token_indices": {"embed_tokens": SOME, "lm_head": SOME[2:5]}, "layers_to_transform": [2]},
-        {"ranks": 2, "hardware__stages": 2},
+        {"ranks": 2, "hardware__stages": 2, "hardware__offload_weights": True},
     ),
     "the embedding alone": ({}, {"trainable_token_indices": SOME}, {}),
 }
@@ -61,7 +63,10 @@ def test_rows_train_as_in_peft(tmp_path, device, variant):
 
 def test_rows_train_beside_an_int8_head(tmp_path):
     wanted = peft_run(tmp_path, TIED, {"trainable_token_indices": SOME})
-    wanted.check(Job(tmp_path, wanted.settings).train(model__matmul="int8"), "int8")
+    job = Job(tmp_path, wanted.settings)
+    log = job.run(model__matmul="int8").stderr
+    assert re.search(r"The head is in int8 \S+ forward and in int8", log), log
+    wanted.check(job.output, "int8")
 
 
 def trained_tokens(output):
@@ -99,13 +104,13 @@ def test_a_base_model_becomes_a_chat_model(chats, tmp_path, spare_rows, config):
 
     # The adapter alone says what was added.
     chats.run("merge", "--output", tmp_path / "merged", "--precision", "fp32", model__add_tokens=None)
-    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
-    assert merged.config.vocab_size == size + max(3, spare_rows)
-    assert_same_logits(merged, peft.AutoPeftModelForCausalLM.from_pretrained(output / "adapter", dtype=torch.float32))
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    assert loaded.config.vocab_size == size + max(3, spare_rows)
+    assert_same_logits(loaded, peft.AutoPeftModelForCausalLM.from_pretrained(output / "adapter", dtype=torch.float32))
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "merged")
     assert tokenizer.convert_tokens_to_ids(["<day>", "<|im_start|>", "<|im_end|>"]) == new
     prompt = tokenizer.apply_chat_template([turn("user", "Lunch?")], add_generation_prompt=True, return_tensors="pt")
-    made = merged.generate(**prompt, max_new_tokens=20)[0, prompt["input_ids"].shape[1] :]
+    made = loaded.generate(**prompt, max_new_tokens=20)[0, prompt["input_ids"].shape[1] :]
     assert tokenizer.decode(made) == "On <day> Monday<|im_end|>"
 
 
@@ -204,6 +209,21 @@ def test_without_the_adapter_the_rows_are_the_models_own(job, model, tmp_path):
     assert json.loads(job.run("eval", "--no-adapter", output_dir=output).stdout)["eval_loss"] == pytest.approx(
         wanted, rel=1e-5
     )
+
+
+def test_a_grown_multimodal_model_merges_and_its_adapter_exports(tmp_path):
+    model = write_multimodal(tmp_path / "model")
+    base = peer.load_exact(model, "none")
+    size = base.config.text_config.vocab_size
+    base.resize_token_embeddings(size + 2)
+    rows = [size + 1, 5, size]
+    lora = {**peer.every_target(base), "trainable_token_indices": {"embed_tokens": rows, "lm_head": rows}}
+    adapted = peft.get_peft_model(base, peft.LoraConfig(**lora))
+    for weight in peer.trained_weights(adapted):
+        weight.data.normal_(std=0.04)
+    adapted.save_pretrained(tmp_path / "trained", save_embedding_layers=False)
+    job_in(tmp_path, model).run("export", "--per-expert", tmp_path / "adapter", "--adapter", tmp_path / "trained")
+    assert_same_logits(peer.load_exact(merged(tmp_path, model, "--original", "--precision", "fp32"), "none"), adapted)
 
 
 def test_the_plan_counts_the_rows(job, weightless):
