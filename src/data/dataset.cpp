@@ -167,9 +167,17 @@ bool reads_legacy(const Config& config) {
 std::optional<int64_t> data_bytes(const Config& config) {
   std::vector<fs::path> files;
   for (const auto* tables : {&config.data, &config.eval_data}) {
-    for (const DataSource& source : *tables)
-      std::ranges::copy(list_data_files(source, tables == &config.data, {.downloads = false}).read,
-                        std::back_inserter(files));
+    for (const DataSource& source : *tables) {
+      const bool on_hub = parse_dataset_address(source.path).has_value();
+      try {
+        std::ranges::copy(list_data_files(source, tables == &config.data, {.offline = true}).read,
+                          std::back_inserter(files));
+      } catch (const Refusal&) {
+        if (!on_hub) throw;
+        refuse("{} is not in the cache, or cannot be read. `pptrain data` downloads and checks it",
+               source.path.string());
+      }
+    }
   }
   return total_size(files);
 }

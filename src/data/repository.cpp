@@ -1,9 +1,7 @@
 #include "repository.hpp"
 
 #include <algorithm>
-#include <sstream>
 
-#include "fields.hpp"
 #include "hub_names.hpp"
 #include "pptrain/base/log.hpp"
 #include "pptrain/formats/yaml.hpp"
@@ -19,27 +17,10 @@ bool has_file(const Repository& repository, const std::string& name) {
   return std::ranges::binary_search(repository.files, name);
 }
 
-/// The lines between two --- at the top, after as many empty ones as keep their numbers.
-std::optional<std::string> card_header(const std::string& card) {
-  std::istringstream lines(card.substr(card.starts_with(byte_order_mark) ? byte_order_mark.size() : 0));
-  std::string header;
-  bool opened = false;
-  for (std::string line; std::getline(lines, line); header += '\n') {
-    if (trimmed_end(line) == "---") {
-      if (std::exchange(opened, true)) return header;
-    } else if (opened) {
-      header += line;
-    } else if (!trimmed(line).empty()) {
-      break;
-    }
-  }
-  return std::nullopt;
-}
-
 Json configs_in_card(const Repository& repository) {
   if (!has_file(repository, card_name)) return nullptr;
   const fs::path card = repository.open(card_name);
-  return field(parse_yaml(card_header(read_file(card)).value_or(""), card.string()), "configs");
+  return field(parse_yaml(front_matter_of(card).value_or(""), card.string()), "configs");
 }
 
 /// YAML takes a name such as 2024 for a number.
@@ -145,7 +126,7 @@ bool describes_itself(const fs::path& folder) {
   std::error_code told_when_listed;
   const auto has = [&](const char* name) { return fs::is_regular_file(folder / name, told_when_listed); };
   if (has("dataset_dict.json") || (has("state.json") && has("dataset_info.json"))) return true;
-  return has(card_name) && card_header(read_file(folder / card_name));
+  return has(card_name) && front_matter_of(folder / card_name);
 }
 
 std::vector<Split> splits_of(const Repository& repository, const DataSource& source) {

@@ -20,7 +20,9 @@ const Split* usual_split(const std::vector<Split>& splits, bool trained) {
     const auto found = std::ranges::find(splits, word, &Split::name);
     if (found != splits.end() && (kind == "train") == trained) return &*found;
   }
-  const auto is_held_out = [&](const auto& entry) { return entry.second != "train" && has_word(splits[0].name, entry.first); };
+  const auto is_held_out = [&](const auto& entry) {
+    return entry.second != "train" && has_word(splits[0].name, entry.first);
+  };
   return splits.size() == 1 && !(trained && std::ranges::any_of(split_words, is_held_out)) ? splits.data() : nullptr;
 }
 
@@ -41,7 +43,8 @@ FileNames files_of_chosen_split(const std::vector<Split>& splits, const DataSour
   }
   if (!files.empty()) return files;
   refuse(R"({} has no split "{}". Set data.split to one of {})", source.path.string(),
-         source.split.empty() ? (trained ? "train" : "validation") : source.split, printable(list_some(names, 30, ", ")));
+         source.split.empty() ? (trained ? "train" : "validation") : source.split,
+         printable(list_some(names, 30, ", ")));
 }
 
 /// Repositories often hold the same data in two formats. Like `datasets`, this takes the more frequent one. What has no
@@ -79,7 +82,8 @@ void require_no_subset(const DataSource& source) {
 
 SourceFiles list_repository_folder(const DataSource& source, bool trained) {
   Repository repository{{}, [&](const std::string& name) { return source.path / name; }};
-  for (const fs::path& file : files_below(source.path)) repository.files.push_back(file.lexically_relative(source.path));
+  for (const fs::path& file : files_below(source.path))
+    repository.files.push_back(file.lexically_relative(source.path));
   std::ranges::sort(repository.files);
   return as_source_files(source.path, repository.files, files_in_repository(repository, source, trained));
 }
@@ -90,16 +94,19 @@ FileNames files_named_on_hub(const HubDataset& dataset, const std::string& patte
   const bool is_file = std::ranges::binary_search(dataset.files(), pattern);
   const FileNames matched = is_file ? FileNames{pattern} : data_matching(dataset.files(), pattern);
   if (matched.empty()) {
-    refuse("no file matches {}. The data set has {}", source.path.string(), printable(list_some(dataset.files(), 10, ", ")));
+    refuse("no file matches {}. The data set has {}", source.path.string(),
+           printable(list_some(dataset.files(), 10, ", ")));
   }
   const std::vector<fs::path> chosen = files_of_split({matched.begin(), matched.end()}, source, SplitUse::as_matched);
   return {chosen.begin(), chosen.end()};
 }
 
-SourceFiles list_on_hub(const DatasetAddress& address, const DataSource& source, bool trained, const HubAccess& access) {
+SourceFiles list_on_hub(const DatasetAddress& address, const DataSource& source, bool trained,
+                        const HubAccess& access) {
   const std::string start = address.id + "@";
   const bool is_pinned = access.pinned.starts_with(start) && !is_full_commit(address.revision);
-  const HubDataset dataset(address.id, is_pinned ? access.pinned.substr(start.size()) : address.revision);
+  const HubDataset dataset(address.id, is_pinned ? access.pinned.substr(start.size()) : address.revision,
+                           access.offline);
   std::string folder = address.path.empty() ? "" : address.path + "/";
   Repository repository{{}, [&](const std::string& name) { return dataset.download(folder + name); }};
   for (const std::string& file : dataset.files()) {
@@ -108,7 +115,7 @@ SourceFiles list_on_hub(const DatasetAddress& address, const DataSource& source,
   if (repository.files.empty()) folder.clear();
   const FileNames chosen = repository.files.empty() ? files_named_on_hub(dataset, address.path, source)
                                                     : files_in_repository(repository, source, trained);
-  if (access.downloads) std::ranges::for_each(chosen, repository.open);
+  std::ranges::for_each(chosen, repository.open);
   SourceFiles files = as_source_files(dataset.folder() / folder, repository.files, chosen);
   files.commit = start + dataset.commit();
   files.folder = dataset.folder();

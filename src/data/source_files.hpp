@@ -5,8 +5,8 @@
 namespace pptrain {
 
 struct HubAccess {
-  std::string pinned{};   ///< OWNER/NAME@COMMIT, which holds for that data set unless its path names a commit
-  bool downloads = true;  ///< without that, the data files may not be there
+  std::string pinned{};  ///< OWNER/NAME@COMMIT, which holds for that data set unless its path names a commit
+  bool offline = false;  ///< refuses what is not in the cache
 };
 
 struct SourceFiles : DataFiles {

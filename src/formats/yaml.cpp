@@ -2,8 +2,10 @@
 
 #include <yaml-cpp/yaml.h>
 
+#include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <sstream>
 
 #include "pptrain/base/numbers.hpp"
 
@@ -72,6 +74,12 @@ class YamlConverter {
   size_t bytes_ = 0;
 };
 
+/// To YAML a carriage return alone ends a line too, but not to yaml-cpp.
+std::string with_line_feeds(std::string text) {
+  if (text.find('\n') == std::string::npos) std::ranges::replace(text, '\r', '\n');
+  return text;
+}
+
 void check_yaml_size(size_t size, const std::string& origin) {
   if (size > largest_yaml) refuse("{} is larger than 16 MiB, which is the limit for YAML", origin);
 }
@@ -81,7 +89,7 @@ void check_yaml_size(size_t size, const std::string& origin) {
 Json parse_yaml(const std::string& text, const std::string& origin) {
   check_yaml_size(text.size(), origin);
   try {
-    Json content = YamlConverter().convert(YAML::Load(text), 0);
+    Json content = YamlConverter().convert(YAML::Load(with_line_feeds(text)), 0);
     std::ignore = content.dump();  // it fails for text that is not UTF-8
     return content;
   } catch (const YAML::Exception& error) {
@@ -91,6 +99,25 @@ Json parse_yaml(const std::string& text, const std::string& origin) {
   } catch (const Refusal& refusal) {
     refuse("{}: {}", origin, refusal.what());
   }
+}
+
+std::optional<std::string> front_matter_of(const fs::path& markdown) {
+  std::string text = with_line_feeds(read_file(markdown));
+  if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
+  std::istringstream lines(text);
+  std::string header;
+  bool opened = false;
+  for (std::string line; std::getline(lines, line); header += '\n') {
+    const std::string_view content = std::string_view(line).substr(0, line.find_last_not_of(" \t\r") + 1);
+    if (content == "---") {
+      if (std::exchange(opened, true)) return header;
+    } else if (opened) {
+      header += line;
+    } else if (!content.empty()) {
+      break;
+    }
+  }
+  return std::nullopt;
 }
 
 Json read_yaml_file(const fs::path& file) {

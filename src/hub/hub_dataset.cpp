@@ -21,6 +21,12 @@ bool stays_inside(const std::string& name) {
          std::ranges::none_of(name, [](unsigned char letter) { return std::iscntrl(letter) != 0; });
 }
 
+HubSettings dataset_settings(bool offline) {
+  HubSettings settings = read_hub_settings();
+  settings.offline = settings.offline || offline;
+  return settings;
+}
+
 void require_network(const HubSettings& settings, const std::string& missing) {
   if (!settings.offline) return;
   refuse("{} is not in the cache {}, and HF_HUB_OFFLINE is set. Run `pptrain fetch` where there is internet", missing,
@@ -67,8 +73,9 @@ std::optional<DatasetAddress> parse_dataset_address(const std::string& text) {
   refuse("data.path: {:.200} is no data set on the Hub. Write it as hf://datasets/OWNER/NAME", text);
 }
 
-HubDataset::HubDataset(std::string id, const std::string& revision) : id_(std::move(id)) {
-  const HubSettings settings = read_hub_settings();
+HubDataset::HubDataset(std::string id, const std::string& revision, bool offline)
+    : id_(std::move(id)), offline_(offline) {
+  const HubSettings settings = dataset_settings(offline_);
   const HubRepository repository{HubRepository::Kind::dataset, id_};
   const CachedRepository cache(settings, repository);
   note_progress("asking the Hub for the files of " + id_);
@@ -96,13 +103,13 @@ HubDataset::HubDataset(std::string id, const std::string& revision) : id_(std::m
 fs::path HubDataset::download(const std::string& file) const {
   fs::path link = folder_ / file;
   if (fs::exists(link)) return link;
-  const HubSettings settings = read_hub_settings();
+  const HubSettings settings = dataset_settings(offline_);
   const HubRepository repository{HubRepository::Kind::dataset, id_};
   require_network(settings, fmt::format("{} of {}", file, id_));
   note_progress("asking the Hub for " + file);
   const HubAnswer answer = ask_hub(settings, repository, commit_, file);
   if (answer.kind != HubAnswer::Kind::found) {
-    refuse("the Hub lists {} in {}, but does not send it. Check HF_ENDPOINT and any proxy", file, id_);
+    refuse("the Hub has no {} in {}. Check the data set's name, HF_ENDPOINT and any proxy", file, id_);
   }
   CachedRepository(settings, repository).store(answer.download, link);
   return link;

@@ -19,7 +19,8 @@ ForeignSettings::ForeignSettings(const Json& values, std::string prefix, Draft& 
   }
   if (values.size() > most_entries) refuse("a mapping has over {} keys. Import a training config", most_entries);
   for (const auto& [key, value] : values.items()) {
-    if (!value.empty() && value != "") values_[key] = value;
+    const bool is_blank = value.is_string() ? value.get_ref<const std::string&>().empty() : value.empty();
+    if (!is_blank) values_[key] = value;
   }
 }
 

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "common.hpp"
+#include "pptrain/hub/hub_dataset.hpp"
 #include "pptrain/hub/hub_id.hpp"
 #include "trainers.hpp"
 
@@ -29,7 +30,8 @@ void carry_factory_path(ForeignSettings& set, const FactoryData& all, DraftTable
     source["path"] = (all.folder / *file).string();
     split = fs::is_directory(all.folder / *file, absent) ? "all" : "";
   } else {
-    refuse("{}hf_hub_url and file_name are both missing. pptrain reads local files and the Hugging Face Hub", set.prefix());
+    refuse("{}hf_hub_url and file_name are both missing. pptrain reads local files and the Hugging Face Hub",
+           set.prefix());
   }
   if (all.most_records) split += fmt::format("[:{}]", *all.most_records);
   if (!split.empty()) source["split"] = split;
@@ -65,14 +67,18 @@ void carry_factory_columns(ForeignSettings& set, const std::string& stage, Draft
   for (const char* name : {"system", "tools"}) carry_optional(name, name);
   for (const char* name : {"chosen", "rejected"}) carry_column(name, columns.text(name), source);
   if (!ignored.empty()) source["ignore_fields"] = ignored;
-  for (const char* name : {"images", "videos", "audios"}) columns.note_unless(name, nullptr, "pptrain trains only on text, and refuses such records.");
+  for (const char* name : {"images", "videos", "audios"}) columns.note_unless(name, nullptr, text_only_difference);
   columns.finish("");
 }
 
 void check_factory_tags(ForeignSettings tags) {
-  for (const auto& [key, meaning] :
-       {std::pair("role_tag", "role"), {"content_tag", "content"}, {"user_tag", "user"}, {"assistant_tag", "assistant"},
-        {"system_tag", "system"}, {"observation_tag", "tool"}, {"function_tag", "function_call"}}) {
+  for (const auto& [key, meaning] : {std::pair("role_tag", "role"),
+                                     {"content_tag", "content"},
+                                     {"user_tag", "user"},
+                                     {"assistant_tag", "assistant"},
+                                     {"system_tag", "system"},
+                                     {"observation_tag", "tool"},
+                                     {"function_tag", "function_call"}}) {
     check_turn_name(tags, key, meaning, tags.text(key).value_or(meaning));
   }
   tags.finish("");
@@ -97,9 +103,14 @@ DraftTable factory_source(const std::string& name, const FactoryData& all, Draft
 
 Json read_catalogue(const fs::path& folder) {
   if (folder == "ONLINE") return nullptr;
-  const fs::path file = folder / "dataset_info.json";
+  constexpr std::string_view remote = "REMOTE:";
+  const std::string id = folder.string().starts_with(remote) ? folder.string().substr(remote.size()) : "";
+  const fs::path file =
+      is_hub_id(id) ? HubDataset(id, "main").download("dataset_info.json") : folder / "dataset_info.json";
   if (std::error_code absent; !fs::exists(file, absent)) {
-    refuse("its data sets are defined in {}, which is missing. Run this where you run LLaMA-Factory, or set dataset_dir", file.string());
+    refuse(
+        "its data sets are defined in {}, which is missing. Run this where you run LLaMA-Factory, or set dataset_dir",
+        file.string());
   }
   return read_json_file(file, [](const Json& content) { return Json(content.get<Json::object_t>()); });
 }

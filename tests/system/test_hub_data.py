@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from chats import TOOLS, turn
-from harness import Job, run
+from harness import PPTRAIN, Job, run
 from hub_server import COMMIT, OTHER_TOKEN, serve
 from reference.files import write_jsonl
 
@@ -133,9 +133,11 @@ def test_after_fetch_no_network_is_needed_and_the_cache_is_the_standard_one(job,
     assert read(job, env={"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "theirs")}) == [0, 1]
 
 
-def test_a_plan_downloads_no_data(job, hub):
-    job.run("plan", "--gpus", "1xh100", hardware__device="cuda")
-    assert downloads(hub) == {"README.md"}
+def test_a_plan_asks_for_no_data_and_uses_what_is_cached(job, hub):
+    plan = job.command("plan", "--gpus", "1xh100", hardware__device="cuda")
+    assert "duration is not estimated" in run(plan).stderr and hub.requests == []
+    job.run("data")
+    assert "duration is not estimated" not in run(plan).stderr
 
 
 def test_a_resume_keeps_its_commit_while_new_runs_take_the_newest(job, hub, tmp_path):
@@ -243,3 +245,9 @@ def test_turns_that_datasets_stores_as_json_are_the_same_chats(job, tmp_path, ch
     job.settings.update({"model.path": chat_model, "data.chat_template": tmp_path / "tools.jinja"})
     expected = job.dump(data__path=write_jsonl(tmp_path / "chats.jsonl", records))
     assert job.dump(data__path=tmp_path / "saved") == job.dump(data__path=tmp_path / "saved.parquet") == expected
+
+
+def test_import_finds_llama_factorys_catalogue_on_the_hub(job, hub, tmp_path, model):
+    (tmp_path / "set/dataset_info.json").write_text(json.dumps({"mine": {"hf_hub_url": "owner/other"}}))
+    (tmp_path / "job.yml").write_text(f"model_name_or_path: {model}\rdataset: mine\rdataset_dir: REMOTE:{SET}\r")
+    assert 'path = "hf://datasets/owner/other"' in run([PPTRAIN, "import", tmp_path / "job.yml"]).stdout

@@ -168,6 +168,8 @@ CHANGES = {
         "adam_beta2": 0.95,
         "train_on_inputs": True,
         "peft_use_dora": True,
+        "tokens": ["<new>"],
+        "peft_trainable_token_indices": [3, 4],
         "lora_model_dir": "earlier",
         "peft_layers_to_transform": [1],
         "excess_length_strategy": "truncate",

@@ -85,7 +85,8 @@ enum class DataUse : uint8_t { training, evaluation };
 
 /// One table with reading = "legacy" decides for all.
 bool reads_legacy(const Config& config);
-/// Of all the job's files. None if one is a pipe, which can be read only once, or is yet to be downloaded.
+/// Of all the job's files. None if one is a pipe, which can be read only once. Refuses one that is
+/// missing, or not yet downloaded.
 std::optional<int64_t> data_bytes(const Config& config);
 /// Downloads what the job reads of its data sets on the Hub, and returns their folders.
 std::vector<fs::path> fetch_data(const Config& config, const DataIdentity& stored);
@@ -93,6 +94,7 @@ std::vector<fs::path> fetch_data(const Config& config, const DataIdentity& store
 /// Templates are told `first_date` instead of today's, so that a run can be resumed on another day. Data sets on
 /// the Hub keep the commits in `stored`.
 Dataset load_dataset(const Config& config, ModelFiles& model, int vocabulary,
-                     const std::optional<std::string>& first_date = {}, DataUse use = DataUse::training, const DataIdentity& stored = {});
+                     const std::optional<std::string>& first_date = {}, DataUse use = DataUse::training,
+                     const DataIdentity& stored = {});
 
 }  // namespace pptrain

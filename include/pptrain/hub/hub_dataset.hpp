@@ -20,7 +20,8 @@ std::optional<DatasetAddress> parse_dataset_address(const std::string& text);
 /// One commit of a data set on the Hub. It asks the network only for what the cache lacks.
 class HubDataset {
  public:
-  HubDataset(std::string id, const std::string& revision);
+  /// With `offline`, it refuses what the cache lacks, as it does under HF_HUB_OFFLINE.
+  HubDataset(std::string id, const std::string& revision, bool offline = false);
 
   const std::string& commit() const { return commit_; }
   /// The names of all its files, sorted.
@@ -31,6 +32,7 @@ class HubDataset {
 
  private:
   std::string id_;
+  bool offline_;
   std::string commit_;
   fs::path folder_;
   std::vector<std::string> files_;
