@@ -34,7 +34,7 @@ std::vector<Family> all_families() {
 
 template <class Rows>
 auto row_for(const Rows& rows, std::string_view model_type) {
-  using Row = Rows::value_type;
+  using Row = typename Rows::value_type;
   const auto found = std::ranges::find(rows, model_type, &Row::model_type);
   return found == rows.end() ? std::nullopt : std::optional<Row>(*found);
 }

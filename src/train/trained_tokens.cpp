@@ -21,14 +21,14 @@ std::set<int32_t> tokens_in_identity(const Identity& stored) {
 }
 
 std::string names_of(const std::set<int32_t>& tokens, const Tokenizer* tokenizer) {
-  constexpr size_t most_named = 8;
+  constexpr size_t most_named_tokens = 8;
   std::vector<std::string> names;
   names.reserve(tokens.size());
   for (const int32_t id : tokens) {
     names.push_back(tokenizer ? fmt::format("{} ({})", printable(tokenizer->decode({&id, 1})), id)
                               : fmt::format("id {}", id));
   }
-  return list_some(names, most_named, ", ");
+  return list_some(names, most_named_tokens, ", ");
 }
 
 }  // namespace
