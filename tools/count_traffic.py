@@ -42,7 +42,7 @@ def count(simulator: Path, model: str, matmul: str, recompute: str, layers: int,
             "hardware.recompute": recompute,
         }
         dry = {"GPUSIM_DRY": "1", "GPUSIM_CARDS": "89:24576", "GPUSIM_REPORT": str(folder / "report")}
-        command: list[str | Path] = [simulator, "bench", write_config(folder / "job.toml", settings)]
+        command: list[str | Path] = [simulator, "bench", write_config(folder / "job.toml", settings), "--batch", "0"]
         subprocess.run(command, env={**os.environ, **dry}, check=True, capture_output=True)
         kernels = json.loads((folder / "report.0").read_text())["kernels"]
     totals: Counter[str] = Counter()

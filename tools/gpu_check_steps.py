@@ -108,20 +108,23 @@ class Steps:
             sizes, config = TINY, {**config, **tiny_config}
         return str(sizes.write(self.folder, torch_dtype="bfloat16", **config))
 
-    def bench(self, shape: str, rank: int = 16, examples: int = EXAMPLES_PER_STEP) -> None:
-        """Fewer examples are longer, so that a step has the same tokens."""
+    def bench(self, shape: str, rank: int = 16, examples: int = EXAMPLES_PER_STEP, decoded: int = 0) -> None:
+        """Fewer examples are longer, so that a step has the same tokens. `decoded` sequences are timed too."""
         settings = {
             "model.path": self.write_shape(shape),
             "lora.rank": rank,
             "train.max_length": self.length * EXAMPLES_PER_STEP // examples,
             "train.examples_per_step": examples,
         }
-        result = json.loads(subprocess.check_output([self.pptrain, "bench", "--json", *overrides(settings)]))
+        flags = ["--json", "--batch", str(min(decoded, 3) if self.rehearsal else decoded)]
+        result = json.loads(subprocess.check_output([self.pptrain, "bench", *flags, *overrides(settings)]))
         for name, times in sorted(result["operations"].items(), key=lambda item: -item[1]["seconds"]):
             seconds = times["seconds"]
             print(f"{name:<20} {1e3 * seconds:9.2f} ms, {seconds / times['floor_seconds']:.2f} x its floor")
         planned, used = (result["ranks"][0][key] / 2**30 for key in ("planned_bytes", "used_bytes"))
         print(f"{result['tokens_per_second']:.0f} tokens/s in NF4, {result['share_of_peak']:.0%} of peak")
+        for rate in result["decoding"]:
+            print(f"{rate['tokens_per_second']:.0f} tokens/s decoding {rate['sequences']} sequence(s)")
         print(f"memory: {planned:.2f} GiB planned, {used:.2f} GiB used")
         if used > planned:
             raise AssertionError("the card holds more than was planned")
@@ -168,7 +171,7 @@ STEPS: dict[str, tuple[int, Callable[[Steps], None]]] = {
     "PEFT on 2 stages over NCCL": (65, lambda steps: steps.agree_with_peft(2)),
     "memcheck": (45, lambda steps: steps.sanitize("memcheck")),
     "racecheck": (60, lambda steps: steps.sanitize("racecheck")),
-    "pptrain at 8B": (55, lambda steps: steps.bench("8B")),
+    "pptrain at 8B": (70, lambda steps: steps.bench("8B", decoded=64)),
     "pptrain at 70B, 8 layers": (50, lambda steps: steps.bench("70B")),
     "pptrain at Qwen3-30B-A3B, 12 layers": (55, lambda steps: steps.bench("Qwen3-30B-A3B, 12 layers")),
     "pptrain at Qwen3.5-9B": (55, lambda steps: steps.bench("Qwen3.5-9B")),

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "cpu_backend.hpp"
+#include "decoding.hpp"
 #include "rows.hpp"
 #include "scratch_matrix.hpp"
 #include "sequences.hpp"
@@ -108,28 +109,30 @@ void CpuBackend::attend(const Attention& attention) {
   });
 }
 
-void CpuBackend::attend_cached(const Attention& attention, const Tensor& cache) {
+// These matmuls are too small for oneDNN.
+void CpuDecoding::attend(const Attention& attention, const DecodedRows& rows, const SequenceCache& cache) {
+  using Columns = Eigen::Map<Eigen::MatrixXf, Eigen::Unaligned, Eigen::OuterStride<>>;
   const HeadShape& heads = attention.heads;
-  // The query heads that share a key head are the rows of one matmul.
-  for_each_row(attention.qkv.rows * heads.key_heads, [&](int64_t task) {
+  for_each_row((rows.count() - rows.prompt_rows) * heads.query_heads, [&](int64_t task) {
     thread_local AlignedBuffer buffer;
-    const int64_t query = task / heads.key_heads;
-    const int64_t key_head = task % heads.key_heads;
-    const auto group_in = [&](const Tensor& tensor) {
-      const int64_t width = int64_t{heads.group()} * heads.size;
-      return tensor.row_range(query, 1).column_range(key_head * width, width).reshaped(heads.group(), heads.size);
+    const int64_t token = rows.prompt_rows + task / heads.query_heads;
+    const int64_t head = task % heads.query_heads;
+    const int64_t seen = std::min<int64_t>(rows.lengths.row<int32_t>()[token], cache.capacity);
+    const auto cached = [&](int64_t first_head) {
+      return Columns(
+          cache.rows.row<float>(cache_row(cache, rows, token, 0)) + (first_head + head / heads.group()) * heads.size,
+          heads.size, seen, Eigen::OuterStride<>(cache.rows.stride));
     };
-    const int64_t end = attention.positions.row<int32_t>()[query] + 1;
-    const Sequence seen{std::max<int64_t>(0, end - attention.window), std::min<int64_t>(end, attention.window)};
-    const Tensor scores = matrix_in(buffer, heads.group(), seen.length);
-    matmul(group_in(attention.qkv), transpose(head_of(cache, heads, seen, key_head)), attention.scale, scores,
-           Write::replace);
+    const auto own = [&](const Tensor& tensor) {
+      return Row(tensor.row<float>(token) + head * heads.size, heads.size);
+    };
+    const Tensor scores = matrix_in(buffer, 1, seen);
+    row_of(scores, 0).matrix().noalias() = attention.scale * (cached(0).transpose() * own(attention.qkv).matrix());
     apply_cap(scores, attention.cap);
-    for (int64_t row = 0; row < scores.rows; ++row)
-      softmax(row_of(scores, row), sink_of(attention, key_head * heads.group() + row));
-    matmul(scores, head_of(cache, heads, seen, heads.key_heads + key_head), 1, group_in(attention.output),
-           Write::replace);
+    softmax(row_of(scores, 0), sink_of(attention, head));
+    own(attention.output).matrix().noalias() = cached(heads.key_heads) * row_of(scores, 0).matrix();
   });
+  for (int64_t row = rows.count(); row < attention.output.rows; ++row) row_of(attention.output, row).setZero();
 }
 
 void CpuBackend::attend_backward(const Attention& attention, const AttentionGradients& gradients) {

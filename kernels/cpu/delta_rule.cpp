@@ -2,6 +2,7 @@
 // The backward pass needs no saved states. It walks back for all that follows from the state's gradient, and then
 // forward again for all that needs the state.
 
+#include "decoding.hpp"
 #include "delta_rule_rows.hpp"
 #include "rows.hpp"
 #include "scratch_matrix.hpp"
@@ -143,18 +144,16 @@ class CpuDeltaRule final : public DeltaRuleOperations {
     convolve_backward(rule, gradients);
   }
 
-  void decode(const DeltaRule& rule, const DeltaRuleCache& cache) override {
+  void decode(const DeltaRule& rule, const DecodedRows& rows, const DeltaRuleCache& cache) override {
     const DeltaRuleShape& shape = rule.shape;
-    convolve(rule, cache.inputs);
-    for (int64_t row = 0; row < cache.inputs.rows; ++row) {
-      const int64_t from = row + rule.qkvz.rows - cache.inputs.rows;
-      const float* latest = from < 0 ? cache.inputs.row<float>(row + rule.qkvz.rows) : rule.qkvz.row<float>(from);
-      std::copy_n(latest, shape.qkv_width(), cache.inputs.row<float>(row));
-    }
-    for_each_head(rule.positions, shape.value_heads, [&](Sequence sequence, int64_t head) {
-      ValueHead(rule, head)
-          .forward(sequence, {cache.states.row<float>(head), shape.value_size, shape.key_size}, rule.read);
-    });
+    convolve(rule, rows, cache.inputs);
+    CpuDecoding().store(rule.qkvz.column_range(0, shape.qkv_width()), rows, cache.inputs);
+    for_each_head(rows.packed_positions.column_range(0, rows.count()), shape.value_heads,
+                  [&](Sequence sequence, int64_t head) {
+                    const int64_t place = rows.sequences.row<int32_t>()[sequence.first];
+                    float* state = cache.states.row<float>(place * shape.value_heads + head);
+                    ValueHead(rule, head).forward(sequence, {state, shape.value_size, shape.key_size}, rule.read);
+                  });
     gate_heads(rule);
   }
 };

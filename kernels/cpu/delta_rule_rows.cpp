@@ -1,5 +1,6 @@
 #include "delta_rule_rows.hpp"
 
+#include "decoding.hpp"
 #include "rows.hpp"
 #include "scratch_matrix.hpp"
 
@@ -17,10 +18,9 @@ Row sigmoids_of(const Values& values) {
 
 class Convolution {
  public:
-  Convolution(const DeltaRule& rule, const Tensor& earlier)
+  explicit Convolution(const DeltaRule& rule)
       : positions_(rule.positions.row<int32_t>()),
         inputs_(rule.qkvz.column_range(0, rule.shape.qkv_width())),
-        earlier_(earlier),
         by_distance_(matrix_in(buffer_, rule.shape.taps, inputs_.columns)) {
     for (int64_t channel = 0; channel < inputs_.columns; ++channel) {
       for (int64_t back = 0; back < by_distance_.rows; ++back) {
@@ -30,11 +30,13 @@ class Convolution {
     }
   }
 
-  void forward(int64_t token, Row sum) const {
+  void forward(int64_t token, Row sum, const DecodedRows& rows = {}, const SequenceCache& cache = {}) const {
+    const bool continues = rows.count() > 0 && token >= rows.prompt_rows;
     sum.setZero();
     for (int64_t back = 0; back < by_distance_.rows && back <= positions_[token]; ++back) {
-      const int64_t from = token - back;
-      sum += row_of(by_distance_, back) * (from < 0 ? row_of(earlier_, earlier_.rows + from) : row_of(inputs_, from));
+      sum += row_of(by_distance_, back) *
+             (continues && back > 0 ? row_of(cache.rows, cache_row(cache, rows, token, positions_[token] - back))
+                                    : row_of(inputs_, token - back));
     }
   }
 
@@ -48,7 +50,6 @@ class Convolution {
  private:
   const int32_t* positions_;
   Tensor inputs_;
-  Tensor earlier_;
   AlignedBuffer buffer_;
   Tensor by_distance_;  ///< row d weighs the input d tokens back
 };
@@ -70,11 +71,11 @@ void for_each_value_head(const DeltaRule& rule, const Body& body) {
 
 }  // namespace
 
-void convolve(const DeltaRule& rule, const Tensor& earlier) {
-  const Convolution convolution(rule, earlier);
+void convolve(const DeltaRule& rule, const DecodedRows& rows, const SequenceCache& cache) {
+  const Convolution convolution(rule);
   for_each_row(rule.qkv.rows, [&](int64_t token) {
     Row row = row_of(rule.qkv, token);
-    convolution.forward(token, row);
+    convolution.forward(token, row, rows, cache);
     row *= sigmoids_of(row);
     for (int64_t first = 0; first < 2 * rule.shape.key_width(); first += rule.shape.key_size) {
       auto head = row.segment(first, rule.shape.key_size);
@@ -84,7 +85,7 @@ void convolve(const DeltaRule& rule, const Tensor& earlier) {
 }
 
 void convolve_backward(const DeltaRule& rule, const DeltaRuleGradients& gradients) {
-  const Convolution convolution(rule, {});
+  const Convolution convolution(rule);
   for_each_row(rule.qkv.rows, [&](int64_t token) {
     thread_local AlignedBuffer buffer;
     const Row sum = row_of(matrix_in(buffer, 1, rule.qkv.columns), 0);

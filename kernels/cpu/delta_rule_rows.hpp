@@ -6,8 +6,8 @@
 
 namespace pptrain::cpu {
 
-/// From `qkvz` to `qkv`. When decoding, `earlier` has the inputs before the first row.
-void convolve(const DeltaRule& rule, const Tensor& earlier = {});
+/// From `qkvz` to `qkv`. When decoding, the cache has the inputs from before the pass.
+void convolve(const DeltaRule& rule, const DecodedRows& rows = {}, const SequenceCache& cache = {});
 void convolve_backward(const DeltaRule& rule, const DeltaRuleGradients& gradients);
 /// From `read` to `output`.
 void gate_heads(const DeltaRule& rule);

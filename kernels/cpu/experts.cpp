@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "decoding.hpp"
 #include "pptrain/backend/profile.hpp"
 #include "rows.hpp"
 
@@ -90,6 +91,9 @@ void multiply_in_int8(CpuBackend& backend, RunReader& reader, std::span<const Ex
 
 void multiply_exactly(CpuBackend& backend, RunReader& reader, std::span<const ExpertRun> runs, const ExpertInput& input,
                       const ExpertMatrices& expert, Direction direction, const Tensor& scratch, const Tensor& result) {
+  const bool suits_few_rows = direction == Direction::forward && (expert.inputs() | expert.outputs()) % 8 == 0;
+  if (suits_few_rows && runs[0].count <= most_few_rows)
+    return multiply_few_rows(reader.read(input.values, runs[0]), expert.stack, runs[0].in(result));
   Tensor weights = expert.stack.values;
   if (expert.stack.quantization != Quantization::none) {
     weights = scratch.reshaped(expert.outputs(), expert.inputs(), DType::f32);

@@ -12,7 +12,7 @@ struct Sequence {
   int64_t length;
 };
 
-/// Longest first, so that the threads end together. When decoding, the first does not start at position 0.
+/// Longest first, so that the threads end together.
 inline std::vector<Sequence> sequences_of(const Tensor& positions) {
   std::vector<Sequence> sequences;
   for (int64_t token = 0; token < positions.columns; ++token) {

@@ -63,12 +63,12 @@ class CudaBackend final : public Backend {
                              const Tensor& gates_gradient) override;
   void drop(const Tensor& input, const DropoutMask& mask, const DropoutContext& context) override;
 
-  void attend_cached(const Attention& attention, const Tensor& cache) override;
   void find_gains(const Tensor& weights, const Tensor& change, const Gains& gains) override;
   void amplify(const Tensor& input, const Tensor& factors, const Tensor& output) override;
   void add_column_dots(const Tensor& left, const Tensor& right, const Tensor& factors,
                        const Tensor& accumulators) override;
 
+  std::unique_ptr<DecodingOperations> decoding() override;
   std::unique_ptr<DeltaRuleOperations> delta_rule() override;
   std::unique_ptr<ExpertOperations> experts() override;
 

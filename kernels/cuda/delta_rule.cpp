@@ -1,6 +1,6 @@
 #include "delta_rule.hpp"
 
-#include "cuda_backend.hpp"
+#include "decoding.hpp"
 #include "pptrain/base/expect.hpp"
 
 namespace pptrain::cuda {
@@ -8,7 +8,7 @@ namespace {
 
 class CudaDeltaRule final : public DeltaRuleOperations {
  public:
-  explicit CudaDeltaRule(cudaStream_t stream) : stream_(stream) {}
+  explicit CudaDeltaRule(const CudaBackend& backend) : stream_(backend.stream()), decoding_(backend) {}
 
   void forward(const DeltaRule& rule, bool has_backward) override {
     expect_kernels(rule);
@@ -25,10 +25,10 @@ class CudaDeltaRule final : public DeltaRuleOperations {
     delta::convolve_backward(stream_, rule, gradients);
   }
 
-  void decode(const DeltaRule& rule, const DeltaRuleCache& cache) override {
+  void decode(const DeltaRule& rule, const DecodedRows& rows, const DeltaRuleCache& cache) override {
     expect_kernels(rule);
-    delta::convolve(stream_, rule, cache.inputs);
-    delta::continue_sequence(stream_, rule, cache);
+    delta::continue_sequences(stream_, rule, rows, cache);
+    decoding_.store(rule.qkvz.column_range(0, rule.shape.qkv_width()), rows, cache.inputs);
     delta::gate_heads(stream_, rule);
   }
 
@@ -38,10 +38,11 @@ class CudaDeltaRule final : public DeltaRuleOperations {
   }
 
   cudaStream_t stream_;
+  CudaDecoding decoding_;
 };
 
 }  // namespace
 
-std::unique_ptr<DeltaRuleOperations> CudaBackend::delta_rule() { return std::make_unique<CudaDeltaRule>(stream()); }
+std::unique_ptr<DeltaRuleOperations> CudaBackend::delta_rule() { return std::make_unique<CudaDeltaRule>(*this); }
 
 }  // namespace pptrain::cuda

@@ -8,12 +8,13 @@
 
 namespace pptrain::cuda::delta {
 
-/// From `qkvz` to `qkv`. When decoding, `earlier` has the inputs before the first row.
-void convolve(cudaStream_t stream, const DeltaRule& rule, const Tensor& earlier = {});
+/// From `qkvz` to `qkv`.
+void convolve(cudaStream_t stream, const DeltaRule& rule);
 void find_factors(cudaStream_t stream, const DeltaRule& rule);
 void scan_forward(cudaStream_t stream, const DeltaRule& rule, bool has_backward);
-/// Takes the place of the last two when decoding, and brings the cache up to date.
-void continue_sequence(cudaStream_t stream, const DeltaRule& rule, const DeltaRuleCache& cache);
+/// Takes the place of the last three when decoding, and brings the cached states up to date.
+void continue_sequences(cudaStream_t stream, const DeltaRule& rule, const DecodedRows& rows,
+                        const DeltaRuleCache& cache);
 void gate_heads(cudaStream_t stream, const DeltaRule& rule);
 
 /// Replaces the gradient of `output` by that of `read`.

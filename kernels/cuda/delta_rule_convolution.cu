@@ -24,10 +24,9 @@ struct ConvolutionGradientMemory {
 };
 
 struct ConvolutionInput {
-  ConvolutionInput(const DeltaRule& rule, const Tensor& earlier_inputs)
+  explicit ConvolutionInput(const DeltaRule& rule)
       : positions(rule.positions),
         inputs(rule.qkvz.column_range(0, rule.shape.qkv_width())),
-        earlier(earlier_inputs),
         weights(rule.weights.convolution),
         tokens(static_cast<int>(rule.qkv.rows)),
         normalized_heads(2 * rule.shape.key_heads),
@@ -35,7 +34,6 @@ struct ConvolutionInput {
 
   Rows<const int32_t> positions;
   Rows<const Half> inputs;
-  Rows<const Half> earlier;
   Rows<const float> weights;
   int tokens;
   int normalized_heads;
@@ -52,8 +50,7 @@ class Channels {
         memory_(memory) {
     for (int row = first_row(); row < halo + convolved_rows; row += rows_at_once) {
       const int token = first_token + row - halo;
-      if (token < 0 && input.earlier.data != nullptr) start_loading(memory.inputs[row], input.earlier, halo + token);
-if (token >= 0 && token < input.tokens) start_loading(memory.inputs[row], input.inputs, token);
+      if (token >= 0 && token < input.tokens) start_loading(memory.inputs[row], input.inputs, token);
     }
     if (const int token = first_token + static_cast<int>(threadIdx.x); threadIdx.x < convolved_rows) {
       memory.positions[threadIdx.x] = token < input.tokens ? input.positions.data[token] : 0;
@@ -100,8 +97,6 @@ if (token >= 0 && token < input.tokens) start_loading(memory.inputs[row], input.
   Vector by_distance_[taps];
 };
 
-PPTRAIN_DEVICE float inverse_length(const Vector& head) { return rsqrtf(dot_head(head, head) + l2_norm_epsilon); }
-
 __global__ void __launch_bounds__(convolution_threads) convolve_kernel(const ConvolutionInput input, Rows<Half> qkv) {
   if (ptx::is_turing()) return;
   const auto first_token = static_cast<int>(blockIdx.y) * convolved_rows;
@@ -144,8 +139,8 @@ __global__ void __launch_bounds__(convolution_threads)
 
 }  // namespace
 
-void convolve(cudaStream_t stream, const DeltaRule& rule, const Tensor& earlier) {
-  const ConvolutionInput input(rule, earlier);
+void convolve(cudaStream_t stream, const DeltaRule& rule) {
+  const ConvolutionInput input(rule);
   launch(convolve_kernel,
          {"convolving", stream, dim3(input.heads, divide_up(input.tokens, convolved_rows)), convolution_threads,
           sizeof(ConvolutionMemory)},
@@ -153,7 +148,7 @@ void convolve(cudaStream_t stream, const DeltaRule& rule, const Tensor& earlier)
 }
 
 void convolve_backward(cudaStream_t stream, const DeltaRule& rule, const DeltaRuleGradients& gradients) {
-  const ConvolutionInput input(rule, {});
+  const ConvolutionInput input(rule);
   launch(convolve_backward_kernel,
          {"convolving, backward", stream, dim3(input.heads, divide_up(input.tokens, convolved_rows - halo)),
           convolution_threads, sizeof(ConvolutionGradientMemory)},

@@ -19,6 +19,7 @@ PPTRAIN_DEVICE void store_bf16(Half* address, const Vector& vector) { store(Plac
 PPTRAIN_DEVICE float dot_head(const Vector& a, const Vector& b) {
   return reduce_lanes<head_lanes>(sum_of(a * b), Sum());
 }
+PPTRAIN_DEVICE float inverse_length(const Vector& head) { return rsqrtf(dot_head(head, head) + l2_norm_epsilon); }
 
 PPTRAIN_DEVICE float logistic(float x) { return ptx::reciprocal(1 + exponential(-x)); }
 PPTRAIN_DEVICE Vector silu_of(const Vector& x) {
@@ -47,7 +48,8 @@ struct GateInput {
   PPTRAIN_DEVICE TokenGates at(int token, int head) const {
     const float input = logits[token][heads + head] + decay_bias.data[head];
     const float rate = exponential(decay_log.data[head]);
-    return {logistic(logits[token][head]), -rate * (input > 20 ? input : log1pf(exponential(input))), -rate * logistic(input)};
+    return {logistic(logits[token][head]), -rate * (input > 20 ? input : log1pf(exponential(input))),
+            -rate * logistic(input)};
   }
 
   Rows<const float> logits;

@@ -67,14 +67,6 @@ void round_out(const Layout& layout, MicroBatch& packed) {
 
 }  // namespace
 
-MicroBatch pack_continuation(std::span<const int32_t> tokens, int64_t first_position, const Layout& layout) {
-  MicroBatch packed;
-  append({tokens, std::vector(tokens.size(), ignored_label)}, {}, packed);
-  for (int32_t& position : packed.positions) position += static_cast<int32_t>(first_position);
-  round_out(layout, packed);
-  return packed;
-}
-
 std::vector<MicroBatch> pack(const Examples& batch, const Layout& layout, int replica, RandomKey noise) {
   const std::vector<Group> groups = group_examples(batch, layout);
   std::vector<MicroBatch> micro_batches;

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <iostream>
 
-#include "bench_report.hpp"
+#include "bench_decoding.hpp"
 #include "pptrain/base/log.hpp"
 #include "pptrain/diagnose/commands.hpp"
 #include "pptrain/runtime/adapter_exchange.hpp"
@@ -114,16 +114,18 @@ class StepTimer {
   Int8Choice int8_choice_;
 };
 
-BenchReport measure(World& world, const Config& config, Device& device) {
-  ModelSpec spec = quantized(model_to_time(config, device.machines.device), config.model.quantization);
-  if (spec.prequantized) spec.stored_type = spec.scale_type();  // the random weights are quantized here
-  const Examples batch = random_batch(config.train, world.size(), spec.vocabulary);
-  const PlanRequest request{{spec, configured_adapter(config.lora, spec)},
-                            {batch.longest(), batch.longest(), std::ssize(batch.tokens)},
-                            config.hardware,
-                            device.machines,
-                            config.model.precision,
-                            config.model.int8_matmul};
+PlanRequest request_to_time(const Config& config, const Machines& machines, const ModelSpec& spec,
+                            const Examples& batch) {
+  return {{spec, configured_adapter(config.lora, spec)},
+          {batch.longest(), batch.longest(), std::ssize(batch.tokens)},
+          config.hardware,
+          machines,
+          config.model.precision,
+          config.model.int8_matmul};
+}
+
+BenchReport time_training(World& world, const PlanRequest& request, const Examples& batch, Device& device) {
+  const ModelSpec& spec = request.model.spec;
   const Plan plan = settle_plan(world, request, device);
   Backend& backend = *device.backend;
   RankTimes own{.device = backend.description(),
@@ -149,9 +151,15 @@ BenchReport measure(World& world, const Config& config, Device& device) {
 
 }  // namespace
 
-void run_bench(World& world, const Config& config, bool as_json, const std::optional<fs::path>& trace_file) {
+void run_bench(World& world, const Config& config, bool as_json, const std::optional<fs::path>& trace_file,
+               int64_t sequences) {
   Device device = open_device(world, config);
-  const BenchReport report = measure(world, config, device);
+  ModelSpec spec = quantized(model_to_time(config, device.machines.device), config.model.quantization);
+  if (spec.prequantized) spec.stored_type = spec.scale_type();  // the random weights are quantized here
+  const Examples batch = random_batch(config.train, world.size(), spec.vocabulary);
+  const PlanRequest request = request_to_time(config, device.machines, spec, batch);
+  BenchReport report = time_training(world, request, batch, device);
+  if (sequences > 0) report.decoding = time_decoding(world, request, device, sequences);
   if (!world.is_root()) return;
   std::cout << (as_json ? report.json() : report.table()) << std::flush;
   if (trace_file) write_file(*trace_file, report.chrome_trace());

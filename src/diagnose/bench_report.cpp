@@ -57,11 +57,16 @@ std::string BenchReport::table() const {
         times.device, times.roofline.flops_per_second / 1e12, times.roofline.int8_operations_per_second / 1e12,
         times.roofline.bytes_per_second / 1e9, format_bytes(times.planned_bytes), format_bytes(times.used_bytes));
   }
-  return text + fmt::format(
-                    "\nA step of {} tokens at length {} takes {:.3f} s: {:.0f} tokens/s, {:.0f}% of peak, "
-                    "pipeline idle {:.0f}%\n",
-                    step_tokens, length, step_seconds, summary.tokens_per_second, 100 * summary.share_of_peak,
-                    100 * summary.idle_share);
+  text += fmt::format(
+      "\nA step of {} tokens at length {} takes {:.3f} s: {:.0f} tokens/s, {:.0f}% of peak, "
+      "pipeline idle {:.0f}%\n",
+      step_tokens, length, step_seconds, summary.tokens_per_second, 100 * summary.share_of_peak,
+      100 * summary.idle_share);
+  for (const auto& [sequences, prompt_tokens, tokens_per_second] : decoding) {
+    text += fmt::format("Decoding {} sequence{} after prompts of {} tokens: {:.1f} tokens/s\n", sequences,
+                        sequences == 1 ? "" : "s", prompt_tokens, tokens_per_second);
+  }
+  return text;
 }
 
 std::string BenchReport::json() const {
@@ -79,6 +84,7 @@ std::string BenchReport::json() const {
               {"tokens_per_second", summary.tokens_per_second},
               {"share_of_peak", summary.share_of_peak},
               {"idle_share", summary.idle_share},
+              {"decoding", decoding},
               {"operations", summary.operations},
               {"ranks", devices}}
              .dump(2) +

@@ -30,12 +30,20 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(OperationTime, calls, seconds, floor_seconds)
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankTimes, device, roofline, planned_bytes, used_bytes, operations, step)
 
+struct DecodingRate {
+  int64_t sequences = 0;
+  int64_t prompt_tokens = 0;  ///< of each
+  double tokens_per_second = 0;
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DecodingRate, sequences, prompt_tokens, tokens_per_second)
+
 struct BenchReport {
   int64_t step_tokens = 0;
   int64_t length = 0;
   double step_seconds = 0;
   double step_flops = 0;  ///< that the model needs, so without recomputation
   std::vector<RankTimes> ranks{};
+  std::vector<DecodingRate> decoding{};
 
   std::string table() const;
   std::string json() const;

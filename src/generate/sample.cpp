@@ -1,81 +1,104 @@
-
 #include "pptrain/generate/sample.hpp"
 
 #include <iostream>
-#include <numeric>
+#include <utility>
 
-#include "pptrain/base/error.hpp"
+#include "answer_text.hpp"
+#include "answering.hpp"
+#include "pptrain/base/json.hpp"
+#include "pptrain/data/prompts.hpp"
 #include "pptrain/runtime/stored_adapter.hpp"
-#include "pptrain/text/tokenizer_files.hpp"
-#include "prompt.hpp"
+#include "pptrain/text/unicode.hpp"
 
 namespace pptrain {
 namespace {
 
-constexpr int64_t prompt_chunk_tokens = 512;
-
-PlanRequest request_for_sampling(const LoadedModel& model, int64_t all_tokens) {
-  PlanRequest request = model.request({prompt_chunk_tokens, prompt_chunk_tokens, prompt_chunk_tokens});
-  request.cache_tokens = all_tokens;
-  request.settings.micro_batch_tokens = prompt_chunk_tokens;
-  request.settings.chunks = 1;
-  return request;
+std::vector<int32_t> tokens_of(const Question& question, const AnswerText& text, const Config& config) {
+  for (const std::string& part : {question.prompt, question.system.value_or("")}) {
+    if (!is_utf8(part)) refuse("the prompt is not UTF-8. Set the terminal to that");
+  }
+  const Tokenizer& tokenizer = text.tokenizer();
+  if (!text.templates().usual) {
+    if (question.system) refuse("--system needs a chat template, and no --raw");
+    return tokenizer.encode_document(question.prompt, {}, {true, false}).ids;
+  }
+  ChatJson turns = ChatJson::array();
+  if (question.system) turns.push_back(chat_message("system", *question.system));
+  turns.push_back(chat_message("user", question.prompt));
+  const RenderedChat open = ChatRenderer(tokenizer, text.templates(), today(), config.data.front().template_arguments)
+                                .render(std::array{chat_request(turns, nullptr, ChatEnd::start_of_answer)})[0];
+  if (!open.fault.empty()) refuse("{}", open.fault);
+  return tokenizer.encode(open.text).ids;
 }
+
+/// The model with its adapter, for prompts that rank 0 finds.
+class Sampler {
+ public:
+  Sampler(World& world, const Config& given, const AdapterChoice& adapter, bool as_chat)
+      : world_(world), stored_(given, world, adapter), model_(world, stored_.config()), applied_(adapter.applied) {
+    if (world.is_root()) prompts.stop_tokens = text.emplace(model_.files(), adapter.folder, given, as_chat).stops();
+  }
+
+  GeneratingModel load(const GenerationSettings& settings) {
+    if (world_.is_root() && std::ranges::max(prompts.tokens) >= vocabulary())
+      refuse("the tokenizer has more tokens than the model. Check that they belong together");
+    prompts.broadcast(world_);
+    stored_.load(model_, with_cache(model_.request({}), prompts, settings));
+    model_.starting_adapter().write_to(model_.exchange());
+    return generating(model_, applied_);
+  }
+  int vocabulary() const { return model_.setup().spec.vocabulary; }
+
+  std::optional<AnswerText> text;  ///< on rank 0
+  Prompts prompts;
+
+ private:
+  World& world_;
+  StoredAdapter stored_;
+  LoadedModel model_;
+  bool applied_;
+};
 
 }  // namespace
 
-void sample_text(World& world, const Config& given, const AdapterChoice& adapter, const Sampling& sampling) {
-  const StoredAdapter stored(given, world, adapter);
-  LoadedModel model(world, stored.config());
-  AdaptedFiles files(model.files(), adapter.folder);
-  std::optional<Prompt> prompt;
-  std::vector<int32_t> tokens;
-  if (world.is_root()) tokens = prompt.emplace(files, sampling, model.setup().spec.vocabulary).tokens();
-  world.broadcast(tokens);
+void sample_text(World& world, const Config& config, const AdapterChoice& adapter, const Question& question,
+                 const GenerationSettings& settings) {
+  Sampler sampler(world, config, adapter, !question.raw);
   world.guard([&] {
-    stored.load(model, request_for_sampling(model, std::ssize(tokens) + sampling.most_tokens));
-    model.starting_adapter().write_to(model.exchange());
-    const int last_rank = model.layout().rank_of(0, model.layout().stages - 1);
-    const PassOptions options{.adapter = adapter.applied ? &model.stage().adapter() : nullptr};
-    int64_t position = 0;
-    for (int64_t made = 0; position < std::ssize(tokens); ++made) {
-      if (outdates_cache(model.setup().spec, position, std::ssize(tokens))) position = 0;
-      std::vector<float> logits;
-      while (position < std::ssize(tokens)) {
-        const auto part =
-            std::span(tokens).subspan(position, std::min(prompt_chunk_tokens, std::ssize(tokens) - position));
-        if (model.replica() == 0) logits = model.stage().decode({part, position, std::ssize(tokens)}, options);
-        position += std::ssize(part);
-      }
-      world.hand_over(logits, model.setup().spec.vocabulary, last_rank, 0);
-      std::vector<int32_t> next;
-      if (prompt) {
-        const int32_t token =
-            choose_token(logits, sampling.temperature, sampling.top_p, random_key(sampling.seed, "sample").with(made));
-        if (prompt->extend(token, std::cout) && made + 1 < sampling.most_tokens) next.push_back(token);
-      }
-      world.broadcast(next);
-      tokens.insert(tokens.end(), next.begin(), next.end());
+    std::optional<AnswerPrinter> printer;
+    if (const auto& text = sampler.text) {
+      const std::vector<int32_t> tokens = tokens_of(question, *text, config);
+      if (tokens.empty()) refuse("--prompt is empty. Give some text");
+      sampler.prompts.add(tokens);
+      printer.emplace(text->tokenizer(), AnswerText::context_of(tokens, text->templates().usual.has_value()),
+                      std::cout);
     }
-    if (prompt) prompt->finish(std::cout);
+    generate(world, sampler.load(settings), sampler.prompts, settings,
+             {[&](int64_t /*prompt*/, const Answer& /*answer*/) { printer->finish(); },
+              [&](int64_t /*prompt*/, int32_t token) { printer->extend(token); }});
   });
 }
 
-int32_t choose_token(std::span<const float> logits, double temperature, double top_p, RandomKey chance) {
-  if (!std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); })) {
-    fail("the model's output is not finite. Check the weights for NaN; some models overflow in fp16");
-  }
-  const auto best = std::ranges::max_element(logits);
-  if (temperature == 0) return static_cast<int32_t>(best - logits.begin());
-  std::vector<int32_t> order(logits.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](int32_t token) { return logits[token]; });
-  std::vector<double> sums(order.size());
-  std::transform_inclusive_scan(order.begin(), order.end(), sums.begin(), std::plus(),
-                                [&](int32_t token) { return std::exp((logits[token] - *best) / temperature); });
-  const double kept = *std::ranges::lower_bound(sums, top_p * sums.back());
-  const double drawn = kept * (chance.uniform() + 1) / 2;
-  return order[std::ranges::upper_bound(sums, drawn) - sums.begin()];
+void sample_records(World& world, const Config& config, const AdapterChoice& adapter, const fs::path& file,
+                    const GenerationSettings& settings) {
+  Sampler sampler(world, config, adapter, true);
+  const auto& text = sampler.text;
+  world.guard([&] {
+    std::vector<PromptRecord> records;
+    if (text) {
+      const auto tokenizer = [&]() -> const Tokenizer& { return text->tokenizer(); };
+      records = read_prompts(file, config.data.front(), {tokenizer, text->templates(), sampler.vocabulary()});
+    }
+    for (PromptRecord& record : records) sampler.prompts.add(std::exchange(record.tokens, {}));
+    answer_all(world, sampler.load(settings), sampler.prompts, settings, [&](int64_t index, const Answer& answer) {
+      const PromptRecord& record = records[index];
+      const auto context = AnswerText::context_of(sampler.prompts[index], record.form == PromptForm::chat);
+      ChatJson added;
+      added["output"] = text->spell(context, answer.tokens);
+      if (record.form == PromptForm::ids) added["output_ids"] = answer.tokens;
+      if (!(std::cout << record.with(added) << std::endl)) fail("cannot write to standard output");
+    });
+  });
 }
 
 }  // namespace pptrain

@@ -4,6 +4,7 @@
 #include "pptrain/base/error.hpp"
 #include "pptrain/model/block.hpp"
 #include "pptrain/model/rope.hpp"
+#include "sequence_cache.hpp"
 
 namespace pptrain {
 namespace {
@@ -15,17 +16,20 @@ class AttentionBlock final : public Block {
         needs_input_gradient_(needs_input_gradient),
         start_(place, spec.norms.input, spec.qkv, place.tokens),
         end_(place, spec.output, spec.norms.output, place.tokens),
-        cache_(place.arena.take(Purpose::activations, place.precision, place.cache_tokens, 2 * heads().key_width())),
+        cache_(take_cache(place, spec.window, 2 * heads().key_width())),
         projected_(place.save(place.tokens, spec.qkv.outputs())),
         log_sum_exp_(place.save(DType::f32, heads().query_heads, place.tokens)),
         attended_(place.save(place.tokens, heads().query_width())) {
-    const auto take_weights = [&](int64_t rows, int64_t columns) { return place.arena.take(Purpose::weights, DType::f32, rows, columns); };
+    const auto take_weights = [&](int64_t rows, int64_t columns) {
+      return place.arena.take(Purpose::weights, DType::f32, rows, columns);
+    };
     Arena& scratch = place.block_scratch();
     branch_ = scratch.take(Purpose::scratch, place.precision, place.tokens,
                            std::max(spec.output.outputs(), heads().query_width()));
     gradient_ = scratch.take(Purpose::scratch, place.precision, place.tokens, gate_width() + heads().qkv_width());
     row_dots_ = scratch.take(Purpose::scratch, DType::f32, heads().query_heads, place.tokens);
-    if (spec.head_norms || spec.values_from_keys || spec.has_output_gate) qkv_ = place.save(place.tokens, heads().qkv_width());
+    if (spec.head_norms || spec.values_from_keys || spec.has_output_gate)
+      qkv_ = place.save(place.tokens, heads().qkv_width());
     if (!spec.sinks.empty()) {
       sinks_tensor_ = &place.tensor(spec.sinks);
       sinks_ = take_weights(1, heads().query_heads);
@@ -33,7 +37,8 @@ class AttentionBlock final : public Block {
     if (!spec.head_norms) return;
     head_norm_tensors_ = {&place.tensor(spec.head_norms->queries.name), &place.tensor(spec.head_norms->keys.name)};
     const int normalized = heads().query_heads + (spec.head_norms->normalizes_values ? 2 : 1) * heads().key_heads;
-    head_norm_ = {take_weights(normalized, heads().size), spec.head_norms->queries.epsilon, spec.head_norms->queries.centered};
+    head_norm_ = {take_weights(normalized, heads().size), spec.head_norms->queries.epsilon,
+                  spec.head_norms->queries.centered};
   }
 
   void load(const Loader& loader) const override {
@@ -43,7 +48,8 @@ class AttentionBlock final : public Block {
     if (!spec_.head_norms) return;
     const Tensor& weights = head_norm_.weight;
     loader.backend.upload(std::vector(weights.count(), 1.0F).data(), weights);  // for the values
-    loader.load_small(*head_norm_tensors_[0], 1, spec_.head_norms->queries.weight_offset, weights.top(heads().query_heads));
+    loader.load_small(*head_norm_tensors_[0], 1, spec_.head_norms->queries.weight_offset,
+                      weights.top(heads().query_heads));
     loader.load_small(*head_norm_tensors_[1], 1, spec_.head_norms->keys.weight_offset,
                       weights.row_range(heads().query_heads, heads().key_heads));
   }
@@ -60,11 +66,14 @@ class AttentionBlock final : public Block {
         heads().size, widest);
   }
 
-  MatmulInput forward_input(const Pass& pass, const Tensor& input) const override { return start_.forward_input(pass, input); }
+  MatmulInput forward_input(const Pass& pass, const Tensor& input) const override {
+    return start_.forward_input(pass, input);
+  }
 
   void forward(const Pass& pass, const Tensor& input, const Tensor& residual, const MatmulInput& sum) const override {
     Epilogue projected = start_.forward(pass, input, pass[projected_]);
-    if (spec_.has_output_gate) pass.as(labels::epilogue)->apply_epilogue(std::exchange(projected, {past_gates(pass[projected_])}));
+    if (spec_.has_output_gate)
+      pass.as(labels::epilogue)->apply_epilogue(std::exchange(projected, {past_gates(pass[projected_])}));
     pass.as(labels::rope)->transform_heads(projected, head_transform(pass), qkv(pass));
     attend(pass);
     end_.forward(pass, end_.linear().measured(pass, Direction::forward, output_input(pass)), branch_, residual, sum);
@@ -81,17 +90,22 @@ class AttentionBlock final : public Block {
     pass.as(labels::epilogue)->apply_epilogue(epilogue);
     const Tensor gradient = gradient_.top(pass.rows());
     if (spec_.has_output_gate)
-      pass.as(labels::gate)->sigmoid_gate_backward(gates_in(pass[projected_]), pass[attended_], of_attended, gates_in(gradient));
+      pass.as(labels::gate)
+          ->sigmoid_gate_backward(gates_in(pass[projected_]), pass[attended_], of_attended, gates_in(gradient));
     pass.as(labels::attention_backward)
-        ->attend_backward(attention(pass), {of_attended, past_gates(gradient), row_dots_.reshaped(heads().query_heads, pass.rows())});
+        ->attend_backward(attention(pass),
+                          {of_attended, past_gates(gradient), row_dots_.reshaped(heads().query_heads, pass.rows())});
 
     const Tensor of_projected = gradient.column_range(0, spec_.qkv.outputs());
-    const MatmulInput wanted = needs_input_gradient_ ? start_.gradient_input(pass, of_projected, pass[projected_]) : MatmulInput{of_projected};
+    const MatmulInput wanted =
+        needs_input_gradient_ ? start_.gradient_input(pass, of_projected, pass[projected_]) : MatmulInput{of_projected};
     const bool is_all_heads = !spec_.has_output_gate && !spec_.values_from_keys;
     pass.as(labels::rope)
-        ->transform_heads_backward(past_gates(pass[projected_]), head_transform(pass), is_all_heads ? wanted : MatmulInput{past_gates(gradient)});
+        ->transform_heads_backward(past_gates(pass[projected_]), head_transform(pass),
+                                   is_all_heads ? wanted : MatmulInput{past_gates(gradient)});
     if (!is_all_heads) pass.measure(wanted);
-    needs_input_gradient_ ? start_.backward(pass, input, wanted, input_gradient) : start_.add_adapter_gradients(pass, input, of_projected);
+    needs_input_gradient_ ? start_.backward(pass, input, wanted, input_gradient)
+                          : start_.add_adapter_gradients(pass, input, of_projected);
   }
 
   BlockCost cost(const CostBasis& basis) const override {
@@ -104,7 +118,9 @@ class AttentionBlock final : public Block {
     BlockCost own{
         .forward = {{labels::rope, start_.linear().result_bytes(basis, Direction::forward) + qkv},
                     {labels::attention, qkv + attended, 2 * matmul_flops, Arithmetic::attention, 2}},
-        .backward = {{.label = labels::epilogue, .bytes = end_.linear().result_bytes(basis, Direction::backward) + 2 * attended, .launches = 2},
+        .backward = {{.label = labels::epilogue,
+                      .bytes = end_.linear().result_bytes(basis, Direction::backward) + 2 * attended,
+                      .launches = 2},
                      {labels::attention_backward, 2 * (qkv + attended), 5 * matmul_flops, Arithmetic::attention, 3},
                      {.label = labels::rope, .bytes = (basis.int8_matmul ? 3 : 2) * qkv, .launches = 2}},
         .recompute = {}};
@@ -126,13 +142,20 @@ class AttentionBlock final : public Block {
   const HeadShape& heads() const { return spec_.heads; }
   int64_t gate_width() const { return spec_.has_output_gate ? heads().query_width() : 0; }
   Tensor gates_in(const Tensor& projected) const { return projected.column_range(0, gate_width()); }
-  Tensor past_gates(const Tensor& projected) const { return projected.column_range(gate_width(), projected.columns - gate_width()); }
+  Tensor past_gates(const Tensor& projected) const {
+    return projected.column_range(gate_width(), projected.columns - gate_width());
+  }
   Tensor qkv(const Pass& pass) const { return pass[qkv_.empty() ? projected_ : qkv_]; }
 
   HeadTransform head_transform(const Pass& pass) const {
     const QueryScale scale = spec_.query_scale.value_or(QueryScale{0, 1});
-    return {heads(), spec_.values_from_keys, head_norm_, spec_.rope ? pass.rope_tables.for_pass(pass, *spec_.rope) : Rope{},
-            static_cast<float>(scale.beta), static_cast<int>(scale.period), pass.positions};
+    return {heads(),
+            spec_.values_from_keys,
+            head_norm_,
+            spec_.rope ? pass.rope_tables.for_pass(pass, *spec_.rope) : Rope{},
+            static_cast<float>(scale.beta),
+            static_cast<int>(scale.period),
+            pass.positions};
   }
 
   /// What the output projection reads. The gated values are not saved.
@@ -147,15 +170,24 @@ class AttentionBlock final : public Block {
     return {heads(),         static_cast<float>(spec_.score_scale),
             pass.positions,  qkv(pass),
             pass[attended_], log_sum_exp_.whole(pass.slot).reshaped(heads().query_heads, pass.rows()),
-            spec_.window,    spec_.score_cap, sinks_};
+            spec_.window,    spec_.score_cap,
+            sinks_};
   }
 
   void attend(const Pass& pass) const {
     const ProfileScope scope(pass.backend, labels::attention);
-    if (pass.cached_rows == 0) return pass.backend.attend(attention(pass));
-    const Attention fresh = attention(pass.part(0, pass.cached_rows));
-    pass.backend.scatter_rows(fresh.qkv.column_range(heads().query_width(), cache_.columns), fresh.positions, cache_);
-    pass.backend.attend_cached(fresh, cache_);
+    if (!pass.decoded) return pass.backend.attend(attention(pass));
+    const DecodedRows& rows = *pass.decoded;
+    const auto decoding = pass.backend.decoding();
+    decoding->store(qkv(pass).column_range(heads().query_width(), cache_.rows.columns), rows, cache_);
+    if (rows.prompt_rows > 0) {
+      // This may run on into the tokens after the prompts, whose output the cache then replaces.
+      Attention prompts =
+          attention(pass.part(0, round_up(rows.prompt_rows, traits_of(pass.backend.kind()).row_multiple)));
+      prompts.positions = rows.packed_positions.column_range(0, prompts.qkv.rows);
+      pass.backend.attend(prompts);
+    }
+    decoding->attend(attention(pass), rows, cache_);
   }
 
   const AttentionSpec& spec_;
@@ -166,7 +198,7 @@ class AttentionBlock final : public Block {
   Norm head_norm_;
   const TensorSpec* sinks_tensor_ = nullptr;
   Tensor sinks_;
-  Tensor cache_;  ///< for decoding, [positions, keys and values]
+  SequenceCache cache_;  ///< of keys and values
 
   SavedTensor projected_;    ///< [tokens, the gates and Q, K and V]. Unless there is `qkv_`, RoPE works in place.
   SavedTensor qkv_;          ///< [tokens, qkv width], after the head norms and RoPE

@@ -3,6 +3,7 @@
 #include "branch.hpp"
 #include "pptrain/base/error.hpp"
 #include "pptrain/model/block.hpp"
+#include "sequence_cache.hpp"
 
 namespace pptrain {
 namespace {
@@ -37,11 +38,9 @@ class DeltaRuleBlock final : public Block {
     };
     weights_ = {take_small(spec.convolution), take_small(spec.decay_log), take_small(spec.decay_bias),
                 take_small(spec.head_norm.name, spec.head_norm.weight_offset), spec.head_norm.epsilon};
-    if (place.cache_tokens > 0) {
-      cache_ = {place.arena.take(Purpose::activations, precision_, shape_.taps - 1, shape_.qkv_width()),
-                place.arena.take(Purpose::activations, DType::f32, shape_.value_heads,
-                                 int64_t{shape_.key_size} * shape_.value_size)};
-    }
+    cache_ = {take_cache(place, shape_.taps - 1, shape_.qkv_width()),
+              place.arena.take(Purpose::activations, DType::f32, place.cache.sequences * shape_.value_heads,
+                               int64_t{shape_.key_size} * shape_.value_size)};
     Arena& scratch = place.block_scratch();
     branch_ =
         scratch.take(Purpose::scratch, precision_, place.tokens, std::max(shape_.qkvz_width(), spec.output.outputs()));
@@ -86,10 +85,12 @@ class DeltaRuleBlock final : public Block {
     pass.as(labels::epilogue)->apply_epilogue(projected);
     pass.as(labels::frozen_matmul)
         ->matmul(start_.normalized_in(pass), transpose(gate_weights_), 1, pass[gates_], Write::replace);
-    if (pass.cached_rows == 0) {
+    if (!pass.decoded) {
       pass.as(delta_rule_label)->delta_rule()->forward(rule(pass), pass.has_backward);
     } else {
-      pass.as(delta_rule_label)->delta_rule()->decode(rule(pass.part(0, pass.cached_rows)), cache_);
+      const int64_t count = pass.decoded->count();
+      pass.as(delta_rule_label)->delta_rule()->decode(rule(pass.part(0, count)), *pass.decoded, cache_);
+      pass.backend.zero(pass[output_].row_range(count, pass.rows() - count));
     }
     end_.forward(pass, end_.linear().measured(pass, Direction::forward, pass[output_]), branch_, residual, sum);
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "pptrain/backend/decoding.hpp"
 #include "pptrain/backend/profile.hpp"
 #include "pptrain/model/lora.hpp"
 
@@ -50,6 +51,9 @@ void Head::exact_matmul(Backend& backend, Direction direction, const Tensor& inp
 }
 
 void Head::matmul(const Pass& pass, Direction direction, const Tensor& input, const Tensor& result) const {
+  const FrozenMatrix stored{Quantization::none, weights_, {}, {}, logit_scale_};
+  if (pass.decoded && pass.backend.decoding()->reads_directly(stored, input.rows))
+    return pass.backend.decoding()->matmul(input, stored, result);
   if (!codes_ || !runs_in_int8(pass.options.int8_choice, matmul_, direction))
     return exact_matmul(pass.backend, direction, input, result);
   codes_->matmul(pass.backend, direction, input, logit_scale_, result);
@@ -83,14 +87,9 @@ std::vector<float> Head::losses(Backend& backend, int64_t targets) const {
   return download_floats(backend, losses_.column_range(0, targets));
 }
 
-std::vector<float> Head::logits(const Pass& pass, const Tensor& hidden, int32_t row) const {
-  Backend& backend = pass.backend;
-  const Tensor rows = rows_.column_range(0, traits_of(backend.kind()).row_multiple);
-  backend.upload(std::vector(rows.columns, row).data(), rows);
-  find_logits(pass, normalize(backend, hidden, rows), logits_.top(rows.columns));
-  std::vector<float> values = download_floats(backend, logits_.top(1).column_range(0, vocabulary_));
-  for (float& value : values) value = logit_cap_ > 0 ? logit_cap_ * std::tanh(value / logit_cap_) : value;
-  return values;
+Tensor Head::logits(const Pass& pass, const Tensor& hidden, const Tensor& rows) const {
+  find_logits(pass, normalize(pass.backend, hidden, rows), logits_.top(rows.columns));
+  return logits_.top(rows.columns);
 }
 
 void Head::run(const Pass& pass, const Tensor& hidden, std::span<const int32_t> target_rows,

@@ -1,5 +1,6 @@
 #include <utility>
 
+#include "pptrain/backend/decoding.hpp"
 #include "pptrain/model/linear.hpp"
 
 namespace pptrain {
@@ -9,7 +10,8 @@ MatmulInput Linear::wanted(const Pass& pass, Direction direction, const Tensor& 
   const LinearScratch& scratch = pass.scratch;
   const bool forward = direction == Direction::forward;
   const Tensor& absmax = role_ != (forward ? LinearRole::starts_block : LinearRole::ends_block) ? scratch.absmax
-                         : forward ? scratch.residual_absmax : scratch.residual_gradient_absmax;
+                         : forward ? scratch.residual_absmax
+                                   : scratch.residual_gradient_absmax;
   return {values, absmax.column_range(pass.first_row, values.rows)};
 }
 
@@ -36,7 +38,16 @@ void Linear::measure_int8_error(const Pass& pass, Direction direction, const Qua
   }
 }
 
-Epilogue Linear::frozen_matmul(const Pass& pass, Direction direction, const MatmulInput& input, const Tensor& result) const {
+Epilogue Linear::frozen_matmul(const Pass& pass, Direction direction, const MatmulInput& input,
+                               const Tensor& result) const {
+  if (pass.decoded) {
+    const Tensor tokens = input.values.top(std::min(pass.rows(), pass.decoded->count()));
+    if (const auto decoding = pass.backend.decoding(); decoding->reads_directly(frozen_, tokens.rows)) {
+      const ProfileScope scope(pass.backend, labels::frozen_matmul);
+      decoding->matmul(tokens, frozen_, result);
+      return {result};
+    }
+  }
   const QuantizedInput quantized{input.values, codes_for(pass, input), input.absmax};
   if (!pass.calibration) return pass.backend.frozen_matmul(quantized, frozen_, direction, pass.scratch.matmul, result);
   measure_int8_error(pass, direction, quantized, result);
@@ -69,8 +80,12 @@ void Linear::prepare(const Pass& pass, Direction direction, const MatmulInput& i
         preparation.thin_matmuls.push_back({part.factor, part.low, 0, part.mask});
     } else {
       for (const LoraProjection& projection : lora->projections) {
-        preparation.thin_matmuls.push_back({projection.b.value, projection.ranks_in(low_rank_gradient_in(pass, *lora)),
-                                            projection.first_output, {}, projection.b.gradient, projection.ranks_in(low_rank)});
+        preparation.thin_matmuls.push_back({projection.b.value,
+                                            projection.ranks_in(low_rank_gradient_in(pass, *lora)),
+                                            projection.first_output,
+                                            {},
+                                            projection.b.gradient,
+                                            projection.ranks_in(low_rank)});
       }
     }
   }
@@ -91,10 +106,12 @@ Epilogue Linear::adapted_matmul(const Pass& pass, const MatmulInput& input, cons
 void Linear::prepare_backward(const Pass& pass, const Tensor& input) const {
   const LoraWeights* lora = lora_in(pass);
   if (!lora || !lora->has_magnitudes()) return prepare(pass, Direction::forward, {input});
-  pass.as(labels::lora)->apply_epilogue(adapted_matmul(pass, measured(pass, Direction::forward, input), pass[before_gains_], {}));
+  pass.as(labels::lora)
+      ->apply_epilogue(adapted_matmul(pass, measured(pass, Direction::forward, input), pass[before_gains_], {}));
 }
 
-Epilogue Linear::forward(const Pass& pass, const MatmulInput& input, const Tensor& result, const Tensor& inverse_rms) const {
+Epilogue Linear::forward(const Pass& pass, const MatmulInput& input, const Tensor& result,
+                         const Tensor& inverse_rms) const {
   const LoraWeights* lora = lora_in(pass);
   const bool has_gains = lora && lora->has_magnitudes();
   Epilogue epilogue = adapted_matmul(pass, input, has_gains ? pass[before_gains_] : result, inverse_rms);

@@ -30,7 +30,7 @@ void RopeTables::fill(Backend& backend) const {
 }
 
 std::vector<int32_t> RopeTables::long_rope_rows(std::span<const int32_t> positions,
-                                                std::optional<int64_t> known_length) const {
+                                                std::span<const int32_t> lengths) const {
   std::vector rows(positions.begin(), positions.end());
   // A config gives all its RoPEs the same limit.
   const auto table = std::ranges::find_if(tables_, [&](const Table& own) { return own.spec.is_long(positions_); });
@@ -38,8 +38,8 @@ std::vector<int32_t> RopeTables::long_rope_rows(std::span<const int32_t> positio
   int64_t length = 0;
   for (int64_t token = std::ssize(rows) - 1; token >= 0; --token) {
     const bool ends_sequence = token + 1 == std::ssize(rows) || positions[token + 1] == 0;
-    if (ends_sequence) length = known_length.value_or(positions[token] + 1);
-    if (table->spec.is_long(length)) rows[token] += static_cast<int32_t>(positions_);
+    if (ends_sequence) length = positions[token] + 1;
+    if (table->spec.is_long(lengths.empty() ? length : lengths[token])) rows[token] += static_cast<int32_t>(positions_);
   }
   return rows;
 }

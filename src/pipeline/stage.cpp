@@ -138,14 +138,6 @@ std::vector<double> Stage::score(std::span<const MicroBatch> micro_batches, int6
   return losses;
 }
 
-std::vector<float> Stage::decode(const Continuation& continuation, const PassOptions& options) {
-  std::vector<float> logits;
-  run(std::array{pack_continuation(continuation.tokens, continuation.first_position, layout_)},
-      {options, Decoding{continuation, logits}});
-  backend_.finish();
-  return logits;
-}
-
 Costs Stage::cost(const CostBasis& basis, bool with_recomputation) const {
   Costs costs = memory_.head ? memory_.head->cost(basis) : Costs{};
   for (const RangeMemory& range : memory_.ranges) {

@@ -1,5 +1,6 @@
 #include "pptrain/pipeline/stage_memory.hpp"
 
+#include "decoded_batch.hpp"
 #include "pptrain/schedule/schedule.hpp"
 
 namespace pptrain {
@@ -22,7 +23,7 @@ Placement placement_for(const ModelSetup& model, const Layout& layout, const Mem
           .int8_head = layout.int8_head,
           .tokens = layout.token_capacity,
           .mlp_tokens = options.mlp_tokens,
-          .cache_tokens = layout.cache_tokens};
+          .cache = layout.cache};
 }
 
 Slot::Slot(const Placement& place)
@@ -34,7 +35,9 @@ StageScratch::StageScratch(const Placement& place, const LayerNeeds& largest, in
     : linear(place, largest.linear, dequantized_bytes),
       rope_tables(place),
       for_blocks(place.arena.take_region(Purpose::scratch, largest.scratch_bytes)),
-      totals(place.arena.take(Purpose::scratch, DType::f64, 1, 2)) {}
+      totals(place.arena.take(Purpose::scratch, DType::f64, 1, 2)),
+      decoding_lists(place.arena.take(Purpose::scratch, DType::i32,
+                                      place.cache.sequences > 0 ? DecodedBatch::list_count : 0, place.tokens)) {}
 
 StageMemory::StageMemory(const Placement& place, const Layout& layout, int stage, const LayerNeeds& largest)
     : adapter(place, place.model.adapter, layout.layers_of(stage), layout.memory_options[stage].optimizer_on_host),

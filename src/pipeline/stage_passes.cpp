@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "decoded_batch.hpp"
 #include "pptrain/base/activity.hpp"
 #include "pptrain/base/stop.hpp"
 #include "pptrain/pipeline/stage.hpp"
@@ -12,8 +13,7 @@ Pass Stage::pass_of(const Work& work) {
   const Slot& slot = work.slot();
   Pass pass{backend_,          memory_.scratch.linear, memory_.scratch.rope_tables, work.task.options,
             work.slot_index(), slot.positions,         slot.long_rope_rows,         slot.token_keys};
-  if (const auto* decoding = std::get_if<Decoding>(&work.task.goal))
-    pass.cached_rows = std::ssize(decoding->continuation.tokens);
+  if (const auto* decoding = std::get_if<Decoding>(&work.task.goal)) pass.decoded = &(*decoding)->rows;
   if (const auto* training = std::get_if<Training>(&work.task.goal)) {
     pass.has_backward = true;
     if (!training->int8_errors.empty())
@@ -42,9 +42,9 @@ void Stage::embed_early(std::span<const MicroBatch> micro_batches) {
 
 void Stage::start_forward(const Work& work, const Pass& pass) {
   const auto* decoding = std::get_if<Decoding>(&work.task.goal);
-  const auto known_length = decoding ? std::optional(decoding->continuation.known_tokens) : std::nullopt;
+  const auto lengths = decoding ? std::span((*decoding)->lengths) : std::span<const int32_t>();
   backend_.upload(work.tokens.positions.data(), pass.positions);
-  backend_.upload(pass.rope_tables.long_rope_rows(work.tokens.positions, known_length).data(), pass.long_rope_rows);
+  backend_.upload(pass.rope_tables.long_rope_rows(work.tokens.positions, lengths).data(), pass.long_rope_rows);
   backend_.upload(work.tokens.token_keys.data(), pass.token_keys);
   if (work.range.memory.index == 0 && std::exchange(embedded_tokens_, {}) != work.tokens.tokens)
     embedding_->look_up(backend_, work.tokens.tokens, input_of(work, 0));
@@ -78,11 +78,8 @@ void Stage::forward(const Work& work) {
 void Stage::run_head(const Work& work) {
   const Head& head = *memory_.head;
   const Tensor hidden = work.in(work.range.outputs);
-  if (const auto* decoding = std::get_if<Decoding>(&work.task.goal)) {
-    decoding->logits =
-        head.logits(pass_of(work), hidden, static_cast<int32_t>(decoding->continuation.tokens.size()) - 1);
-    return;
-  }
+  if (const auto* decoding = std::get_if<Decoding>(&work.task.goal))
+    return draw_tokens(pass_of(work), **decoding, hidden);
   std::optional<LossGradient> gradient;
   if (const auto* training = std::get_if<Training>(&work.task.goal))
     gradient = {work.in(work.range.gradients), training->target_weight, work.tokens.target_weights};

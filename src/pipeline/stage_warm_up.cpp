@@ -36,17 +36,26 @@ void Stage::warm_up(const Work& work, const DecoderLayer& layer) {
     adapter().embedding_rows()->backward(backend_, work.tokens.tokens, gradient.values);
 }
 
+void Stage::warm_up(const MicroBatch& blank, const Task& task) {
+  const std::vector<int> representatives = model_.representatives();
+  for (const auto& [index, range] : ranges_) {
+    const Work work{range, blank, 0, task};
+    for (const Ring* ring : {&range.inputs, &range.outputs, &range.gradients}) backend_.zero(work.in(*ring));
+    start_forward(work, pass_of(work));
+    for (const DecoderLayer* layer : distinct_layers(range.memory, representatives)) warm_up(work, *layer);
+    if (ends_model(range)) run_head(work);
+  }
+}
+
 void Stage::warm_up() {
   note_progress("running each kernel once");
-  const std::vector<int32_t> zeros(layout_.token_capacity);
-  const Continuation first_token{std::span(zeros).first(1)};
-  std::vector<float> logits;
   const Int8Choice all = all_in_int8(model_.spec.tensors);
+  const bool generates = layout_.cache.sequences > 0;  // and so never trains
+  std::vector<Task> tasks{
+      {{.adapter = &adapter()}, Scoring{}},
+      generates ? Task{{}, Scoring{}} : Task{{.adapter = &adapter(), .dropout = true}, Training{0}}};
   // Any matmul may have to stay exact, so both arithmetics run.
-  std::vector<Task> tasks{{{.adapter = &adapter()}, Scoring{}},
-                          {{.adapter = &adapter(), .dropout = true}, Training{0}}};
   if (layout_.int8_matmul) tasks.push_back({{.adapter = &adapter(), .dropout = true, .int8_choice = all}, Training{0}});
-  if (layout_.cache_tokens > 0) tasks.push_back({{.adapter = &adapter()}, Decoding{first_token, logits}});
   const size_t at_every_size = tasks.size();
   // These launch further kernels of our own, which unlike the library's are the same at every size.
   std::vector<double> errors(all.size());
@@ -58,25 +67,17 @@ void Stage::warm_up() {
     tasks.push_back({{.int8_choice = all}, Scoring{}});
   }
 
-  const std::vector<int> representatives = model_.representatives();
   const int64_t row_multiple = traits_of(layout_.device).row_multiple;
   for (int64_t rows = layout_.token_multiple; rows <= layout_.token_capacity; rows += layout_.token_multiple) {
     // The head has only a few sizes, which come round in turn.
     const int64_t targets = (rows / layout_.token_multiple - 1) * row_multiple % Head::chunk_tokens + row_multiple;
     const MicroBatch blank{std::vector(rows, 0), std::vector(rows, 0), std::vector<uint32_t>(rows),
                            std::vector(targets, -1), std::vector(targets, ignored_label)};
-    for (const auto& [index, range] : ranges_) {
-      for (const Task& task : tasks) {
-        const Work work{range, blank, 0, task};
-        for (const Ring* ring : {&range.inputs, &range.outputs, &range.gradients}) backend_.zero(work.in(*ring));
-        start_forward(work, pass_of(work));
-        for (const DecoderLayer* layer : distinct_layers(range.memory, representatives)) warm_up(work, *layer);
-        if (ends_model(range)) run_head(work);
-      }
-    }
+    for (const Task& task : tasks) warm_up(blank, task);
     backend_.finish();
     while (tasks.size() > at_every_size) tasks.pop_back();
   }
+  if (generates) warm_up_decoding();
   add_gradient_squares();
   update({});
   adapter().clear(backend_);

@@ -94,7 +94,6 @@ std::vector<Layout> candidate_layouts(const PlanRequest& request) {
   Layout candidate;
   candidate.device = request.machines.device;
   candidate.ranks = ranks_by_host(hosts);
-  candidate.cache_tokens = request.cache_tokens;
   candidate.precision = precision_for(request);
   candidate.chunks = static_cast<int>(request.settings.chunks.value_or(1));
   std::vector<Layout> candidates;
@@ -106,6 +105,7 @@ std::vector<Layout> candidate_layouts(const PlanRequest& request) {
         (candidate.stages == 1 || candidate.stages * candidate.chunks > request.model.spec.layer_count()))
       continue;
     candidate.replicas = ranks / candidate.stages;
+    candidate.cache = {divide_up(request.cache.sequences, candidate.replicas), request.cache.tokens};
     for (const int64_t tokens : micro_batch_sizes(request, candidate.replicas)) {
       const int64_t needed = std::max(tokens, request.workload.longest_example);
       candidate.micro_batch_tokens = tokens;

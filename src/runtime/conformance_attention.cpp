@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "decoded_passes.hpp"
 #include "packed_positions.hpp"
-#include "trial.hpp"
 
 namespace pptrain {
 namespace {
@@ -74,6 +74,28 @@ void add_rise(const HeadShape& heads, double rise, Matrix& qkv) {
   }
 }
 
+/// The same sequences as generation runs them. Each pass has two rows of filler.
+void check_cached(Trial& trial, Attention attention, const std::vector<int32_t>& lengths, const Matrix& qkv,
+                  const Matrix& output) {
+  const HeadShape& heads = attention.heads;
+  const int64_t capacity = std::min(attention.window, std::ranges::max(lengths));
+  const SequenceCache cache{trial.blank(std::ssize(lengths) * capacity, 2 * heads.key_width()), capacity};
+  const auto decoding = trial.backend.decoding();
+  for (const DecodedPass& pass : decoded_passes(trial, lengths)) {
+    const int64_t first = pass.rows.prompt_rows;
+    const int64_t count = pass.rows.count() - first;
+    attention.qkv = trial.put(pass.pick(qkv));
+    attention.output = trial.blank(first + count + 2, heads.query_width());
+    decoding->store(attention.qkv.column_range(heads.query_width(), cache.rows.columns), pass.rows, cache);
+    decoding->attend(attention, pass.rows, cache);
+    trial.compare(
+        "cached", attention.output.row_range(first, count + 2),
+        {count + 2, output.columns,
+         [&](int64_t row, int64_t column) { return row < count ? output(pass.tokens[first + row], column) : 0; }},
+        4);
+  }
+}
+
 /// With a `rise`, scores grow by that much from the first key to the last, so that a running softmax must rescale.
 /// With a `sink_size`, the heads have sinks within that of 0.
 void check_case(Trial& trial, HeadShape heads, const std::vector<int32_t>& lengths, int window = no_window,
@@ -107,24 +129,7 @@ void check_case(Trial& trial, HeadShape heads, const std::vector<int32_t>& lengt
   trial.backend.attend_backward(attention,
                                 {trial.put(incoming), gradient, trial.blank(heads.query_heads, tokens, DType::f32)});
   trial.compare("gradient", gradient, reference.gradient, 12);
-
-  // The last queries of the first sequence once more, as sampling runs them.
-  const int64_t count = std::min(lengths[0], 3);
-  const int64_t first = lengths[0] - count;
-  const Attention last{heads,
-                       scale,
-                       attention.positions.column_range(first, count),
-                       attention.qkv.row_range(first, count),
-                       trial.blank(count, heads.query_width()),
-                       {},
-                       window,
-                       cap,
-                       attention.sinks};
-  trial.backend.attend_cached(last, attention.qkv.column_range(heads.query_width(), 2 * heads.key_width()));
-  trial.compare(
-      "cached", last.output,
-      {count, heads.query_width(), [&](int64_t row, int64_t column) { return reference.output(first + row, column); }},
-      4);
+  check_cached(trial, attention, lengths, qkv, reference.output);
 }
 
 }  // namespace
@@ -151,6 +156,7 @@ void check_attention(Trial& trial, Depth depth) {
     check_case(trial, {1, 1, size}, {size / 4 + 20, 40}, 50, size % 48 == 0 ? 4 : 0);
   // Windows that end just before, at and after the edge of a tile.
   for (const int window : {31, 64, 129}) check_case(trial, {1, 1, 128}, {33, 223}, window);
+  check_case(trial, {22, 2, 32}, {40, 9});  // more heads to a key head than one warp takes from the cache
   check_case(trial, {7, 1, 80}, {290, 15});
   check_case(trial, {8, 2, 32}, {250}, 200, 5);
   check_case(trial, {1, 1, 64}, {256}, no_window, 0, 16);

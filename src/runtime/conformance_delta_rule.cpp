@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "decoded_passes.hpp"
 #include "delta_rule_reference.hpp"
 #include "packed_positions.hpp"
 
@@ -73,27 +74,32 @@ struct DeltaRuleTrial {
     operations->backward(rule, gradients);
   }
 
-  /// The first `count` tokens, in pieces that are shorter and longer than the convolution.
-  Tensor decode(int64_t count) const {
+  /// The output for the problem's first sequences, as generation runs them.
+  Tensor decode(const DeltaRuleProblem& problem, const std::vector<int32_t>& lengths) const {
     const DeltaRuleShape& shape = rule.shape;
-    const DeltaRuleCache cache{trial.blank(shape.taps - 1, shape.qkv_width()),
-                               trial.blank(shape.value_heads, int64_t{shape.key_size} * shape.value_size, DType::f32)};
-    const Tensor output = trial.blank(count, shape.value_width());
-    for (int64_t first = 0, turn = 0; first < count; ++turn) {
-      const int64_t rows = std::min<int64_t>(std::array{2, 1, 70, 1, 5}[turn % 5], count - first);
+    const int64_t count = std::ssize(lengths);
+    const DeltaRuleCache cache{
+        {trial.blank(count * (shape.taps - 1), shape.qkv_width()), shape.taps - 1},
+        trial.blank(count * shape.value_heads, int64_t{shape.key_size} * shape.value_size, DType::f32)};
+    Matrix output(std::reduce(lengths.begin(), lengths.end()), shape.value_width());
+    for (const DecodedPass& pass : decoded_passes(trial, lengths)) {
+      const int64_t rows = pass.rows.count();
+      const Tensor result = trial.blank(rows, output.columns);
       operations->decode({shape,
                           rule.weights,
-                          rule.positions.column_range(first, rows),
-                          rule.qkvz.row_range(first, rows),
-                          rule.gates.row_range(first, rows),
+                          pass.rows.positions,
+                          trial.put(pass.pick(problem.qkvz)),
+                          trial.put(pass.pick(problem.gates), DType::f32),
                           rule.qkv.top(rows),
                           {},
                           rule.read.top(rows),
-                          output.row_range(first, rows)},
-                         cache);
-      first += rows;
+                          result},
+                         pass.rows, cache);
+      const Matrix found = trial.get(result);
+      for (int64_t row = 0; row < rows; ++row)
+        std::copy_n(&found.values[row * found.columns], found.columns, &output(pass.tokens[row], 0));
     }
-    return output;
+    return trial.put(output);
   }
 
   Trial& trial;
@@ -156,7 +162,9 @@ void check_rule(Trial& trial, const DeltaRuleShape& shape, const std::vector<int
   compare(device.gradients.gates, wanted.gate_gradient,
           {{"beta's gradient", 0, shape.value_heads, 3},
            {"the decay's gradient", shape.value_heads, shape.value_heads, 3 * (1 + rate)}});
-  compare(device.decode(std::min(lengths[0], 80)), wanted.output, {{"decoded", 0, shape.value_width()}});
+  // Token by token is slow, so a long sequence that stands alone is cut.
+  compare(device.decode(problem, lengths.size() == 1 ? std::vector{std::min(lengths[0], 80)} : lengths), wanted.output,
+          {{"decoded", 0, shape.value_width()}});
 }
 
 void check_without_backward(Trial& trial, const DeltaRuleShape& shape) {
@@ -181,7 +189,7 @@ void check_nan_in_gate(Trial& trial, const DeltaRuleShape& shape, int64_t column
   };
   expect_nan("output", device.rule.output);
   expect_nan("gradient", device.gradients.qkvz);
-  if (token < 40) expect_nan("decoded", device.decode(token + 1));
+  if (token < 40) expect_nan("decoded", device.decode(problem, {static_cast<int32_t>(token) + 1}));
 }
 
 }  // namespace

@@ -148,8 +148,9 @@ void Trial::compare_within(std::string_view what, const Tensor& got, const Matri
 
 std::vector<Comparison> check_conformance(Backend& backend, DType precision, Depth depth, uint64_t seed) {
   Trial trial(backend, precision, seed);
-  for (const auto check : {check_matmuls, check_inputs, check_row_operations, check_heads, check_magnitudes, check_attention, check_delta_rule,
-                           check_experts, check_loss_and_optimizer}) {
+  for (const auto check :
+       {check_matmuls, check_inputs, check_row_operations, check_heads, check_magnitudes, check_attention,
+        check_delta_rule, check_experts, check_decoding, check_loss_and_optimizer}) {
     check(trial, depth);
   }
   return std::move(trial.comparisons);

@@ -78,6 +78,7 @@ void check_magnitudes(Trial& trial, Depth depth);
 void check_attention(Trial& trial, Depth depth);
 void check_delta_rule(Trial& trial, Depth depth);
 void check_experts(Trial& trial, Depth depth);
+void check_decoding(Trial& trial, Depth depth);
 void check_loss_and_optimizer(Trial& trial, Depth depth);
 
 }  // namespace pptrain

@@ -393,7 +393,7 @@ class Renderer:
             if "has_reasoning" in chat:
                 messages = [self.with_reasoning_named(message) for message in messages]
             if "open" in chat:
-                return [self.render(messages, None, True)]
+                return [self.render(messages, chat["tools"], True)]
             return self.parts(messages, chat["tools"], "legacy" in chat)
         except ChatError as error:
             return str(error)

@@ -1,9 +1,10 @@
+#include "pptrain/train/evaluate.hpp"
+
 #include <iostream>
 
 #include "objective.hpp"
 #include "pptrain/base/json.hpp"
 #include "pptrain/runtime/stored_adapter.hpp"
-#include "pptrain/train/train.hpp"
 
 namespace pptrain {
 namespace {
@@ -25,7 +26,8 @@ double headline_loss(const Evaluation& found, const Dataset& dataset) {
 
 }  // namespace
 
-void evaluate_adapter(World& world, const Config& given, const AdapterChoice& adapter) {
+void evaluate_adapter(World& world, const Config& given, const AdapterChoice& adapter,
+                      const std::optional<ExactMatchSettings>& generated) {
   const StoredAdapter stored(given, world, adapter);
   const Config& config = stored.config();
   LoadedModel model(world, config);
@@ -35,7 +37,10 @@ void evaluate_adapter(World& world, const Config& given, const AdapterChoice& ad
         "the config has no evaluation data. Add --set eval_data.path=FILE, or set data.eval_fraction before training");
   }
   world.guard([&] {
-    stored.load(model, model.request(batches.run_shape().workload));
+    std::optional<ExactMatch> matching;
+    if (generated) matching.emplace(world, config, adapter, model, batches.dataset(), *generated);
+    const Workload& workload = batches.run_shape().workload;
+    stored.load(model, matching ? matching->request(workload) : model.request(workload));
     Objective objective(world, config, model, batches);
     if (batches.run_shape().pairs && starts_from_reference(given)) {
       const StartingAdapter reference(world, given, model.setup().spec);
@@ -50,12 +55,14 @@ void evaluate_adapter(World& world, const Config& given, const AdapterChoice& ad
     model.starting_adapter().write_to(model.exchange());
     const Evaluation found = objective.evaluate(adapter.applied).value();
     if (!std::isfinite(found.loss)) fail("the evaluation loss is not finite. Check the weights for NaN");
+    const Json matches = matching ? matching->run() : Json::object();
     if (!world.is_root()) return;
     Json row{{"eval_loss", found.loss}};
     if (found.by_set.size() > 1) {
       row = {{"eval_loss", headline_loss(found, batches.dataset())},
              {"eval_losses", std::map(found.by_set.begin(), found.by_set.end())}};
     }
+    row.update(matches);
     std::cout << row << std::endl;
   });
 }

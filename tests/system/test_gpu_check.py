@@ -44,6 +44,7 @@ def test_gpu_check_rehearses_from_the_bundle(bundle, tmp_path):
     assert list(verdicts.values()) == ["passed"] * 14
     report = (tmp_path / "report.md").read_text()
     assert "GiB planned" in report and report.count("int8: relative error") == 2
+    assert report.count("tokens/s decoding") == 2
     assert report.count("tokens/s with Unsloth") == 4
 
 

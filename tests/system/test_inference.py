@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 
 import peft
 import pytest
@@ -11,7 +10,6 @@ from transformers import AutoTokenizer
 
 import tokenizer_samples
 from chats import TURNS, turn
-from families import FAMILIES, RECENT, write_family
 from harness import DEVICES, PRECISIONS, Job, needs_simulator
 from reference import peer, tiny
 from reference.agreement import BOUNDS, write_random_adapter
@@ -74,15 +72,6 @@ def test_greedy_samples_in_16_bits_equal_peft_up_to_a_near_tie(tmp_path, decodab
     count = next((index for index, lead in enumerate(leads) if lead < 0.01), len(tokens))
     options = {"device": "cuda", "model__precision": "fp16", "ranks": ranks, "hardware__stages": ranks}
     assert count >= 6 and sample(job, QUESTION, count, **options) == printed(decodable_model, tokens[:count])
-
-
-@pytest.mark.parametrize("family", [*FAMILIES, *RECENT])
-def test_each_family_samples_as_transformers_does(tmp_path, decodable_model, family):
-    model = write_family(tmp_path / "model", family, vocab_size=700)
-    for file in decodable_model.glob("tokenizer*"):
-        shutil.copy(file, model)
-    job, adapted = adapted_job(tmp_path, model, use_dora=family == "llama")
-    assert sample(job, QUESTION, 20) == printed(model, greedy(adapted, model, QUESTION, 20)[0])
 
 
 def test_a_run_is_sampled_with_the_template_that_it_was_trained_with(job, one_chat, decodable_model):

@@ -42,6 +42,7 @@ class CopyStream {
   virtual void acquire() = 0;
 };
 
+class DecodingOperations;
 class DeltaRuleOperations;
 class ExpertOperations;
 class Profile;
@@ -127,9 +128,6 @@ class Backend {
   virtual void attend(const Attention& attention) = 0;
   virtual void attend_backward(const Attention& attention, const AttentionGradients& gradients) = 0;
 
-  /// Over the keys and values in `cache`, whose rows are positions. The queries belong to that one sequence.
-  virtual void attend_cached(const Attention& attention, const Tensor& cache) = 0;
-
   /// activation(left half) * right half. With `keep`, it also leaves the epilogue's result in `gate_up.values`.
   virtual void gate(const Epilogue& gate_up, Activation activation, bool keep, const MatmulInput& output) = 0;
   /// Replaces `gate_up` by its gradient. It computes the epilogue's forward input.
@@ -150,7 +148,9 @@ class Backend {
   /// sums[i] += dot(column i of left, column i of right) * factors[i]
   virtual void add_column_dots(const Tensor& left, const Tensor& right, const Tensor& factors, const Tensor& sums) = 0;
 
-  /// The operations that only one kind of block needs. They hold no state, and must not outlive the backend.
+  /// The operations that only generation or one kind of block needs. They hold no state, and must not outlive the
+  /// backend.
+  virtual std::unique_ptr<DecodingOperations> decoding() = 0;
   virtual std::unique_ptr<DeltaRuleOperations> delta_rule() = 0;
   virtual std::unique_ptr<ExpertOperations> experts() = 0;
 

@@ -3,7 +3,7 @@
 // Everything of a gated delta rule between its input projections and its output projection. docs/delta-rule.md has
 // the formulas. A row is a token unless a comment says otherwise.
 
-#include "pptrain/backend/tensor.hpp"
+#include "pptrain/backend/decoding.hpp"
 
 namespace pptrain {
 
@@ -70,10 +70,10 @@ struct DeltaRuleGradients {
   Tensor scratch;  ///< one row of u8, with the shape's scratch_bytes for each token
 };
 
-/// Where a sequence stands. It may hold anything before position 0.
+/// Where each sequence stands. It may hold anything before position 0.
 struct DeltaRuleCache {
-  Tensor inputs;  ///< [taps - 1, qkv width]: the convolution's latest, the oldest first
-  Tensor states;  ///< [value heads, key size * value size] f32
+  SequenceCache inputs;  ///< of the convolution, with a capacity of taps - 1
+  Tensor states;         ///< [sequences * value heads, key size * value size] f32
 };
 
 /// A GPU takes only bf16, and shapes that have kernels.
@@ -84,8 +84,8 @@ class DeltaRuleOperations {
   /// Without `has_backward`, the records are only scratch.
   virtual void forward(const DeltaRule& rule, bool has_backward) = 0;
   virtual void backward(const DeltaRule& rule, const DeltaRuleGradients& gradients) = 0;
-  /// The forward pass over any number of tokens, which continue the cache's sequence. It needs no records.
-  virtual void decode(const DeltaRule& rule, const DeltaRuleCache& cache) = 0;
+  /// The forward pass over any number of tokens, which start or continue the cache's sequences. It needs no records.
+  virtual void decode(const DeltaRule& rule, const DecodedRows& rows, const DeltaRuleCache& cache) = 0;
 };
 
 }  // namespace pptrain

@@ -29,6 +29,12 @@ struct MemoryOptions {
   int64_t mlp_tokens = 0;         ///< the MLP's slice; below the token capacity only if every layer is recomputed
 };
 
+/// What each layer can hold for generation.
+struct CacheSize {
+  int64_t sequences = 0;
+  int64_t tokens = 0;  ///< of each
+};
+
 /// Where everything runs. It changes speed and memory, and results only by rounding, which is coarse in int8.
 struct Layout {
   DeviceKind device = DeviceKind::cpu;
@@ -47,7 +53,7 @@ struct Layout {
   int64_t micro_batch_tokens = 0;             ///< the size that a micro-batch is packed to
   int64_t token_capacity = 0;                 ///< its largest size, which is at least the longest example
   int64_t token_multiple = 1;                 ///< sizes are rounded up to this, so start-up knows every shape
-  int64_t cache_tokens = 0;                   ///< the length of each layer's key-value cache, when sampling
+  CacheSize cache;                            ///< of each replica
 
   /// An interleaved schedule has gaps unless its groups of micro-batches are full.
   int micro_batch_multiple() const { return chunks > 1 ? stages : 1; }

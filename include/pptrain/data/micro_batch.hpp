@@ -18,9 +18,6 @@ struct MicroBatch {
   int64_t rows() const { return std::ssize(tokens); }
 };
 
-/// The next tokens of one sequence, for sampling.
-MicroBatch pack_continuation(std::span<const int32_t> tokens, int64_t first_position, const Layout& layout);
-
 /// Packs a batch into micro-batches of nearly equal work, and returns one replica's share of them.
 /// `noise` differs from step to step.
 std::vector<MicroBatch> pack(const Examples& batch, const Layout& layout, int replica, RandomKey noise);

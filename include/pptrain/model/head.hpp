@@ -31,8 +31,8 @@ class Head {
            const std::optional<LossGradient>& gradient) const;
   /// Of the last run's targets. It waits for the device.
   std::vector<float> losses(Backend& backend, int64_t targets) const;
-  /// Of one row. It waits for the device.
-  std::vector<float> logits(const Pass& pass, const Tensor& hidden, int32_t row) const;
+  /// Of at most `chunk_tokens` rows, before the cap. They are wider than the vocabulary, and last until the next call.
+  Tensor logits(const Pass& pass, const Tensor& hidden, const Tensor& rows) const;
   /// Of `run` with a gradient.
   Costs cost(const CostBasis& basis) const;
 

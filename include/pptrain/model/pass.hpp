@@ -9,6 +9,7 @@
 namespace pptrain {
 
 class Adapter;
+struct DecodedRows;
 struct LinearScratch;
 class RopeTables;
 
@@ -41,7 +42,7 @@ struct Pass {
   Tensor long_rope_rows;
   Tensor token_keys;
   bool has_backward = false;
-  int64_t cached_rows = 0;  ///< when decoding: so many rows continue the sequence in the layers' caches
+  const DecodedRows* decoded = nullptr;  ///< when generating, with the layers' caches
   std::optional<Int8Calibration> calibration{};
   int64_t first_row = 0;  ///< of a part of the micro-batch
 

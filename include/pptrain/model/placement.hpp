@@ -19,11 +19,11 @@ struct Placement {
   bool int8_head;
   int64_t tokens;  ///< a micro-batch's capacity
   int64_t mlp_tokens;
-  int64_t cache_tokens;
+  CacheSize cache;
 
-  int64_t positions() const { return std::max(tokens, cache_tokens); }
+  int64_t positions() const { return std::max(tokens, cache.tokens); }
   Placement in(Arena& other) const {
-    return {model, other, host_arena, precision, int8_matmul, int8_head, tokens, mlp_tokens, cache_tokens};
+    return {model, other, host_arena, precision, int8_matmul, int8_head, tokens, mlp_tokens, cache};
   }
   /// What passes from one layer to the next.
   Tensor take_stream() const { return arena.take(Purpose::activations, precision, tokens, model.spec.stream_width()); }

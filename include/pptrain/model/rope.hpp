@@ -11,9 +11,8 @@ class RopeTables {
   explicit RopeTables(const Placement& place);
 
   void fill(Backend& backend) const;
-  /// The content of Pass::long_rope_rows. A sequence that is being decoded is `known_length` long, whatever part of it
-  /// `positions` has.
-  std::vector<int32_t> long_rope_rows(std::span<const int32_t> positions, std::optional<int64_t> known_length) const;
+  /// The content of Pass::long_rope_rows. When generating, `lengths` has that of each token's sequence.
+  std::vector<int32_t> long_rope_rows(std::span<const int32_t> positions, std::span<const int32_t> lengths) const;
   Rope for_pass(const Pass& pass, const RopeSpec& spec) const;
 
  private:

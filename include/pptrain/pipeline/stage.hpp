@@ -5,6 +5,7 @@
 #include "pptrain/comm/transport.hpp"
 #include "pptrain/data/micro_batch.hpp"
 #include "pptrain/model/embedding.hpp"
+#include "pptrain/pipeline/continuation.hpp"
 #include "pptrain/pipeline/stage_memory.hpp"
 #include "pptrain/schedule/schedule.hpp"
 
@@ -17,12 +18,8 @@ struct StageTotals {
   bool abandoned = false;  ///< a stop was requested, so that the sums and the gradient mean nothing
 };
 
-/// Tokens that follow those that the layers have cached.
-struct Continuation {
-  std::span<const int32_t> tokens;
-  int64_t first_position = 0;
-  int64_t known_tokens = 0;  ///< of the whole sequence
-};
+struct DecodedBatch;
+struct DrawSettings;
 
 using NextStep = std::function<std::span<const MicroBatch>()>;
 
@@ -57,8 +54,13 @@ class Stage {
   double evaluate(std::span<const MicroBatch> micro_batches, const PassOptions& options);
   /// The summed loss of each of the batch's examples.
   std::vector<double> score(std::span<const MicroBatch> micro_batches, int64_t examples, const PassOptions& options);
-  /// The next token's logits, on the last stage. The layout must have a cache.
-  std::vector<float> decode(const Continuation& continuation, const PassOptions& options);
+
+  /// Runs one pass of a layout that has a cache. Only the last stage waits for the device, and returns each sequence's
+  /// next token. `turn` counts the passes, and the sequences that are cached come last.
+  std::vector<int32_t> decode(int turn, std::span<const Continuation> sequences, const DrawSettings& settings,
+                              const PassOptions& options);
+  /// Waits for the last passes to leave.
+  void finish_decoding();
 
   /// Of one micro-batch through this stage's layers and head, forward and backward.
   Costs cost(const CostBasis& basis, bool with_recomputation) const;
@@ -89,10 +91,7 @@ class Stage {
   struct Scoring {
     std::span<double> example_losses{};  ///< if they are wanted besides their sum
   };
-  struct Decoding {
-    const Continuation& continuation;
-    std::vector<float>& logits;
-  };
+  using Decoding = const DecodedBatch*;
   struct Task {
     PassOptions options;
     std::variant<Training, Scoring, Decoding> goal;
@@ -127,9 +126,12 @@ class Stage {
   void start_forward(const Work& work, const Pass& pass);
   void forward(const Work& work);
   void run_head(const Work& work);
+  void draw_tokens(const Pass& pass, const DecodedBatch& batch, const Tensor& hidden);
   void backward(const Work& work);
 
   void warm_up();
+  void warm_up_decoding();
+  void warm_up(const MicroBatch& blank, const Task& task);
   void warm_up(const Work& work, const DecoderLayer& layer);
 
   ModelSetup model_;

@@ -40,6 +40,7 @@ struct StageScratch {
   RopeTables rope_tables;
   Arena for_blocks;
   Tensor totals;  ///< [1, 2] f64: the loss, and the gradient's squares
+  Tensor decoding_lists;
 };
 
 Placement placement_for(const ModelSetup& model, const Layout& layout, const MemoryOptions& options, Arenas& arenas);

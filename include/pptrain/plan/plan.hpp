@@ -27,7 +27,7 @@ struct PlanRequest {
   Machines machines;
   std::optional<DType> precision{};   ///< model.precision
   std::optional<bool> int8_matmul{};  ///< model.matmul
-  int64_t cache_tokens = 0;           ///< for sampling
+  CacheSize cache{};                  ///< for generation, of all replicas together
   std::optional<bool> int8_head{};    ///< of a run that has begun. It is kept as long as the job fits.
 };
 

@@ -69,6 +69,15 @@ __device__ __forceinline__ void wait_for_groups() {
 /// A barrier for the whole block. Unlike __syncthreads, its warps may reach it at different places in the code.
 __device__ __forceinline__ void meet_other_warps() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
+/// Loads 16 bytes that are read only once, past L1. No kernel that is running may write them.
+__device__ __forceinline__ uint4 load_streaming(const void* global) {
+  uint4 bits;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
+               : "l"(__cvta_generic_to_global(global)));
+  return bits;
+}
+
 /// A predicated store to global memory, where a plain `if` would become a branch.
 __device__ __forceinline__ void store_if(bool condition, void* global, uint2 value) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(int{condition}),

@@ -23,6 +23,7 @@ void wait_for_groups() {
   wait_for_groups(pending);
 }
 void meet_other_warps();
+inline uint4 load_streaming(const void* global) { return *static_cast<const uint4*>(global); }
 void store_if(bool condition, void* global, uint2 value);
 uint32_t transpose(uint32_t matrix);
 void load_matrices(uint32_t (&matrices)[4], const void* row);
