@@ -36,6 +36,10 @@ struct Arguments {
            most);
   }
   AdapterChoice adapter(const Config& job) const {
+    if (!job.sweep.empty() && !flags.contains("adapter") && !flags.contains("no-adapter")) {
+      refuse("the config is a sweep, which has several adapters. Use one run's own config, such as {}",
+             (job.sweep[0].output_dir / "resolved_config.toml").string());
+    }
     return {value_of("adapter").value_or(job.output_dir / "adapter"), !flags.contains("no-adapter"),
             flags.contains("other-weights")};
   }

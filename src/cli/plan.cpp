@@ -39,25 +39,36 @@ void add_duration(Estimate& estimate, PlanRequest request, const Config& config,
     const Dataset data = load_dataset(config, files, request.model.spec.vocabulary);
     const StepPlan steps(data.train, config.train, data.mixture());
     request.workload = workload_of(data, steps.most_tokens(), config.train.max_length);
-    estimate.seconds = static_cast<double>(steps.steps()) * find_plan(request).step_seconds;
-    estimate.steps = steps.steps();
+    estimate.steps = steps.steps() * std::ssize(request.model.adapters());
+    estimate.seconds = static_cast<double>(estimate.steps) * find_plan(request).step_seconds;
   } catch (const Refusal& refusal) {
     log("The run's duration is not estimated: {}", refusal.what());
   }
 }
 
-void run_plan_command(const Arguments& arguments) {
-  const Config config = arguments.config();
-  const Machines machines = machines_for(arguments, config);
-  ExtendedFiles files(config.model.path);
+ModelSetup assumed_setup(const Config& config, ExtendedFiles& files) {
   ModelSpec spec = quantized(read_model_spec(config_json_of(files)), config.model.quantization);
   AdapterSpec adapter = configured_adapter(config.lora, spec);
   if (config.lora.init_from) {
     adapter = inherited_adapter(AdapterReader(*config.lora.init_from, spec).spec(), adapter, config);
   }
   files.assume_tokens(config, spec, adapter);
-  const PlanRequest request{{spec, adapter}, workload_for(config.train), config.hardware,
-                            machines,        config.model.precision,     config.model.int8_matmul};
+  return {spec, adapter};
+}
+
+void run_plan_command(const Arguments& arguments) {
+  const Config config = arguments.config();
+  const Machines machines = machines_for(arguments, config);
+  ExtendedFiles files(config.model.path);
+  ModelSetup model = assumed_setup(config.sweep.empty() ? config : config.sweep[0], files);
+  for (const Config& run : config.sweep) {
+    ExtendedFiles own_files(config.model.path);
+    const ModelSetup own = assumed_setup(run, own_files);
+    model.spec.vocabulary = std::max(model.spec.vocabulary, own.spec.vocabulary);
+    model.add_to_sweep(own.adapter);
+  }
+  const PlanRequest request{model,    workload_for(config.train), config.hardware,
+                            machines, config.model.precision,     config.model.int8_matmul};
 
   const Plan plan = find_plan(request);
   const auto remedies = plan.fits ? std::vector<std::string>{} : remedies_for(request);

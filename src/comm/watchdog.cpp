@@ -54,7 +54,10 @@ void Watchdog::connect(int rank, const std::vector<std::string>& hosts) {
 
 void Watchdog::on_failure(std::function<void(const std::string&)> note) {
   const std::lock_guard lock(mutex_);
-  note_failure_ = std::move(note);
+  note_failure_ = [earlier = note_failure_, own = std::move(note)](const std::string& message) {
+    if (earlier) earlier(message);
+    own(message);
+  };
 }
 
 void Watchdog::end_job(int status, const std::string& message) {

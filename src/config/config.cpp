@@ -6,7 +6,7 @@
 #include "foreign_keys.hpp"
 #include "keys.hpp"
 #include "pptrain/base/error.hpp"
-#include "written.hpp"
+#include "sweep_tables.hpp"
 
 namespace pptrain {
 namespace {
@@ -15,7 +15,9 @@ constexpr std::array<std::string_view, 2> source_tables{"data", "eval_data"};
 
 /// Keys that say the same thing in two ways.
 constexpr std::array<std::pair<const char*, const char*>, 3> exclusive_keys{
-    {{"train.epochs", "train.steps"}, {"train.tokens_per_step", "train.examples_per_step"}, {"optimizer.warmup_steps", "optimizer.warmup_ratio"}}};
+    {{"train.epochs", "train.steps"},
+     {"train.tokens_per_step", "train.examples_per_step"},
+     {"optimizer.warmup_steps", "optimizer.warmup_ratio"}}};
 
 size_t edit_distance(std::string_view from, std::string_view to) {
   std::vector<size_t> costs(to.size() + 1);
@@ -71,16 +73,20 @@ void merge(const WrittenValues& changes, WrittenValues& values) {
   for (const auto& [name, value] : changes) values[indexed_name(value, values)] = value;
 }
 
+void erase_alternative_to(const std::string& key, WrittenValues& values) {
+  for (const auto& [one, other] : exclusive_keys) {
+    if (key == one || key == other) values.erase(key == one ? other : one);
+  }
+}
+
 void apply_override(const std::string& setting, WrittenValues& values) {
   const size_t equals = setting.find('=');
   if (equals == std::string::npos)
     refuse("--set {}: write it as table.key=value", setting.substr(0, setting.find(' ')));
   const std::string key = setting.substr(0, equals);
-  for (const auto& [one, other] : exclusive_keys) {
-    if (key == one || key == other) values.erase(key == one ? other : one);
-  }
+  erase_alternative_to(key, values);
   std::erase_if(values, [&](const auto& entry) { return entry.first.starts_with(key + "."); });
-  if (std::ranges::count(source_tables, key) > 0 && setting.ends_with("=[]")) return;
+  if ((key == "sweep" || std::ranges::count(source_tables, key) > 0) && setting.ends_with("=[]")) return;
   merge(read_setting(key, setting.substr(equals + 1), "--set"), values);
 }
 
@@ -156,11 +162,7 @@ void remember(const std::string& name, const Value& value, Config& config) {
   }
 }
 
-Config build(const WrittenValues& from_file, const std::vector<std::string>& overrides) {
-  WrittenValues values;
-  merge(from_file, values);
-  for (const std::string& setting : overrides) apply_override(setting, values);
-
+Config config_of(WrittenValues values) {
   const WrittenValues all = values;
   Config config = take(config_keys(), "", values);
   for (const auto& [name, value] : all) {
@@ -178,6 +180,28 @@ Config build(const WrittenValues& from_file, const std::vector<std::string>& ove
   return config;
 }
 
+Config build(const WrittenValues& from_file, const std::vector<std::string>& overrides) {
+  WrittenValues values;
+  merge(from_file, values);
+  for (const std::string& setting : overrides) apply_override(setting, values);
+
+  std::vector<SweepTable> tables = take_sweep_tables(values);
+  Config config = config_of(values);
+  if (!tables.empty()) check_shared_settings(config);
+  for (SweepTable& table : tables) {
+    Value& folder = table.changes["output_dir"];
+    folder.key = "output_dir";
+    folder.kind = Value::Kind::text;
+    folder.spelling = config.output_dir / table.name;
+    WrittenValues own = values;
+    for (const auto& [key, value] : table.changes) erase_alternative_to(key, own);
+    merge(table.changes, own);
+    config.sweep.push_back(config_of(std::move(own)));
+    config.sweep.back().name = table.name;
+  }
+  return config;
+}
+
 }  // namespace
 
 void Config::set(const std::string& key, const std::string& text) {
@@ -191,6 +215,7 @@ Config config_from_overrides(const std::vector<std::string>& overrides) { return
 Config load_config(const fs::path& file, const std::vector<std::string>& overrides) {
   Config config = build(read_toml_file(file), overrides);
   check_complete(config, file.string());
+  for (const Config& run : config.sweep) check_complete(run, file.string());
   return config;
 }
 

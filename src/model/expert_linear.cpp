@@ -11,7 +11,10 @@ ExpertLinear::ExpertLinear(LayerPlacement& place, const LinearSpec& spec, int64_
       weights_{take_frozen(place, spec, weight_->format), spec.experts},
       bias_(place.arena.take(Purpose::weights, DType::f32, spec.has_bias ? spec.experts : 0, outputs())) {
   const AdapterSpec& adapter = place.model.adapter;
-  expect(spec.output_scale == 1 && !(adapter.adapts(*weight_) && (adapter.dora || adapter.dropout > 0)),
+  const auto is_plain = [&](const AdapterSpec& own) {
+    return !own.adapts(*weight_) || (!own.dora && own.dropout == 0);
+  };
+  expect(spec.output_scale == 1 && std::ranges::all_of(place.model.adapters(), is_plain),
          "experts without a scale, DoRA or dropout");
   low_rank_ = place.save(tokens * chosen, adapter.adapts(*weight_) ? adapter.stored_rank() : 0);
 }

@@ -28,7 +28,11 @@ Head::Head(const Placement& place)
   }
   logits_ = arena.take(Purpose::scratch, place.precision, picked_.rows, weights_.rows);
   if (place.int8_head) codes_.emplace(place, weights_, picked_.rows);
-  if (!place.model.adapter.tokens_in(TokenTable::head).empty()) trained_rows_.emplace(place, picked_.rows);
+  const std::span<const AdapterSpec> adapters = place.model.adapters();
+  for (size_t index = 0; index < adapters.size(); ++index) {
+    if (!adapters[index].tokens_in(TokenTable::head).empty())
+      trained_rows_.try_emplace(index, place, adapters[index], picked_.rows);
+  }
 }
 
 void Head::load(const Loader& loader) const {
@@ -36,7 +40,7 @@ void Head::load(const Loader& loader) const {
   loader.load(loader.spec.tensors.at(tensor_names::head), weights_.top(vocabulary_));
   loader.backend.zero(weights_.row_range(vocabulary_, weights_.rows - vocabulary_));
   if (codes_) codes_->fill(loader, weights_);
-  if (trained_rows_) trained_rows_->load(loader.backend, weights_);
+  for (const auto& [index, rows] : trained_rows_) rows.load(loader.backend, weights_);
 }
 
 Tensor Head::normalize(Backend& backend, const Tensor& hidden, const Tensor& rows) const {
@@ -69,18 +73,24 @@ void Head::matmul(const Pass& pass, Direction direction, const Tensor& input, co
   pass.calibration->note(matmul_, direction, in_int8.error_against(exact, 0, count));
 }
 
+const HeadRows* Head::trained_rows_in(const Pass& pass) const {
+  const auto found = pass.options.adapter ? trained_rows_.find(pass.options.adapter->index()) : trained_rows_.end();
+  return found == trained_rows_.end() ? nullptr : &found->second;
+}
+
 void Head::find_logits(const Pass& pass, const Tensor& normalized, const Tensor& logits) const {
   matmul(pass, Direction::forward, normalized, logits);
-  if (trained_rows_ && pass.options.adapter)
-    trained_rows_->add_to_logits(pass.backend, pass.options.adapter->head_rows(), normalized, logits);
+  if (const HeadRows* trained = trained_rows_in(pass))
+    trained->add_to_logits(pass.backend, pass.options.adapter->head_rows(), normalized, logits);
 }
 
 void Head::logits_backward(const Pass& pass, const Tensor& logits_gradient, const Tensor& normalized) const {
-  if (!trained_rows_ || !pass.options.adapter) return matmul(pass, Direction::backward, logits_gradient, normalized);
+  const HeadRows* trained = trained_rows_in(pass);
+  if (!trained) return matmul(pass, Direction::backward, logits_gradient, normalized);
   const Parameter& rows = pass.options.adapter->head_rows();
-  trained_rows_->add_rows_gradient(pass.backend, rows, normalized, logits_gradient);
+  trained->add_rows_gradient(pass.backend, rows, normalized, logits_gradient);
   matmul(pass, Direction::backward, logits_gradient, normalized);
-  trained_rows_->add_to_input_gradient(pass.backend, rows, normalized);
+  trained->add_to_input_gradient(pass.backend, rows, normalized);
 }
 
 std::vector<float> Head::losses(Backend& backend, int64_t targets) const {

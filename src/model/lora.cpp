@@ -78,9 +78,11 @@ int64_t offload_piece_for(const ModelSpec& model, const AdapterSpec& spec) {
 
 }  // namespace
 
-Adapter::Adapter(const Placement& place, const AdapterSpec& spec, std::span<const int> layers, bool optimizer_on_host)
-    : parameters_(place, all_parameters(place.model.spec, spec, layers),
-                  optimizer_on_host ? offload_piece_for(place.model.spec, spec) : 0) {
+Adapter::Adapter(const Placement& place, size_t index, std::span<const int> layers, bool optimizer_on_host)
+    : index_(index),
+      parameters_(place, all_parameters(place.model.spec, place.model.adapters()[index], layers),
+                  optimizer_on_host ? offload_piece_for(place.model.spec, place.model.adapters()[index]) : 0) {
+  const AdapterSpec& spec = place.model.adapters()[index];
   for (const AdapterTensor& rows : token_rows_in(place.model.spec, spec, layers)) {
     if (rows.table == TokenTable::head) {
       head_rows_ = parameters_[rows.shape.name];
@@ -117,6 +119,14 @@ void Adapter::clear(Backend& backend) const {
     // Projections without an adapter keep this gain.
     if (lora.has_magnitudes()) backend.upload(std::vector(lora.gains.columns, 1.0F).data(), lora.gains);
   }
+}
+
+std::vector<Adapter> take_adapters(const Placement& place, std::span<const int> layers, bool optimizer_on_host) {
+  std::vector<Adapter> adapters;
+  adapters.reserve(place.model.adapters().size());
+  while (adapters.size() < place.model.adapters().size())
+    adapters.emplace_back(place, adapters.size(), layers, optimizer_on_host);
+  return adapters;
 }
 
 std::vector<float> initial_values(const AdapterTensor& tensor, uint64_t seed) {

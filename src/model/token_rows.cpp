@@ -53,8 +53,8 @@ void EmbeddingRows::backward(Backend& backend, std::span<const int32_t> tokens, 
   backend.matmul(transpose(upload_one_hot(backend, tokens)), gradient, scale_, rows_.gradient, Write::add);
 }
 
-HeadRows::HeadRows(const Placement& place, int64_t chunk_rows)
-    : tokens_(place.model.adapter.tokens_in(TokenTable::head)),
+HeadRows::HeadRows(const Placement& place, const AdapterSpec& adapter, int64_t chunk_rows)
+    : tokens_(adapter.tokens_in(TokenTable::head)),
       first_token_(std::ranges::min(tokens_) / matmul_multiple * matmul_multiple),
       logit_scale_(place.model.spec.logit_scale) {
   const int64_t count = round_up(std::ssize(tokens_), matmul_multiple);

@@ -63,14 +63,16 @@ void Stage::load(WeightSource& source) {
   if (ranges_.contains(0)) embedding_.emplace(source, model_.spec);
   if (memory_.head) memory_.head->load(loader);
   memory_.scratch.rope_tables.fill(backend_);
-  adapter().clear(backend_);
+  for (const Adapter& each : memory_.adapters) each.clear(backend_);
   backend_.zero(memory_.scratch.totals);
-  if (layout_.device == DeviceKind::cuda) warm_up();
+  for (const Adapter& each : memory_.adapters) {
+    if (layout_.device == DeviceKind::cuda) warm_up(each);
+  }
   backend_.finish();
 }
 
-void Stage::for_each_dora_linear(const std::function<void(const Linear&)>& visit) {
-  if (!model_.adapter.dora) return;
+void Stage::for_each_dora_linear(size_t index, const std::function<void(const Linear&)>& visit) {
+  if (!model_.adapters()[index].dora) return;
   for (const RangeMemory& range : memory_.ranges) {
     for (const DecoderLayer& layer : range.layers) {
       weight_stream_.await(layer.index(), Direction::forward);
@@ -79,62 +81,80 @@ void Stage::for_each_dora_linear(const std::function<void(const Linear&)>& visit
   }
 }
 
-void Stage::refresh_adapter() {
-  for_each_dora_linear([&](const Linear& linear) {
-    linear.refresh_gains(backend_, adapter(), memory_.scratch.linear.matmul.dequantized);
+void Stage::refresh_adapter(size_t index) {
+  for_each_dora_linear(index, [&](const Linear& linear) {
+    linear.refresh_gains(backend_, adapter(index), memory_.scratch.linear.matmul.dequantized);
   });
 }
 
-void Stage::start_adapter() {
-  refresh_adapter();
-  for_each_dora_linear([&](const Linear& linear) { linear.reset_magnitudes(backend_, adapter()); });
-  refresh_adapter();
+void Stage::start_adapter(size_t index) {
+  refresh_adapter(index);
+  for_each_dora_linear(index, [&](const Linear& linear) { linear.reset_magnitudes(backend_, adapter(index)); });
+  refresh_adapter(index);
 }
 
 StageTotals Stage::train(std::span<const MicroBatch> micro_batches, const PassOptions& options, float target_weight,
                          const NextStep& next_step) {
   run(micro_batches, {options, Training{target_weight}});
-  note_progress("summing the gradients");
-  add_gradient_squares();
+  add_gradient_squares(*options.adapter);
   if (next_step) embed_early(next_step());
-  return collect_totals();
+  return collect_totals(options.adapter);
 }
 
-void Stage::add_gradient_squares() {
-  const Tensor& gradient = adapter().parameters().gradient();
+void Stage::train_part(const Schedule& part, const std::function<TrainedMicroBatch(int)>& micro_batch) {
+  expect(layout_.chunks == 1, "a sweep without interleaving");
+  run_actions(part, [&](const Action& action) {
+    const auto [tokens, options, target_weight] = micro_batch(action.micro_batch);
+    const Task task{options, Training{target_weight}};
+    perform(action, {ranges_.at(action.range), tokens, action.micro_batch, task});
+  });
+  // The ranks meet next, so no receive may be left open.
+  for (const auto& [index, range] : ranges_) range.inputs.acquire_all();
+}
+
+StageTotals Stage::end_step(size_t index) {
+  add_gradient_squares(adapter(index));
+  return collect_totals(&adapter(index));
+}
+
+void Stage::add_gradient_squares(const Adapter& trained) {
+  note_progress("summing the gradients");
+  const Tensor& gradient = trained.parameters().gradient();
   if (gradient.empty()) return;
   if (layout_.replicas > 1) transport_.sum_replicas(gradient);
   if (layout_.replica_of(rank_) == 0)
-    backend_.accumulate(gradient, Summand::squares, memory_.scratch.totals.column_range(1, 1));
+    backend_.accumulate(gradient, Summand::squares, totals_of(&trained).column_range(1, 1));
 }
 
-void Stage::update(const OptimizerSteps& steps) {
-  adapter().parameters().start_update(backend_, steps);
+void Stage::update(const OptimizerSteps& steps, size_t index) {
+  adapter(index).parameters().start_update(backend_, steps);
   // The first stage can compute while an offloaded update goes on. The others would only be waiting for it.
-  if (ranges_.contains(0) && !model_.adapter.dora) return;
-  adapter().parameters().finish_update();
-  refresh_adapter();
+  if (ranges_.contains(0) && !model_.adapters()[index].dora) return;
+  adapter(index).parameters().finish_update();
+  refresh_adapter(index);
 }
 
-std::vector<double> Stage::calibrate_int8(std::span<const MicroBatch> micro_batches, float target_weight) {
+std::vector<double> Stage::calibrate_int8(std::span<const MicroBatch> micro_batches, float target_weight,
+                                          size_t index) {
   const Int8Choice all = all_in_int8(model_.spec.tensors);
   std::vector<double> errors(all.size());
-  run(micro_batches, {{.adapter = &adapter(), .dropout = true, .int8_choice = all}, Training{target_weight, errors}});
-  collect_totals();
-  discard_gradient();
+  run(micro_batches,
+      {{.adapter = &adapter(index), .dropout = true, .int8_choice = all}, Training{target_weight, errors}});
+  collect_totals(&adapter(index));
+  discard_gradient(index);
   return errors;
 }
 
 double Stage::evaluate(std::span<const MicroBatch> micro_batches, const PassOptions& options) {
   run(micro_batches, {options, Scoring{}});
-  return collect_totals().loss;
+  return collect_totals(options.adapter).loss;
 }
 
 std::vector<double> Stage::score(std::span<const MicroBatch> micro_batches, int64_t examples,
                                  const PassOptions& options) {
   std::vector<double> losses(examples);
   run(micro_batches, {options, Scoring{losses}});
-  collect_totals();
+  collect_totals(options.adapter);
   return losses;
 }
 
@@ -150,10 +170,10 @@ Costs Stage::cost(const CostBasis& basis, bool with_recomputation) const {
   return costs;
 }
 
-StageTotals Stage::collect_totals() {
+StageTotals Stage::collect_totals(const Adapter* applied) {
   std::array<double, 2> totals{};
-  backend_.download(memory_.scratch.totals, totals.data());
-  backend_.zero(memory_.scratch.totals);
+  backend_.download(totals_of(applied), totals.data());
+  backend_.zero(totals_of(applied));
   return {totals[0], totals[1], stop_requested()};
 }
 
@@ -163,15 +183,22 @@ void Stage::run(std::span<const MicroBatch> micro_batches, const Task& task) {
                                 ? one_forward_one_backward(layout_.stages, count, layout_.chunks)
                                 : forward_only(layout_.stages, count, layout_.chunks);
   check_schedule(schedule);
+  run_actions(schedule, [&](const Action& action) {
+    perform(action, {ranges_.at(action.range), micro_batches[action.micro_batch], action.micro_batch, task});
+  });
+}
+
+void Stage::run_actions(const Schedule& schedule, const std::function<void(const Action&)>& run_one) {
   for (const Action& action : schedule[layout_.stage_of(rank_)]) {
     note_progress(fmt::format("at \"{}\" in the schedule", action.label()));
-    perform(action, {ranges_.at(action.range), micro_batches[action.micro_batch], action.micro_batch, task});
+    run_one(action);
   }
   for (const auto& [index, range] : ranges_) {
     range.outputs.acquire_all();
     range.gradients.acquire_all();
   }
-  adapter().parameters().finish_update();  // a stop may have cut the forward passes short
+  // A stop may have cut the forward passes short.
+  for (const Adapter& each : memory_.adapters) each.parameters().finish_update();
 }
 
 void Stage::perform(const Action& action, const Work& work) {

@@ -35,12 +35,12 @@ StageScratch::StageScratch(const Placement& place, const LayerNeeds& largest, in
     : linear(place, largest.linear, dequantized_bytes),
       rope_tables(place),
       for_blocks(place.arena.take_region(Purpose::scratch, largest.scratch_bytes)),
-      totals(place.arena.take(Purpose::scratch, DType::f64, 1, 2)),
+      totals(place.arena.take(Purpose::scratch, DType::f64, std::ssize(place.model.adapters()), 2)),
       decoding_lists(place.arena.take(Purpose::scratch, DType::i32,
                                       place.cache.sequences > 0 ? DecodedBatch::list_count : 0, place.tokens)) {}
 
 StageMemory::StageMemory(const Placement& place, const Layout& layout, int stage, const LayerNeeds& largest)
-    : adapter(place, place.model.adapter, layout.layers_of(stage), layout.memory_options[stage].optimizer_on_host),
+    : adapters(take_adapters(place, layout.layers_of(stage), layout.memory_options[stage].optimizer_on_host)),
       scratch(place, largest, layout.memory_options[stage].dequantized_bytes) {
   RecomputePolicy most_frugal = RecomputePolicy::keep;
   for (const int layer : layout.layers_of(stage)) {

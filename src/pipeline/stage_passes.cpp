@@ -48,10 +48,11 @@ void Stage::start_forward(const Work& work, const Pass& pass) {
   backend_.upload(work.tokens.token_keys.data(), pass.token_keys);
   if (work.range.memory.index == 0 && std::exchange(embedded_tokens_, {}) != work.tokens.tokens)
     embedding_->look_up(backend_, work.tokens.tokens, input_of(work, 0));
-  if (work.range.memory.index != 0 || !pass.options.adapter || !adapter().embedding_rows()) return;
+  const Adapter* applied = pass.options.adapter;
+  if (work.range.memory.index != 0 || !applied || !applied->embedding_rows()) return;
   // Not with the look-up, which may come before the last step's update.
-  adapter().parameters().await_update(0);
-  adapter().embedding_rows()->forward(backend_, work.tokens.tokens, input_of(work, 0));
+  applied->parameters().await_update(0);
+  applied->embedding_rows()->forward(backend_, work.tokens.tokens, input_of(work, 0));
 }
 
 void Stage::forward(const Work& work) {
@@ -62,7 +63,7 @@ void Stage::forward(const Work& work) {
   for (size_t layer = 0; layer < layers.size(); ++layer) {
     if (stop_requested()) return;  // the transfers go on, so that the ranks stay in step
     note_progress();
-    adapter().parameters().await_update(layers[layer].index());
+    if (pass.options.adapter) pass.options.adapter->parameters().await_update(layers[layer].index());
     weight_stream_.await(layers[layer].index(), Direction::forward);
     const Tensor input = input_of(work, layer);
     if (is_offloaded(work, layer) && pass.has_backward)
@@ -84,7 +85,7 @@ void Stage::run_head(const Work& work) {
   if (const auto* training = std::get_if<Training>(&work.task.goal))
     gradient = {work.in(work.range.gradients), training->target_weight, work.tokens.target_weights};
   head.run(pass_of(work), hidden, work.tokens.target_rows, work.tokens.target_labels,
-           memory_.scratch.totals.column_range(0, 1), gradient);
+           totals_of(work.task.options.adapter).column_range(0, 1), gradient);
   const auto* scoring = std::get_if<Scoring>(&work.task.goal);
   if (!scoring || scoring->example_losses.empty()) return;
   const std::vector<float> losses = head.losses(backend_, std::ssize(work.tokens.target_rows));
@@ -111,8 +112,8 @@ void Stage::backward(const Work& work) {
     layers[layer].backward(pass, input_of(work, layer),
                            layer > 0 ? layers[layer - 1].gradient_input(pass, gradient) : MatmulInput{gradient});
   }
-  if (work.range.memory.index == 0 && adapter().embedding_rows())
-    adapter().embedding_rows()->backward(backend_, work.tokens.tokens, gradient);
+  if (work.range.memory.index == 0 && pass.options.adapter->embedding_rows())
+    pass.options.adapter->embedding_rows()->backward(backend_, work.tokens.tokens, gradient);
 }
 
 }  // namespace pptrain

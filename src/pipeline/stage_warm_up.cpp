@@ -32,8 +32,8 @@ void Stage::warm_up(const Work& work, const DecoderLayer& layer) {
   const MatmulInput gradient = layer.gradient_input(pass, work.in(work.range.gradients));
   pass.measure(gradient);
   if (layer.has_backward()) layer.backward(pass, input, gradient);
-  if (layer.index() == 0 && adapter().embedding_rows())
-    adapter().embedding_rows()->backward(backend_, work.tokens.tokens, gradient.values);
+  if (layer.index() == 0 && pass.options.adapter->embedding_rows())
+    pass.options.adapter->embedding_rows()->backward(backend_, work.tokens.tokens, gradient.values);
 }
 
 void Stage::warm_up(const MicroBatch& blank, const Task& task) {
@@ -47,23 +47,22 @@ void Stage::warm_up(const MicroBatch& blank, const Task& task) {
   }
 }
 
-void Stage::warm_up() {
+void Stage::warm_up(const Adapter& trained) {
   note_progress("running each kernel once");
   const Int8Choice all = all_in_int8(model_.spec.tensors);
   const bool generates = layout_.cache.sequences > 0;  // and so never trains
-  std::vector<Task> tasks{
-      {{.adapter = &adapter()}, Scoring{}},
-      generates ? Task{{}, Scoring{}} : Task{{.adapter = &adapter(), .dropout = true}, Training{0}}};
+  std::vector<Task> tasks{{{.adapter = &trained}, Scoring{}},
+                          generates ? Task{{}, Scoring{}} : Task{{.adapter = &trained, .dropout = true}, Training{0}}};
   // Any matmul may have to stay exact, so both arithmetics run.
-  if (layout_.int8_matmul) tasks.push_back({{.adapter = &adapter(), .dropout = true, .int8_choice = all}, Training{0}});
+  if (layout_.int8_matmul) tasks.push_back({{.adapter = &trained, .dropout = true, .int8_choice = all}, Training{0}});
   const size_t at_every_size = tasks.size();
   // These launch further kernels of our own, which unlike the library's are the same at every size.
   std::vector<double> errors(all.size());
   std::array<Int8Choice, 2> one_way{all, all};
   for (size_t entry = 0; entry < all.size(); ++entry) one_way[entry % 2][entry] = 0;
   if (layout_.int8_matmul) {
-    for (const Int8Choice& choice : one_way) tasks.push_back({{&adapter(), true, choice}, Training{0}});
-    tasks.push_back({{&adapter(), true, all}, Training{0, errors}});
+    for (const Int8Choice& choice : one_way) tasks.push_back({{&trained, true, choice}, Training{0}});
+    tasks.push_back({{&trained, true, all}, Training{0, errors}});
     tasks.push_back({{.int8_choice = all}, Scoring{}});
   }
 
@@ -78,9 +77,9 @@ void Stage::warm_up() {
     while (tasks.size() > at_every_size) tasks.pop_back();
   }
   if (generates) warm_up_decoding();
-  add_gradient_squares();
-  update({});
-  adapter().clear(backend_);
+  add_gradient_squares(trained);
+  update({}, trained.index());
+  trained.clear(backend_);
   backend_.zero(memory_.scratch.totals);
 }
 

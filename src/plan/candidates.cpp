@@ -50,10 +50,9 @@ void check_settings(const PlanRequest& request) {
         "hardware.micro_batch_tokens is {}, but the longest example has {} tokens. Raise it, or lower train.max_length",
         *settings.micro_batch_tokens, request.workload.longest_example);
   }
-  const AdapterSpec& adapter = request.model.adapter;
-  if (adapter.dora && adapter.dropout > 0)
+  if (std::ranges::any_of(request.model.adapters(), [](const AdapterSpec& own) { return own.dora && own.dropout > 0; }))
     refuse("DoRA with dropout would need every frozen matmul twice. Set lora.dropout = 0");
-  if (adapter.dora && settings.offload_optimizer == true)
+  if (request.model.adapter.dora && settings.offload_optimizer == true)
     refuse("DoRA reads its magnitudes on the device. Remove hardware.offload_optimizer");
   if (settings.memory_limits.size() > 1 && std::ssize(settings.memory_limits) != ranks) {
     refuse("hardware.memory_limit lists {} sizes for {} ranks. Give one, or one for each rank",
@@ -126,7 +125,7 @@ std::vector<Layout> candidate_layouts(const PlanRequest& request) {
 
 std::vector<Layout> interleaved_candidates(const PlanRequest& request, Layout candidate) {
   std::vector<Layout> candidates;
-  if (request.settings.chunks || candidate.stages == 1) return candidates;
+  if (request.settings.chunks || !request.model.sweep.empty() || candidate.stages == 1) return candidates;
   for (candidate.chunks = 2;
        candidate.chunks <= std::min(most_chunks, request.model.spec.layer_count() / candidate.stages);
        ++candidate.chunks)

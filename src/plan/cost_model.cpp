@@ -4,6 +4,7 @@
 #include <set>
 
 #include "pptrain/model/embedding.hpp"
+#include "pptrain/schedule/sweep_schedule.hpp"
 
 namespace pptrain {
 namespace {
@@ -90,11 +91,16 @@ void CostModel::count(const MemoryOptions& options) {
     build();
     return arenas.device.used() - before;
   };
-  const auto adapter_for = [&](const std::vector<int>& layers) {
-    return Adapter(place, request_.model.adapter, layers, options.optimizer_on_host);
+  const auto gradient_bytes_for = [&](const std::vector<int>& layers) {
+    int64_t sum = 0;
+    for (const Adapter& adapter : take_adapters(place, layers, options.optimizer_on_host))
+      sum += adapter.parameters().gradient().bytes();
+    return sum;
   };
+  // A step trains one of a sweep's adapters.
+  const int64_t adapters = std::ssize(request_.model.adapters());
   const CostBasis basis = cost_basis(candidate_, options, tokens_, request_.workload);
-  const int64_t empty_adapter = bytes_of([&] { adapter_for({}); });
+  const int64_t empty_adapter = bytes_of([&] { gradient_bytes_for({}); });
 
   Bytes& bytes = bytes_.emplace_back();
   std::map<int, LayerFigures> figures;
@@ -103,7 +109,7 @@ void CostModel::count(const MemoryOptions& options) {
     counted.layer.check_runs_on(candidate_.device);
     const int64_t host_before = arenas.host.used();
     int64_t gradient = 0;
-    const int64_t adapter = bytes_of([&] { gradient = adapter_for({layer}).parameters().gradient().bytes(); });
+    const int64_t adapter = bytes_of([&] { gradient = gradient_bytes_for({layer}) / adapters; });
     figures[layer] = {counted.weight_bytes + adapter - empty_adapter,
                       arenas.host.used() - host_before,
                       gradient,
@@ -136,7 +142,7 @@ void CostModel::count(const MemoryOptions& options) {
     std::map<int, std::array<int64_t, 3>> by_kind;
     for (const auto& [layer, own] : figures) {
       // Offloaded state crosses the link both ways, once a step.
-      const double optimizer = host_copy_seconds(2 * own.host_bytes) / static_cast<double>(micro_batches_);
+      const double optimizer = host_copy_seconds(2 * own.host_bytes / adapters) / static_cast<double>(micro_batches_);
       by_kind[layer] = {nanoseconds_of(own.cost.forward, speed), nanoseconds_of(own.cost.backward, speed, optimizer),
                         nanoseconds_of(own.cost.recompute, speed)};
     }
@@ -293,11 +299,17 @@ double CostModel::seconds_between_steps() const {
 }
 
 double CostModel::step_seconds(double slowest_stage_seconds) const {
-  return static_cast<double>(micro_batches_ + candidate_.stages - 1) * slowest_stage_seconds + seconds_between_steps();
+  // Either all adapters' micro-batches take the time, or one step's way there and back. A meeting costs about a turn.
+  const int64_t adapters = std::ssize(request_.model.adapters());
+  const int64_t meeting = adapters > 1 && candidate_.stages > 1 ? 1 : 0;
+  const int64_t turns = std::max(adapters * micro_batches_, micro_batches_ + candidate_.stages - 1) + meeting;
+  return static_cast<double>(turns) / static_cast<double>(adapters) * slowest_stage_seconds + seconds_between_steps();
 }
 
 double CostModel::step_seconds(std::span<const RangeCost> ranges) const {
   const auto seconds_for = [&](int64_t count) {
+    if (const auto adapters = static_cast<int>(request_.model.sweep.size()))
+      return sweep_step_seconds(adapters, static_cast<int>(count), ranges, copy_seconds());
     return seconds_of(one_forward_one_backward(candidate_.stages, static_cast<int>(count), candidate_.chunks), ranges,
                       copy_seconds());
   };

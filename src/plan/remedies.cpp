@@ -42,6 +42,16 @@ void shorten(PlanRequest& request, int64_t length) {
   request.workload.mean_example = std::min(request.workload.mean_example, length);
 }
 
+void limit_rank(ModelSetup& model, int rank) {
+  model.adapter.rank = rank;
+  for (AdapterSpec& adapter : model.sweep) adapter.rank = std::min(adapter.rank, rank);
+}
+
+void keep_first_runs(ModelSetup& model, int64_t count) {
+  const std::vector<AdapterSpec> all = std::exchange(model.sweep, {});
+  for (const AdapterSpec& adapter : std::span(all).first(count)) model.add_to_sweep(adapter);
+}
+
 void leave_to_planner(PlanRequest& request) {
   HardwareSettings automatic = config_from_overrides({}).hardware;
   automatic.memory_limits = request.settings.memory_limits;
@@ -72,9 +82,13 @@ std::vector<std::string> remedies_for(const PlanRequest& request) {
   });
   if (steps) remedies.push_back(fmt::format("set train.max_length = {}", *steps * length_step));
   const auto eights = nearest(request.model.adapter.stored_rank() / 8, 1, [&](int64_t count) {
-    return fits_with(request, [&](PlanRequest& r) { r.model.adapter.rank = static_cast<int>(8 * count); });
+    return fits_with(request, [&](PlanRequest& r) { limit_rank(r.model, static_cast<int>(8 * count)); });
   });
   if (eights) remedies.push_back(fmt::format("set lora.rank = {}", 8 * *eights));
+  const auto runs = nearest(std::ssize(request.model.adapters()), 1, [&](int64_t count) {
+    return fits_with(request, [&](PlanRequest& r) { keep_first_runs(r.model, count); });
+  });
+  if (runs) remedies.push_back(fmt::format("keep only the first {} [[sweep]] table(s)", *runs));
 
   // Deep pipelines hold more in flight, so more cards do not always help, and the counts are tried in order.
   const int64_t ranks = std::ssize(request.machines.ranks);

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "pptrain/base/error.hpp"
+#include "pptrain/schedule/sweep_schedule.hpp"
 #include "stage_search.hpp"
 
 namespace pptrain {
@@ -186,6 +187,7 @@ Plan to_plan(const PlanRequest& request, const PricedLayout& chosen) {
                            capacity_of(request, layout, choice.stage()), model.host_bytes(choice),
                            model.streamed_bytes(choice), seconds});
   }
+  plan.stagger = stagger_for(costs);
   plan.idle_share = std::max(0.0, 1 - busy / (layout.stages * plan.step_seconds));
   return plan;
 }

@@ -90,7 +90,8 @@ void CheckpointFolder::remove_old() const {
 std::optional<std::string> CheckpointFolder::run(const std::string& line, const fs::path& folder,
                                                  const fs::path& checkpoint,
                                                  const std::function<bool()>& keep_waiting) const {
-  std::vector variables{"PPTRAIN_CHECKPOINTS=" + fs::absolute(folder).string()};
+  std::vector variables{"PPTRAIN_CHECKPOINTS=" + fs::absolute(folder).string(),
+                        "PPTRAIN_RUN=" + fs::absolute(folder_).lexically_normal().parent_path().filename().string()};
   if (!checkpoint.empty()) variables.push_back("PPTRAIN_CHECKPOINT=" + fs::absolute(checkpoint).string());
   const Stopwatch clock;
   return run_user_command(line, std::move(variables),

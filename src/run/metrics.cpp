@@ -21,8 +21,11 @@ std::string fields_of(const Figures& figures) {
 
 }  // namespace
 
-Metrics::Metrics(const fs::path& path, std::string rows, int64_t steps)
-    : rows_(std::move(rows)), file_(reset_to_rows(rows_, path), File::Mode::append), steps_(steps) {}
+Metrics::Metrics(const fs::path& path, std::string rows, int64_t steps, std::string log_prefix)
+    : rows_(std::move(rows)),
+      file_(reset_to_rows(rows_, path), File::Mode::append),
+      steps_(steps),
+      log_prefix_(std::move(log_prefix)) {}
 
 void Metrics::append(const std::string& row) {
   file_.write(row + "\n");
@@ -34,7 +37,9 @@ void Metrics::record(const StepResult& result) {
   append(fmt::format(
       R"({{"step": {}, "loss": {}, "grad_norm": {}, "learning_rate": {}, "tokens": {}, "seconds": {:.6f}, "epoch": {:.4f}{}{}}})",
       result.step, result.loss, result.gradient_norm, result.learning_rate, result.tokens, result.seconds, result.epoch,
-      result.int8_share ? fmt::format(R"(, "int8_share": {:.4f})", *result.int8_share) : "", fields_of(result.figures)));
+      result.int8_share ? fmt::format(R"(, "int8_share": {:.4f})", *result.int8_share) : "",
+      fields_of(result.figures)));
+  if (!bar_) return;  // a sweep shows its progress as a whole
   tokens_ += result.tokens;
   seconds_ += result.seconds;
   bar_->update(result.step, fmt::format("step {}/{}  loss {:.4f}  {:.0f} tokens/s", result.step, steps_, result.loss,
@@ -50,7 +55,7 @@ void Metrics::record_evaluation(int64_t step, double loss, const Figures& sets, 
   }
   for (const auto& [name, value] : figures) shown += fmt::format("; {} {:.3f}", name.substr(name.find('_') + 1), value);
   append(fmt::format(R"({{"step": {}, "eval_loss": {}{}{}}})", step, loss, apart, fields_of(figures)));
-  log("Evaluation loss at step {}: {:.4f}{}", step, loss, shown);
+  log("{}Evaluation loss at step {}: {:.4f}{}", log_prefix_, step, loss, shown);
 }
 
 std::string Metrics::regression_from(std::string_view start) const {
@@ -72,9 +77,12 @@ std::string Metrics::regression_from(std::string_view start) const {
 void Metrics::finish() {
   bar_.reset();
   file_.sync();
-  if (tokens_ == 0) return;
-  log("Trained on {} tokens in {}, at {:.0f} tokens/s", tokens_, format_duration(seconds_),
-      static_cast<double>(tokens_) / seconds_);
+  if (tokens_ > 0) log_throughput(tokens_, seconds_);
+}
+
+void log_throughput(int64_t tokens, double seconds) {
+  log("Trained on {} tokens in {}, at {:.0f} tokens/s", tokens, format_duration(seconds),
+      static_cast<double>(tokens) / seconds);
 }
 
 }  // namespace pptrain

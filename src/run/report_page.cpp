@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "chart.hpp"
+#include "page.hpp"
 #include "pptrain/base/log.hpp"
 
 namespace pptrain {
@@ -22,6 +23,7 @@ svg { width: 100%; font-size: 12px } text { fill: currentColor } line { stroke: 
 line.mark { stroke: #888; stroke-dasharray: 3 4 } pre.settings { columns: 22em }
 polyline { fill: none; stroke-width: 1.6; stroke-linejoin: round }
 table { border-spacing: 0 4px; width: 100% } td { padding-right: 1em } td:last-child { width: 55%; padding: 0 }
+.runs td:last-child { width: auto } .runs th { text-align: left }
 td svg { display: block; height: 20px; background: #8882 } meter { width: 100% }
 )";
 
@@ -57,17 +59,6 @@ std::string timeline_table(const std::vector<RankView>& ranks) {
       length, palette[0], palette[1], rows);
 }
 
-const Curve* curve_in(const Curves& curves, const std::string& tag) {
-  return curves.contains(tag) ? &curves.at(tag) : nullptr;
-}
-
-/// The step and the loss of best_adapter/, which is never that of step 0.
-std::optional<std::pair<double, double>> best_evaluation(const Curves& curves) {
-  const Curve* losses = curve_in(curves, "eval/loss");
-  if (!losses || losses->size() < 2) return std::nullopt;
-  return std::ranges::min(std::span(*losses).subspan(1), {}, &Curve::value_type::second);
-}
-
 std::vector<ChartMark> marks_of(const Curves& curves) {
   constexpr size_t most_epochs_marked = 8;
   std::vector<ChartMark> marks;
@@ -93,7 +84,8 @@ std::string charts_of(const Curves& curves, int64_t steps) {
     if (tag.starts_with(of_set)) losses.push_back({tag.substr(of_set.size()), &curve});
   }
   const auto show = [&](const Chart& chart) { return chart.html(steps); };
-  return show({"Loss", losses, false, marks_of(curves)}) + show({"Gradient norm", {line("", "train/grad_norm")}, true}) +
+  return show({"Loss", losses, false, marks_of(curves)}) +
+         show({"Gradient norm", {line("", "train/grad_norm")}, true}) +
          show({"Reward accuracy", both("reward_accuracy"), true}) + show({"Reward margin", both("reward_margin")}) +
          show({"Log-probability of the chosen answers", both("chosen_logp")}) +
          show({"Log-probability of the rejected answers", both("rejected_logp")}) +
@@ -103,7 +95,8 @@ std::string charts_of(const Curves& curves, int64_t steps) {
 
 std::string standing_of(const Curves& curves) {
   std::string text;
-  if (const Curve* epochs = curve_in(curves, "train/epoch")) text = fmt::format("Epochs: {:.2f}. ", epochs->back().second);
+  if (const Curve* epochs = curve_in(curves, "train/epoch"))
+    text = fmt::format("Epochs: {:.2f}. ", epochs->back().second);
   if (const auto best = best_evaluation(curves))
     text += fmt::format("Best evaluation loss: {:.4f}, at step {:.0f}.", best->second, best->first);
   return "<p>" + text + "</p>";
@@ -116,17 +109,33 @@ std::string_view ending_of(RunState state) {
 
 }  // namespace
 
-std::string report_page(const RunDescription& run, const Curves& curves) {
-  const double step = curves.contains("train/loss") ? curves.at("train/loss").back().first : 0;
+const Curve* curve_in(const Curves& curves, const std::string& tag) {
+  return curves.contains(tag) ? &curves.at(tag) : nullptr;
+}
+
+std::optional<std::pair<double, double>> best_evaluation(const Curves& curves) {
+  const Curve* losses = curve_in(curves, "eval/loss");
+  if (!losses || losses->size() < 2) return std::nullopt;
+  return std::ranges::min(std::span(*losses).subspan(1), {}, &Curve::value_type::second);
+}
+
+std::string whole_page(const RunDescription& run, const std::string& headline, const std::string& standing,
+                       const std::string& charts) {
   const std::string alert = run.alert.empty() ? "" : fmt::format(R"(<p role="alert">{}</p>)", escaped(run.alert));
-  return fmt::format(R"({0}{1}
-<title>{2}</title><style>{3}</style><h1>{2}</h1><p>Step {4:.0f} of {5}{6}{7}<pre>{8}</pre><main>{9}</main>{10}
+  return fmt::format(
+      R"({0}{1}
+<title>{2}</title><style>{3}</style><h1>{2}</h1><p>{4}{5}{6}{7}<pre>{8}</pre><main>{9}</main>{10}
 <h2>Settings</h2><pre class="settings">{11}</pre></html>
 )",
-                     report_page_start,
-                     run.state == RunState::running ? R"(<meta http-equiv="refresh" content="15">)" : "",
-                     escaped(run.title), page_style, step, run.steps, ending_of(run.state), standing_of(curves) + alert, escaped(run.summary),
-                     charts_of(curves, run.steps), run.ranks.empty() ? "" : memory_table(run.ranks) + timeline_table(run.ranks), escaped(run.settings));
+      report_page_start, run.state == RunState::running ? R"(<meta http-equiv="refresh" content="15">)" : "",
+      escaped(run.title), page_style, headline, ending_of(run.state), standing, alert, escaped(run.summary), charts,
+      run.ranks.empty() ? "" : memory_table(run.ranks) + timeline_table(run.ranks), escaped(run.settings));
+}
+
+std::string report_page(const RunDescription& run, const Curves& curves) {
+  const Curve* losses = curve_in(curves, "train/loss");
+  return whole_page(run, fmt::format("Step {:.0f} of {}", losses ? losses->back().first : 0, run.steps),
+                    standing_of(curves), charts_of(curves, run.steps));
 }
 
 bool shows_finished_run(std::string_view page) { return page.find(ending_of(RunState::finished)) != std::string::npos; }

@@ -1,5 +1,6 @@
 #include "pptrain/run/run_folder.hpp"
 
+#include "page.hpp"
 #include "pptrain/architecture/base_model.hpp"
 #include "pptrain/base/error.hpp"
 #include "pptrain/runtime/device.hpp"
@@ -57,13 +58,8 @@ void RunFolder::require_no_results() const {
         "that one away",
         config_.output_dir.string(), name);
   }
-  for (const auto& [name, start] : {std::pair{metrics_name, metrics_row_start}, {report_name, report_page_start}, {resolved_config_name, resolved_config_start}}) {
-    const fs::path file = config_.output_dir / name;
-    const std::string text = fs::exists(file) ? read_file(file) : "";
-    if (text.starts_with(start) || start.starts_with(text)) continue;
-    refuse("output_dir: {} is not pptrain's, and the run would overwrite it. Choose another folder, or move it away",
-           file.string());
-  }
+  require_own_file(config_.output_dir / metrics_name, metrics_row_start);
+  require_own_file(config_.output_dir / report_name, report_page_start);
 }
 
 Progress RunFolder::find_start(Identity identity, const ModelSetup& model, int64_t steps, bool evaluates) {
@@ -72,6 +68,7 @@ Progress RunFolder::find_start(Identity identity, const ModelSetup& model, int64
   require_one_run();
   resumed_ =
       checkpoints_.open_newest_intact(tensors, [&](const RunRecord& stored) { require_this_run(stored, steps); });
+  require_own_file(config_.output_dir / resolved_config_name, resolved_config_start);
   Progress progress;
   if (resumed_) {
     progress = resumed_->record().progress;
@@ -107,7 +104,8 @@ void RunFolder::open(FileTexts companions, const ModelSetup& model, int64_t step
   checkpoints_.settle(resumed_);
   replace_file(config_.output_dir / resolved_config_name, std::string(resolved_config_start) + settings);
   companions[base_model_file] = base_model_text(base_model_in(resumed_ ? resumed_->record().identity : identity_));
-  metrics_.emplace(config_.output_dir / metrics_name, resumed_ ? resumed_->record().metrics : "", steps);
+  metrics_.emplace(config_.output_dir / metrics_name, resumed_ ? resumed_->record().metrics : "", steps,
+                   log_prefix(config_));
   saver_.emplace(config_.output_dir, checkpoints_, adapter_tensors(model.spec, model.adapter), std::move(companions),
                  std::move(resumed_));
   since_saving_ = {};

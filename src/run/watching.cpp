@@ -2,7 +2,7 @@
 
 #include <sstream>
 
-#include "pptrain/base/json.hpp"
+#include "page.hpp"
 
 namespace pptrain {
 
@@ -21,23 +21,13 @@ bool Watching::shows_finished(const fs::path& output_dir) {
 }
 
 void Watching::note(std::string_view row, double unix_seconds) {
-  const Json fields = Json::parse(row);
-  const auto plot = [&](const std::string& tag, double value) {
-    events_.add(tag, fields.at("step"), value, unix_seconds);
-    curves_[tag].emplace_back(fields.at("step"), value);
-  };
-  for (const std::string name : {"loss", "grad_norm", "learning_rate", "epoch", "reward_accuracy", "reward_margin",
-                                 "chosen_logp", "rejected_logp"}) {
-    if (fields.contains(name)) plot("train/" + name, fields.at(name));
-    if (fields.contains("eval_" + name)) plot("eval/" + name, fields.at("eval_" + name));
+  for (const auto& [tag, step, value] : points_of(row)) {
+    events_.add(tag, step, value, unix_seconds);
+    curves_[tag].emplace_back(step, value);
   }
-  if (fields.contains("tokens"))
-    plot("train/tokens_per_second", fields.at("tokens").get<double>() / fields.at("seconds").get<double>());
-  for (const auto& [set, loss] : field(fields, "eval_losses").items()) plot("eval/loss of " + set, loss);
 }
 
 void Watching::add(std::string_view row) {
-  constexpr double seconds_between_pages = 10;
   const std::lock_guard lock(mutex_);
   note(row, unix_seconds_now());
   events_.flush();
@@ -58,12 +48,7 @@ void Watching::end(RunState state, std::string alert) {
 }
 
 void Watching::write_page() {
-  // Not synced, since it is made again from the rows, and the training waits for it.
-  const TemporaryPath partial(partial_name_of(page_));
-  File(partial.get(), File::Mode::replace).write(report_page(run_, curves_));
-  std::error_code error;
-  fs::rename(partial.get(), page_, error);
-  if (error) fail_writing(page_, error.message());
+  replace_page(page_, report_page(run_, curves_));
   since_page_ = {};
 }
 

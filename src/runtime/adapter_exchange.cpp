@@ -24,7 +24,9 @@ void send_to_replicas(const AdapterExchange& exchange, StatePart part, const Ada
     const int owner = layout.rank_of(replica, layout.stage_of_layer(tensor.layer));
     exchange.world.hand_over(values, tensor.shape.rows * tensor.shape.columns, 0, owner);
     if (exchange.world.rank() == owner)
-      exchange.stage.adapter().parameters().write(exchange.backend, member_of(part), tensor.device_shape(), values);
+      exchange.stage.adapter(exchange.index)
+          .parameters()
+          .write(exchange.backend, member_of(part), tensor.device_shape(), values);
   }
 }
 
@@ -45,7 +47,7 @@ void AdapterExchange::gather(StatePart part, const std::function<void(std::vecto
     const int owner = layout.rank_of(0, layout.stage_of_layer(tensor.layer));
     std::vector<float> values;
     if (world.rank() == owner)
-      values = stage.adapter().parameters().read(backend, member_of(part), tensor.device_shape());
+      values = stage.adapter(index).parameters().read(backend, member_of(part), tensor.device_shape());
     world.hand_over(values, tensor.shape.rows * tensor.shape.columns, owner, 0);
     if (world.is_root()) take(tensor.to_file_order(std::move(values)));
   }
@@ -54,10 +56,10 @@ void AdapterExchange::gather(StatePart part, const std::function<void(std::vecto
 void AdapterExchange::initialize(uint64_t seed) const {
   for (const AdapterTensor& tensor : tensors) {
     if (layout.stage_of_layer(tensor.layer) != layout.stage_of(world.rank())) continue;
-    stage.adapter().parameters().write(backend, &TrainedState::master, tensor.device_shape(),
-                                       initial_values(tensor, seed));
+    stage.adapter(index).parameters().write(backend, &TrainedState::master, tensor.device_shape(),
+                                            initial_values(tensor, seed));
   }
-  stage.start_adapter();
+  stage.start_adapter(index);
 }
 
 double AdapterExchange::sum_tied_gradients() const {
@@ -67,7 +69,7 @@ double AdapterExchange::sum_tied_gradients() const {
   const int first = layout.rank_of(replica, layout.stage_of_layer(rows.layer));
   const int last = layout.rank_of(replica, layout.stage_of_layer(tied_copy->layer));
   const auto gradient_of = [&](const AdapterTensor& tensor) {
-    return stage.adapter().parameters()[tensor.shape.name].gradient.top(tensor.shape.rows);
+    return stage.adapter(index).parameters()[tensor.shape.name].gradient.top(tensor.shape.rows);
   };
   const int64_t count = rows.shape.rows * rows.shape.columns;
   std::vector<float> sum;
@@ -135,7 +137,7 @@ void StartingAdapter::write_to(const AdapterExchange& exchange) const {
     from_root.tensors = token_tensors(model_, spec_);
   }
   from_root.scatter(StatePart::weights, [&](const AdapterTensor& tensor) { return values_of(tensor); });
-  if (config_.lora.init_from) exchange.stage.refresh_adapter();
+  if (config_.lora.init_from) exchange.stage.refresh_adapter(exchange.index);
 }
 
 }  // namespace pptrain

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "pptrain/base/error.hpp"
+#include "pptrain/schedule/sweep_schedule.hpp"
 #include "walk.hpp"
 
 namespace pptrain {
@@ -28,13 +29,18 @@ std::optional<Kind> prerequisite(const Action& action, int last_range) {
   }
 }
 
-void check_order(const ActionList& list, int last_range) {
-  std::set<Action> done;
+void check_order(const ActionList& list, int last_range, std::set<Action>& done) {
   for (const Action& action : list) {
     const auto needed = prerequisite(action, last_range);
     expect(!needed || done.contains({*needed, action.micro_batch, action.range}), "every action to follow its input");
     expect(done.insert(action).second, "no action to run twice");
   }
+}
+
+/// `done` holds the actions that ran before, and gets these.
+void check_lists(const Schedule& schedule, int last_range, std::set<Action>& done) {
+  for (const ActionList& list : schedule) check_order(list, last_range, done);
+  expect(walk(schedule, [](const Action&) {}), "a schedule without deadlock");
 }
 
 }  // namespace
@@ -44,8 +50,21 @@ void check_schedule(const Schedule& schedule) {
   for (const ActionList& list : schedule) {
     for (const Action& action : list) last_range = std::max(last_range, action.range);
   }
-  for (const ActionList& list : schedule) check_order(list, last_range);
-  expect(walk(schedule, [](const Action&) {}), "a schedule without deadlock");
+  std::set<Action> done;
+  check_lists(schedule, last_range, done);
+}
+
+void SweepChecker::check(const Schedule& part) {
+  stages_ = static_cast<int>(part.size());
+  check_lists(part, stages_ - 1, done_);
+}
+
+void SweepChecker::check_finished(const SweepSchedule::Step& step) {
+  for (int micro_batch = step.first; micro_batch < step.first + step.count; ++micro_batch) {
+    for (int stage = 0; stage < stages_; ++stage)
+      expect(done_.contains({Kind::backward, micro_batch, stage}), "a step's passes to end before its update");
+  }
+  std::erase_if(done_, [&](const Action& action) { return action.micro_batch < step.end; });
 }
 
 }  // namespace pptrain

@@ -5,15 +5,12 @@
 #include <algorithm>
 #include <array>
 
+#include "ticks.hpp"
+
 namespace pptrain {
 namespace {
 
 using Kind = Action::Kind;
-
-void append(const Action& action, Schedule& schedule) {
-  schedule[action.range % schedule.size()].push_back(action);
-  if (action.is_transfer()) schedule[action.counterpart().range % schedule.size()].push_back(action.counterpart());
-}
 
 /// The passes of one direction in one round. Micro-batches go in groups of `stages`, so that a group's first one
 /// reaches the next chunk just after its last one has entered this chunk.
@@ -40,9 +37,9 @@ Schedule interleaved_schedule(int stages, int micro_batches, int chunks, bool wi
   const int ranges = stages * chunks;
   const auto add_all = [&](Kind pass, Kind send, int last_range, int round) {
     const std::vector<Action> passes = passes_in_round(pass, round, stages, micro_batches, chunks);
-    for (const Action& action : passes) append(action, schedule);
+    for (const Action& action : passes) append_action(action, schedule);
     for (const Action& done : passes) {
-      if (done.range != last_range) append({send, done.micro_batch, done.range}, schedule);
+      if (done.range != last_range) append_action({send, done.micro_batch, done.range}, schedule);
     }
   };
   for (int round = 0; round < (micro_batches / stages + 3) * ranges; ++round) {
@@ -59,30 +56,41 @@ int in_flight(int stages, int range, int ranges) {
   return rounds / ranges * stages + std::min(rounds % ranges, stages);
 }
 
-/// Stage s runs micro-batch i forward at tick s + 2i, and backward at tick 2 * stages - 1 - s + 2i. Each message then
-/// arrives just before it is used, so two buffers a link are enough. All stages list their transfers in one global
-/// order, which is why they cannot deadlock. Activations go first: a stage can take them in while it still runs
-/// backward.
 Schedule plain_schedule(int stages, int micro_batches, bool with_backward) {
   Schedule schedule(stages);
-  const auto add = [&](Kind kind, int stage, int ticks_since_first) {
-    const int micro_batch = ticks_since_first / 2;
-    if (ticks_since_first < 0 || ticks_since_first % 2 != 0 || micro_batch >= micro_batches) return;
-    append({kind, micro_batch, stage}, schedule);
-  };
   for (int tick = 0; tick < 2 * (micro_batches + stages); ++tick) {
-    const auto backward_ticks = [&](int stage) { return with_backward ? tick - (2 * stages - 1 - stage) : -1; };
-    for (int stage = 0; stage < stages; ++stage) {
-      add(Kind::forward, stage, tick - stage);
-      add(Kind::backward, stage, backward_ticks(stage));
+    for (const Action& action : actions_in_tick(stages, tick, with_backward)) {
+      if (action.micro_batch < micro_batches) append_action(action, schedule);
     }
-    for (int stage = 0; stage + 1 < stages; ++stage) add(Kind::send_output, stage, tick - stage);
-    for (int stage = 1; stage < stages; ++stage) add(Kind::send_gradient, stage, backward_ticks(stage));
   }
   return schedule;
 }
 
 }  // namespace
+
+void append_action(const Action& action, Schedule& schedule) {
+  schedule[action.range % schedule.size()].push_back(action);
+  if (action.is_transfer()) schedule[action.counterpart().range % schedule.size()].push_back(action.counterpart());
+}
+
+/// Stage s runs micro-batch i forward at tick s + 2i, and backward at tick 2 * stages - 1 - s + 2i. Each message then
+/// arrives just before it is used, so two buffers a link are enough. All stages list their transfers in one global
+/// order, which is why they cannot deadlock. Activations go first: a stage can take them in while it still runs
+/// backward.
+std::vector<Action> actions_in_tick(int stages, int tick, bool with_backward) {
+  std::vector<Action> actions;
+  const auto add = [&](Kind kind, int stage, int ticks_since_first) {
+    if (ticks_since_first >= 0 && ticks_since_first % 2 == 0) actions.push_back({kind, ticks_since_first / 2, stage});
+  };
+  const auto backward_ticks = [&](int stage) { return with_backward ? tick - (2 * stages - 1 - stage) : -1; };
+  for (int stage = 0; stage < stages; ++stage) {
+    add(Kind::forward, stage, tick - stage);
+    add(Kind::backward, stage, backward_ticks(stage));
+  }
+  for (int stage = 0; stage + 1 < stages; ++stage) add(Kind::send_output, stage, tick - stage);
+  for (int stage = 1; stage < stages; ++stage) add(Kind::send_gradient, stage, backward_ticks(stage));
+  return actions;
+}
 
 Action Action::counterpart() const {
   if (kind == Kind::send_output) return {Kind::receive_input, micro_batch, range + 1};

@@ -7,6 +7,7 @@
 #include "pptrain/base/log.hpp"
 #include "pptrain/data/report.hpp"
 #include "pptrain/run/data_commits.hpp"
+#include "pptrain/run/run_folder.hpp"
 #include "settled_config.hpp"
 
 namespace pptrain {
@@ -27,46 +28,62 @@ RunShape run_shape_of(const Dataset& data, const StepPlan& steps, const Config& 
           config.optimizer.learning_rate.value()};
 }
 
+std::shared_ptr<const Dataset> read_dataset(const Config& config, ModelFiles& files, int vocabulary,
+                                            const Identity& stored, DataUse use) {
+  try {
+    const auto date = stored.find(template_date_key);
+    return std::make_shared<const Dataset>(
+        load_dataset(config, files, vocabulary, date == stored.end() ? std::nullopt : std::optional(date->second), use,
+                     use == DataUse::training ? stored : stored_data_commits(config)));
+  } catch (const Refusal& refusal) {
+    refuse("{}{}", refusal.what(), legacy_reading_advice(stored, config));
+  }
+}
+
 }  // namespace
 
 Batches::Batches(const World& world, const Config& config, ModelFiles& files, int vocabulary, const StoredRun& stored,
-                 DataUse use)
+                 DataUse use, const Batches* earlier)
     : world_(world) {
   note_progress("waiting for the data");
   if (world.is_root()) {
-    try {
-      const auto date = stored.identity.find(template_date_key);
-      dataset_ = load_dataset(config, files, vocabulary,
-                              date == stored.identity.end() ? std::nullopt : std::optional(date->second), use,
- use == DataUse::training ? stored.identity : stored_data_commits(config));
-    } catch (const Refusal& refusal) {
-      refuse("{}{}", refusal.what(), legacy_reading_advice(stored.identity, config));
-    }
+    const bool shares = earlier && earlier->has_data_for(config, stored.identity);
+    dataset_ = shares ? earlier->dataset_ : read_dataset(config, files, vocabulary, stored.identity, use);
     plan_evaluation();
-    settled_ = settle_automatic_values(config, dataset_, read_model_spec(config_json_of(files)), stored);
-    run_shape_ = run_shape_of(dataset_, steps_.emplace(dataset_.train, settled_.train, dataset_.mixture()), settled_,
+    settled_ = settle_automatic_values(config, *dataset_, read_model_spec(config_json_of(files)), stored);
+    run_shape_ = run_shape_of(*dataset_, steps_.emplace(dataset_->train, settled_.train, dataset_->mixture()), settled_,
                               std::ssize(eval_batches_));
-    log_line(summarize(dataset_));
+    if (!shares) log_line(summarize(*dataset_));
     if (use == DataUse::training) {
-      log("Steps: {}, of up to {} tokens, {}at a peak rate of {}", run_shape_.steps, run_shape_.workload.step_tokens,
+      log("{}Steps: {}, of up to {} tokens, {}at a peak rate of {}", log_prefix(config), run_shape_.steps,
+          run_shape_.workload.step_tokens,
           settled_.train.steps ? "" : fmt::format("in {} epoch(s), ", steps_->epochs()), run_shape_.learning_rate);
     }
   }
   world.broadcast(run_shape_);
 }
 
+bool Batches::has_data_for(const Config& config, const Identity& stored) const {
+  const auto holds_out = [](const DataSource& source) { return source.eval_fraction > 0; };
+  if (config.train.seed != settled_.train.seed && std::ranges::any_of(config.data, holds_out)) return false;
+  // A run that has begun may have read it on another day, or from another commit.
+  return stored.empty() ||
+         (std::ranges::includes(stored, dataset_->identity) &&
+          (!stored.contains(template_date_key) || stored.at(template_date_key) == dataset_->template_date));
+}
+
 Examples Batches::for_step(int64_t step) { return shared(steps_ ? steps_->batch(step) : Examples{}); }
 
 Examples Batches::for_evaluation(int64_t index) const {
   if (!world_.is_root()) return shared({});
-  return shared(dataset_.eval.range(eval_batches_[index].begin, eval_batches_[index].end));
+  return shared(dataset_->eval.range(eval_batches_[index].begin, eval_batches_[index].end));
 }
 
 void Batches::plan_evaluation() {
-  for (const NamedSet& set : dataset_.sets) {
+  for (const NamedSet& set : dataset_->sets) {
     const int64_t size = set.eval.end - set.eval.begin;
     const int64_t count =
-        std::min(size, divide_up(dataset_.eval.tokens_in(set.eval.begin, set.eval.end), eval_batch_tokens));
+        std::min(size, divide_up(dataset_->eval.tokens_in(set.eval.begin, set.eval.end), eval_batch_tokens));
     const auto start_of = [&](int64_t batch) { return set.eval.begin + size * batch / count; };
     for (int64_t batch = 0; batch < count; ++batch)
       eval_batches_.push_back({&set, start_of(batch), start_of(batch + 1)});
@@ -80,7 +97,7 @@ SetLosses Batches::losses_by_set(std::span<const double> batch_losses) const {
     double sum = 0;
     while (index < eval_batches_.size() && eval_batches_[index].set == &set) sum += batch_losses[index++];
     const int64_t loss_count =
-        run_shape_.pairs ? set.eval.end - set.eval.begin : dataset_.eval.targets_in(set.eval.begin, set.eval.end);
+        run_shape_.pairs ? set.eval.end - set.eval.begin : dataset_->eval.targets_in(set.eval.begin, set.eval.end);
     losses.emplace_back(set.name, sum / static_cast<double>(loss_count));
   }
   return losses;

@@ -14,7 +14,7 @@ struct RunShape {
   int64_t eval_every = 0;
   int64_t eval_batches = 0;  ///< 0 without evaluation data
   Workload workload;
-  bool pairs = false;  ///< then each chosen answer in a batch is followed by its rejected one
+  bool pairs = false;          ///< then each chosen answer in a batch is followed by its rejected one
   int64_t epoch_examples = 0;  ///< a pair counts as two
   double learning_rate = 0;
 };
@@ -25,16 +25,17 @@ using SetLosses = std::vector<std::pair<std::string, double>>;
 /// The data of a job. Only rank 0 reads it, and it sends each batch to the others.
 class Batches {
  public:
+  /// It shares the examples of `earlier`, a run of the same sweep, if it would read the same ones.
   Batches(const World& world, const Config& config, ModelFiles& files, int vocabulary, const StoredRun& stored,
-          DataUse use = DataUse::training);
+          DataUse use = DataUse::training, const Batches* earlier = nullptr);
 
   const RunShape& run_shape() const { return run_shape_; }
   /// On rank 0: the config, with the automatic values of the batch, the run's length and the rate filled in.
   const Config& settled_config() const { return settled_; }
   /// On rank 0.
-  const auto& identity() const { return dataset_.identity; }
+  const auto& identity() const { return dataset_->identity; }
   /// On rank 0.
-  const Dataset& dataset() const { return dataset_; }
+  const Dataset& dataset() const { return *dataset_; }
   Examples for_step(int64_t step);
   Examples for_evaluation(int64_t index) const;
   /// On rank 0, from the summed loss of each evaluation batch.
@@ -48,11 +49,12 @@ class Batches {
     int64_t end;
   };
 
+  bool has_data_for(const Config& config, const Identity& stored) const;
   void plan_evaluation();
   Examples shared(Examples batch) const;
 
   const World& world_;
-  Dataset dataset_;
+  std::shared_ptr<const Dataset> dataset_;
   Config settled_;
   std::optional<StepPlan> steps_;
   std::vector<EvalBatch> eval_batches_;

@@ -58,7 +58,7 @@ Int8Choice choose_int8_matmuls(const World& world, LoadedModel& model, const Exa
   in_one_piece.replicas = in_one_piece.chunks = 1;
   in_one_piece.micro_batch_tokens = in_one_piece.token_capacity;
   const auto sample = pack(calibration_examples(first_batch, longest_example), in_one_piece, model.replica(), {});
-  std::vector<double> errors = model.stage().calibrate_int8(sample, target_weight);
+  std::vector<double> errors = model.stage().calibrate_int8(sample, target_weight, model.index());
   world.sum(errors);  // one rank has measured each
   Int8Choice choice(errors.size());
   std::ranges::transform(errors, choice.begin(), [](double error) { return error <= tolerated_error; });

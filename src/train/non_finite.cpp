@@ -16,7 +16,7 @@ Indices not_finite_among(const Indices& among, const World& world, LoadedModel& 
                          bool adapted) {
   const Examples chosen = batch.select(among);
   std::vector<double> losses = model.stage().score(pack(chosen, model.layout(), model.replica(), {}), chosen.size(),
-                                                   {.adapter = adapted ? &model.stage().adapter() : nullptr});
+                                                   {.adapter = adapted ? &model.adapter() : nullptr});
   world.sum(losses);
   Indices found;
   for (size_t i = 0; i < among.size(); ++i) {

@@ -45,15 +45,14 @@ std::vector<double> Objective::score(std::span<const MicroBatch> micro_batches, 
 /// A frozen adapter takes the trained one's place for the pass, so that it needs no device memory.
 std::vector<double> Objective::score_reference(const Examples& batch, std::span<const uint8_t> int8_choice) const {
   if (!reference_) return score(packed(batch), batch.size(), {.int8_choice = int8_choice});
-  Stage& stage = model_.stage();
   const auto use = [&](const ParameterSnapshot& adapter) {
-    stage.adapter().parameters().restore(model_.backend(), adapter);
-    stage.refresh_adapter();
+    model_.adapter().parameters().restore(model_.backend(), adapter);
+    model_.stage().refresh_adapter(model_.index());
   };
-  const ParameterSnapshot trained = stage.adapter().parameters().snapshot(model_.backend());
+  const ParameterSnapshot trained = model_.adapter().parameters().snapshot(model_.backend());
   use(*reference_);
   std::vector<double> losses =
-      score(packed(batch), batch.size(), {.adapter = &stage.adapter(), .int8_choice = int8_choice});
+      score(packed(batch), batch.size(), {.adapter = &model_.adapter(), .int8_choice = int8_choice});
   use(trained);
   return losses;
 }
@@ -97,7 +96,7 @@ double Objective::evaluate_pairs(int64_t index, const Examples& batch, const Pas
 }
 
 std::optional<Evaluation> Objective::evaluate(bool adapted) {
-  const PassOptions options{.adapter = adapted ? &model_.stage().adapter() : nullptr};
+  const PassOptions options{.adapter = adapted ? &model_.adapter() : nullptr};
   std::vector<double> batch_losses;
   double loss_count = 0;
   Preferences preferences;

@@ -52,7 +52,7 @@ class Objective {
       : world_(world), config_(config), model_(model), batches_(batches) {}
 
   /// From here on, DPO's reference is the adapter as it is now, and not the model without one.
-  void freeze_reference() { reference_ = model_.stage().adapter().parameters().snapshot(model_.backend()); }
+  void freeze_reference() { reference_ = model_.adapter().parameters().snapshot(model_.backend()); }
   /// The reference's loss on each training answer, by its id; 0 until a step has needed it.
   std::vector<double>& reference_losses() { return reference_losses_; }
   /// How many losses the mean is over: one for each target, or for each pair.

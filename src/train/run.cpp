@@ -18,6 +18,15 @@ bool Run::save_is_due() const {
   return unsaved_ && (due_by_clock_ || (every && progress_.step % *every == 0));
 }
 
+bool Run::needs_empty_pipeline() const {
+  return not_finite_ || (!has_diverged_ && evaluation_is_due()) || (wants_step() && shape().pairs);
+}
+
+RunState Run::final_state() const {
+  if (has_diverged_) return RunState::failed;
+  return is_finished() ? RunState::finished : RunState::stopped;
+}
+
 void Run::between_steps() {
   if (const char* what = std::exchange(not_finite_, nullptr)) {
     const int64_t step = progress_.step + 1;
@@ -52,13 +61,19 @@ StepBatch& Run::batch_for(int64_t step) {
 }
 
 TrainingStep Run::begin_step() {
-  if (folder_) folder_->metrics().show_progress(progress_.step);
+  if (folder_ && config_.name.empty()) folder_->metrics().show_progress(progress_.step);
   step_clock_ = {};
   StepBatch& batch = batch_for(progress_.step + 1);
-  const PassOptions options{.adapter = &model_.stage().adapter(), .dropout = true, .int8_choice = int8_choice_};
+  const PassOptions options{.adapter = &model_.adapter(), .dropout = true, .int8_choice = int8_choice_};
   objective_.weigh_targets(batch, options);
   const double weight = scales_loss() ? progress_.loss_scale.factor : 1 / objective_.loss_count_of(batch.examples);
   return {batch.micro_batches, options, static_cast<float>(weight)};
+}
+
+int Run::most_micro_batches() {
+  const StepBatch& batch = batch_for(progress_.step + 1);
+  return static_cast<int>(model_.replica() == 0 ? batch.micro_batches.size()
+                                                : pack(batch.examples, model_.layout(), 0, {}).size());
 }
 
 std::span<const MicroBatch> Run::next_micro_batches() {
@@ -66,35 +81,41 @@ std::span<const MicroBatch> Run::next_micro_batches() {
   return batch_for(progress_.step + 2).micro_batches;
 }
 
-void Run::end_step(const StageTotals& own) {
+int64_t Run::end_step(const StageTotals& own) {
   const StageTotals totals = agree_on({own.loss, own.gradient_squares + model_.sum_tied_gradients(), own.abandoned});
-  if (totals.abandoned) return;
+  if (totals.abandoned) return 0;
   const StepBatch& batch = batch_for(progress_.step + 1);
   const double loss_count = objective_.loss_count_of(batch.examples);
   const double loss = (batch.preferences ? batch.preferences->loss : totals.loss) / loss_count;
   const double unscale = scales_loss() ? 1 / (progress_.loss_scale.factor * loss_count) : 1;
   const double norm = std::sqrt(totals.gradient_squares) * unscale;
   // The step then runs again, so that an overflow costs no data.
-  if (scales_loss() && std::isfinite(loss) && !std::isfinite(norm) && lower_after_overflow(progress_.loss_scale))
-    return model_.stage().discard_gradient();
+  if (scales_loss() && std::isfinite(loss) && !std::isfinite(norm) && lower_after_overflow(progress_.loss_scale)) {
+    model_.stage().discard_gradient(index());
+    return 0;
+  }
   if (scales_loss()) note_step_without_overflow(progress_.loss_scale);
   if (std::isfinite(loss) && std::isfinite(norm)) return update(norm, unscale, loss);
   not_finite_ = std::isfinite(loss) ? "gradient" : "loss";
+  return 0;
 }
 
-void Run::update(double gradient_norm, double unscale, double loss) {
+int64_t Run::update(double gradient_norm, double unscale, double loss) {
   const int64_t step = progress_.step + 1;
   const StepBatch& batch = batch_for(step);
   const double rate = learning_rate_at(optimizer_, progress_.curve, step);
   model_.stage().update({adamw_step(optimizer_, step, rate, gradient_norm, unscale),
-                         adamw_step(optimizer_, step, rate * optimizer_.loraplus_ratio, gradient_norm, unscale)});
+                         adamw_step(optimizer_, step, rate * optimizer_.loraplus_ratio, gradient_norm, unscale)},
+                        index());
   progress_.step = step;
   progress_.examples += batch.examples.size();
   unsaved_ = true;
-  if (!folder_) return;
-  folder_->record({step, loss, gradient_norm, rate, std::ssize(batch.examples.tokens), step_clock_.seconds(),
+  const int64_t tokens = std::ssize(batch.examples.tokens);
+  if (!folder_) return tokens;
+  folder_->record({step, loss, gradient_norm, rate, tokens, step_clock_.seconds(),
                    static_cast<double>(progress_.examples) / static_cast<double>(shape().epoch_examples), int8_share_,
                    batch.preferences ? batch.preferences->figures() : Figures()});
+  return tokens;
 }
 
 void Run::show_ranks(std::vector<RankView> ranks) {
@@ -148,12 +169,16 @@ void Run::give_up(const std::string& cause) {
                         progress_.step, (config_.output_dir / "adapter").string());
 }
 
+void Run::wait_for_disk() {
+  if (folder_) folder_->saver().wait_for_disk();
+}
+
 std::string Run::close() {
-  std::string regression =
-      is_finished() ? folder_->metrics().regression_from(config_.lora.init_from ? "lora.init_from" : "none") : "";
-  folder_->close(is_finished() ? RunState::finished : RunState::stopped, regression);
+  std::string alert =
+      is_finished() ? folder_->metrics().regression_from(config_.lora.init_from ? "lora.init_from" : "none") : fault_;
+  folder_->close(final_state(), alert);
   folder_.reset();
-  return regression;
+  return alert;
 }
 
 void Run::report_stop() const {

@@ -12,15 +12,23 @@ namespace pptrain {
 /// Whoever owns it runs its steps through the pipeline. All ranks make each call.
 class Run {
  public:
-  /// Reads the data and finds the newest checkpoint. Only rank 0 has a `folder`.
-  Run(World& world, const Config& config, std::unique_ptr<RunFolder> folder, LoadedModel& model);
+  /// Reads the data and finds the newest checkpoint. Only rank 0 has a `folder`. `earlier` is the run before
+  /// this one in a sweep, whose data it shares where it can.
+  Run(World& world, const Config& config, std::unique_ptr<RunFolder> folder, LoadedModel& model, const Run* earlier);
 
+  size_t index() const { return model_.index(); }
+  int64_t step() const { return progress_.step; }
   const RunShape& shape() const { return batches_.run_shape(); }
   bool is_finished() const { return progress_.step == shape().steps && !evaluation_is_due(); }
   bool has_diverged() const { return has_diverged_; }
   /// A signal has come, and all ranks know of it.
   bool is_stopping() const { return stopping_; }
   bool wants_step() const { return progress_.step < shape().steps && !has_diverged_ && !stopping_; }
+  /// For `between_steps` or `begin_step`, which then run passes of their own.
+  bool needs_empty_pipeline() const;
+  RunState final_state() const;
+  /// On rank 0, until it is closed.
+  std::string_view metrics_rows() const { return folder_->metrics().rows(); }
   /// On rank 0: why it diverged, and the remedy.
   const std::string& fault() const { return fault_; }
 
@@ -32,19 +40,24 @@ class Run {
   void settle_tokens(WeightSource& weights) { tokens_.settle(weights, usage_); }
   /// With the digests of the frozen weights, once they are loaded.
   void fill_adapter(const Identity& tensors);
-  void open_folder();
+  /// Returns its report, on rank 0 and unless that is finished.
+  std::shared_ptr<Watching> open_folder();
 
   /// Evaluates and saves, as far as that is due.
   void between_steps();
   TrainingStep begin_step();
+  /// Of any replica, in the step that has begun.
+  int most_micro_batches();
   /// The micro-batches of the step after the one that has begun.
   std::span<const MicroBatch> next_micro_batches();
-  /// Updates the adapter, unless the step was abandoned, overflowed or diverged.
-  void end_step(const StageTotals& own);
+  /// Updates the adapter, unless the step was abandoned, overflowed or diverged. Returns the tokens trained.
+  int64_t end_step(const StageTotals& own);
   void show_ranks(std::vector<RankView> ranks);
 
   void save_if_changed();
-  /// On rank 0: waits for the disk, and returns a warning if the adapter is worse than at the start.
+  // These are for rank 0.
+  void wait_for_disk();
+  /// Returns its fault, or a warning if the adapter is worse than at the start.
   std::string close();
   /// Ends the job, for a run that a signal has stopped.
   [[noreturn]] void report_stop() const;
@@ -56,7 +69,7 @@ class Run {
   StageTotals agree_on(const StageTotals& own);
   StepBatch& batch_for(int64_t step);
   bool scales_loss() const { return model_.layout().precision == DType::f16; }
-  void update(double gradient_norm, double unscale, double loss);
+  int64_t update(double gradient_norm, double unscale, double loss);
   /// True if this is the best adapter so far.
   bool evaluate();
   void save(bool keep_old = false);

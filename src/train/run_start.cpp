@@ -10,12 +10,13 @@
 
 namespace pptrain {
 
-Run::Run(World& world, const Config& config, std::unique_ptr<RunFolder> folder, LoadedModel& model)
+Run::Run(World& world, const Config& config, std::unique_ptr<RunFolder> folder, LoadedModel& model, const Run* earlier)
     : world_(world),
       config_(config),
       folder_(std::move(folder)),
       model_(model),
-      batches_(world, config, model.files(), model.setup().spec.vocabulary, folder_ ? folder_->stored() : StoredRun()),
+      batches_(world, config, model.files(), model.setup().spec.vocabulary, folder_ ? folder_->stored() : StoredRun(),
+               DataUse::training, earlier ? &earlier->batches_ : nullptr),
       tokens_(world, config, model, folder_ ? folder_->stored().identity : Identity(), shape().pairs),
       objective_(world, config, model, batches_),
       optimizer_(config.optimizer) {
@@ -54,8 +55,8 @@ void Run::find_start() {
 
 void Run::keep_arithmetic(PlanRequest& request) const {
   if (progress_.step == 0) return;
-  request.int8_matmul = !int8_choice_.empty();
-  request.int8_head = has_int8_head(request.model.spec.tensors, int8_choice_);
+  request.int8_matmul = request.int8_matmul == true || !int8_choice_.empty();
+  request.int8_head = request.int8_head == true || has_int8_head(request.model.spec.tensors, int8_choice_);
 }
 
 void Run::fill_adapter(const Identity& tensors) {
@@ -72,30 +73,28 @@ void Run::fill_adapter(const Identity& tensors) {
       model_.exchange().scatter(
           part, [&](const AdapterTensor& tensor) { return folder_->resumed()->read(part, tensor.shape); });
     }
-    model_.stage().refresh_adapter();
+    model_.stage().refresh_adapter(index());
   } else if (model_.layout().int8_matmul) {
     int8_choice_ = choose_int8_matmuls(world_, model_, batches_.for_step(1), shape().workload.longest_example);
   }
   if (!int8_choice_.empty()) int8_share_ = int8_share_of(model_.setup().spec.tensors, int8_choice_);
 }
 
-void Run::open_folder() {
-  if (!folder_) return;
+std::shared_ptr<Watching> Run::open_folder() {
+  if (!folder_) return nullptr;
   if (is_finished()) {
-    log("This run is already finished, after {} steps", progress_.step);
+    log("{}This run is already finished, after {} steps", log_prefix(config_), progress_.step);
   } else if (progress_.step > 0) {
-    log("Resuming after step {}, from {}", progress_.step,
+    log("{}Resuming after step {}, from {}", log_prefix(config_), progress_.step,
         (config_.output_dir / "checkpoints" / checkpoint_name(progress_.step)).string());
   }
   const std::string settings =
       settings_text(batches_.settled_config(), model_.setup().adapter, shape(), progress_.curve);
   folder_->open(adapter_companions(model_.files(), model_.setup(), batches_.dataset(), *usage_), model_.setup(),
                 shape().steps, settings);
-  if (is_finished() && Watching::shows_finished(config_.output_dir)) return;
+  if (is_finished() && Watching::shows_finished(config_.output_dir)) return nullptr;
   const std::string split = is_finished() ? "" : "\n" + model_.plan().summary();
-  world_.on_failure(
-      [watching = folder_->metrics().watch({config_.output_dir, config_.model.path + split, shape().steps, settings})](
-          const std::string& message) { watching->end(RunState::failed, message); });
+  return folder_->metrics().watch({config_.output_dir, config_.model.path + split, shape().steps, settings});
 }
 
 }  // namespace pptrain

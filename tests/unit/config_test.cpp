@@ -72,3 +72,28 @@ TEST_CASE("a bad config is refused with its place and the remedy") {
   }
   CHECK(contains(refusal_of([] { load(""); }), "output_dir is missing"));
 }
+
+TEST_CASE("each [[sweep]] table gives the config of an ordinary run") {
+  const std::string sweep =
+      required + "[lora]\nalpha = 8\nrank = 2\n[[sweep]]\nname = 'a'\nlora.rank = 4\n[[sweep]]\nname = 'b'\n";
+  const Config config = load(sweep, {"lora.rank=8", "sweep.1.train.seed=3"});
+  REQUIRE(config.sweep.size() == 2);
+  CHECK(config.sweep[0].settled == load(sweep, {"sweep=[]", "lora.rank=4", "output_dir=out/a"}).settled);
+  CHECK(config.sweep[1].settled ==
+        load(sweep, {"sweep=[]", "lora.rank=8", "train.seed=3", "output_dir=out/b"}).settled);
+
+  const std::vector<std::pair<std::string, std::string>> cases{
+      {"train.epochs = 2", "cannot set train.epochs"},
+      {"lora.rnak = 2", "Did you mean lora.rank?"},
+      {"lora.rank = 0", "line 13: lora.rank is 0"},
+      {"[[sweep]]\nlora.rank = 2", "belongs to no named run"},
+      {"[[sweep]]\nname = 'A'", "a name of its own"},
+      {"[[sweep]]\nname = '..'", "a folder's name"},
+      {"[[sweep]]\nname = 'x/y'", "a folder's name"},
+      {"[hardware]\nchunks = 2", "without interleaving"},
+      {"[checkpoint]\ncopy_command = 'cp a b'", "PPTRAIN_RUN"}};
+  for (const auto& entry : cases) {
+    const std::string message = refusal_of([&] { load(sweep + entry.first); });
+    CHECK_MESSAGE(contains(message, entry.second), message);
+  }
+}

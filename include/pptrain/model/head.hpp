@@ -41,6 +41,8 @@ class Head {
   Tensor normalize(Backend& backend, const Tensor& hidden, const Tensor& rows) const;
   void exact_matmul(Backend& backend, Direction direction, const Tensor& input, const Tensor& result) const;
   void matmul(const Pass& pass, Direction direction, const Tensor& input, const Tensor& result) const;
+  /// Null unless the pass's adapter trains some.
+  const HeadRows* trained_rows_in(const Pass& pass) const;
   /// These two include the rows that the pass's adapter trains.
   void find_logits(const Pass& pass, const Tensor& normalized, const Tensor& logits) const;
   /// Replaces `normalized` by its gradient.
@@ -60,7 +62,7 @@ class Head {
   Tensor normalized_;      ///< [chunk, hidden]
   Tensor logits_;          ///< [chunk, the weights' rows]
   std::optional<HeadCodes> codes_;
-  std::optional<HeadRows> trained_rows_;
+  std::map<size_t, HeadRows> trained_rows_;  ///< by adapter, for those that have any
 };
 
 }  // namespace pptrain

@@ -33,8 +33,10 @@ struct LoraWeights {
 /// last.
 class Adapter {
  public:
-  Adapter(const Placement& place, const AdapterSpec& spec, std::span<const int> layers, bool optimizer_on_host);
+  /// `index` is its place in ModelSetup::adapters().
+  Adapter(const Placement& place, size_t index, std::span<const int> layers, bool optimizer_on_host);
 
+  size_t index() const { return index_; }
   const ParameterStore& parameters() const { return parameters_; }
   /// Null unless it adapts that matmul of the tensor table.
   const LoraWeights* find(int matmul) const;
@@ -45,11 +47,15 @@ class Adapter {
   void clear(Backend& backend) const;
 
  private:
+  size_t index_;
   ParameterStore parameters_;
   std::map<int, LoraWeights> by_matmul_;
   std::optional<EmbeddingRows> embedding_rows_;
   Parameter head_rows_;
 };
+
+/// Each of ModelSetup::adapters().
+std::vector<Adapter> take_adapters(const Placement& place, std::span<const int> layers, bool optimizer_on_host);
 
 /// PEFT's default: A uniform within 1 / sqrt(inputs), and B zero.
 std::vector<float> initial_values(const AdapterTensor& tensor, uint64_t seed);

@@ -32,7 +32,7 @@ class EmbeddingRows {
 /// Corrects the results of the frozen head by the difference between the trained rows and those that they replace.
 class HeadRows {
  public:
-  HeadRows(const Placement& place, int64_t chunk_rows);
+  HeadRows(const Placement& place, const AdapterSpec& adapter, int64_t chunk_rows);
 
   void load(Backend& backend, const Tensor& head_weights) const;
   void add_to_logits(Backend& backend, const Parameter& rows, const Tensor& input, const Tensor& logits) const;

@@ -23,9 +23,16 @@ struct DrawSettings;
 
 using NextStep = std::function<std::span<const MicroBatch>()>;
 
+/// A micro-batch of a sweep, and how it is trained.
+struct TrainedMicroBatch {
+  const MicroBatch& tokens;
+  PassOptions options;
+  float target_weight;
+};
+
 /// One rank's part of the pipeline. It takes all its device memory when it is built, and no result depends on an
 /// earlier call except through its weights, its adapter and its cache. All ranks make each call that runs
-/// micro-batches.
+/// micro-batches. An `index` names one of ModelSetup::adapters().
 class Stage {
  public:
   Stage(ModelSetup model, const Layout& layout, int rank, Backend& backend, Transport& transport);
@@ -34,21 +41,26 @@ class Stage {
 
   /// Reads the frozen weights. The adapter is zero until it is written.
   void load(WeightSource& source);
-  const Adapter& adapter() const { return memory_.adapter; }
+  const Adapter& adapter(size_t index = 0) const { return memory_.adapters[index]; }
   /// After the adapter's parameters were written.
-  void refresh_adapter();
+  void refresh_adapter(size_t index = 0);
   /// The same for a new adapter, which first takes DoRA's magnitudes from the weights.
-  void start_adapter();
+  void start_adapter(size_t index = 0);
 
   /// Adds the gradient of the targets' losses times `target_weight`, and sums that over the replicas.
   /// `next_step` is called while the device still works. It gives the micro-batches that are likely to follow, so that
   /// the first one's embedding is on the device before this step ends.
   StageTotals train(std::span<const MicroBatch> micro_batches, const PassOptions& options, float target_weight,
                     const NextStep& next_step = nullptr);
-  void discard_gradient() { backend_.zero(adapter().parameters().gradient()); }
-  void update(const OptimizerSteps& steps);
+  /// Runs a part of a SweepSchedule, and may leave micro-batches under way. Until they have left, no other call may run
+  /// any, nor change their adapters.
+  void train_part(const Schedule& part, const std::function<TrainedMicroBatch(int)>& micro_batch);
+  /// The rest of `train`, once that adapter's step has left the pipeline.
+  StageTotals end_step(size_t index);
+  void discard_gradient(size_t index = 0) { backend_.zero(adapter(index).parameters().gradient()); }
+  void update(const OptimizerSteps& steps, size_t index = 0);
   /// The relative error in int8 of each of this rank's matmuls, indexed like an Int8Choice.
-  std::vector<double> calibrate_int8(std::span<const MicroBatch> micro_batches, float target_weight);
+  std::vector<double> calibrate_int8(std::span<const MicroBatch> micro_batches, float target_weight, size_t index = 0);
 
   // These run forward only, and return this rank's share.
   double evaluate(std::span<const MicroBatch> micro_batches, const PassOptions& options);
@@ -113,10 +125,15 @@ class Stage {
   void run(std::span<const MicroBatch> micro_batches, const Task& task);
   void perform(const Action& action, const Work& work);
   void compute(const Action& action, const Work& work);
-  StageTotals collect_totals();
-  void add_gradient_squares();
+  void run_actions(const Schedule& schedule, const std::function<void(const Action&)>& run_one);
+  /// Passes without an adapter borrow the first one's.
+  Tensor totals_of(const Adapter* applied) const {
+    return memory_.scratch.totals.row_range(applied ? static_cast<int64_t>(applied->index()) : 0, 1);
+  }
+  StageTotals collect_totals(const Adapter* applied);
+  void add_gradient_squares(const Adapter& trained);
   /// DoRA's gains follow from the frozen weights.
-  void for_each_dora_linear(const std::function<void(const Linear&)>& visit);
+  void for_each_dora_linear(size_t index, const std::function<void(const Linear&)>& visit);
 
   Pass pass_of(const Work& work);
   static bool is_offloaded(const Work& work, size_t layer);
@@ -129,7 +146,7 @@ class Stage {
   void draw_tokens(const Pass& pass, const DecodedBatch& batch, const Tensor& hidden);
   void backward(const Work& work);
 
-  void warm_up();
+  void warm_up(const Adapter& trained);
   void warm_up_decoding();
   void warm_up(const MicroBatch& blank, const Task& task);
   void warm_up(const Work& work, const DecoderLayer& layer);

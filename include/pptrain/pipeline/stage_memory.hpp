@@ -39,7 +39,7 @@ struct StageScratch {
   LinearScratch linear;
   RopeTables rope_tables;
   Arena for_blocks;
-  Tensor totals;  ///< [1, 2] f64: the loss, and the gradient's squares
+  Tensor totals;  ///< [adapters, 2] f64: the loss, and the gradient's squares
   Tensor decoding_lists;
 };
 
@@ -53,7 +53,7 @@ struct StageMemory {
   StageMemory(const Placement& place, const Layout& layout, int stage)
       : StageMemory(place, layout, stage, largest_needs(place)) {}
 
-  Adapter adapter;
+  std::vector<Adapter> adapters;
   StageScratch scratch;
   std::vector<RangeMemory> ranges;
   std::vector<Tensor> offload_buffers;

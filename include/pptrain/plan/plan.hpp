@@ -62,6 +62,7 @@ struct Plan {
   double step_seconds = 0;  ///< on the cost model
   double idle_share = 0;    ///< on the cost model
   StreamingEstimate streaming{};
+  double stagger = 0;  ///< for a SweepSchedule
 
   std::string summary() const;
   /// With `tokens_per_second`, it prints the estimates too.

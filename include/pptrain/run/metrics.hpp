@@ -27,11 +27,13 @@ struct StepResult {
   Figures figures;
 };
 
+void log_throughput(int64_t tokens, double seconds);
+
 /// metrics.jsonl, and what the user sees of a run's progress.
 class Metrics {
  public:
   /// The file then holds `rows`, which are those of the checkpoint, and nothing else.
-  Metrics(const fs::path& path, std::string rows, int64_t steps);
+  Metrics(const fs::path& path, std::string rows, int64_t steps, std::string log_prefix);
 
   /// From here on, the rows also reach TensorBoard and report.html.
   std::shared_ptr<Watching> watch(RunDescription run) {
@@ -60,6 +62,7 @@ class Metrics {
   std::string rows_;
   File file_;
   int64_t steps_;
+  std::string log_prefix_;
   std::optional<ProgressBar> bar_;
   std::shared_ptr<Watching> watching_;
   int64_t tokens_ = 0;

@@ -8,6 +8,9 @@
 
 namespace pptrain {
 
+/// What the lines about one run of a sweep start with.
+inline std::string log_prefix(const Config& config) { return config.name.empty() ? "" : config.name + ": "; }
+
 /// output_dir through the life of a job. Only rank 0 has one.
 class RunFolder {
  public:

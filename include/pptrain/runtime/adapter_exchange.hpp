@@ -17,6 +17,7 @@ struct AdapterExchange {
   std::vector<AdapterTensor> tensors;
   /// Of a tied model: the last stage's copy of the embedding's trained rows. It gets whatever those get.
   std::optional<AdapterTensor> tied_copy{};
+  size_t index = 0;  ///< among the stage's adapters
 
   /// `values_of` runs on rank 0.
   void scatter(StatePart part, const std::function<std::vector<float>(const AdapterTensor&)>& values_of) const;
