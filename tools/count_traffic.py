@@ -15,6 +15,7 @@ import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 import memory_table
 from reference.files import write_config, write_jsonl
@@ -22,33 +23,49 @@ from reference.shapes import SHAPES
 
 TOKENS = 4096
 LENGTH = 2048
-# Kernels that a layer without adapters would not need. In int8 it would still need its epilogues.
-THIN = ("a thin GEMM", "adapter gradients", "adding up adapter gradients")
-FOR_ADAPTERS = {"exact": (*THIN, "applying an epilogue"), "int8": THIN}
+ADAPTERS: dict[str, dict[str, float]] = {
+    "rank 16": {},
+    "rank 64": {"lora.rank": 64},
+    "dropout": {"lora.dropout": 0.05},
+}
 
 
-def count(simulator: Path, model: str, matmul: str, recompute: str, layers: int, batches: int) -> Counter[str]:
+class Case(NamedTuple):
+    model: str
+    matmul: str
+    recompute: str = "none"
+    adapter: str = "rank 16"
+
+
+CASES = [
+    Case("Llama-3.1-8B", "exact"),
+    *(Case("Llama-3.1-8B", "int8", adapter=adapter) for adapter in ADAPTERS),
+    *(Case("Llama-3.1-70B", matmul, recompute) for recompute in ("none", "all") for matmul in ("exact", "int8")),
+]
+
+
+def count(simulator: Path, case: Case, layers: int, batches: int) -> Counter[str]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        SHAPES[model].write(folder, num_hidden_layers=layers, vocab_size=64)
+        SHAPES[case.model].write(folder, num_hidden_layers=layers, vocab_size=64)
         settings = {
             "output_dir": folder,
             "model.path": folder,
-            "model.matmul": matmul,
+            "model.matmul": case.matmul,
             "data.path": write_jsonl(folder / "unused.jsonl", []),
             "train.max_length": LENGTH,
             "train.tokens_per_step": batches * TOKENS,
             "hardware.micro_batch_tokens": TOKENS,
-            "hardware.recompute": recompute,
+            "hardware.recompute": case.recompute,
+            **ADAPTERS[case.adapter],
         }
         dry = {"GPUSIM_DRY": "1", "GPUSIM_CARDS": "89:24576", "GPUSIM_REPORT": str(folder / "report")}
         command: list[str | Path] = [simulator, "bench", write_config(folder / "job.toml", settings), "--batch", "0"]
         subprocess.run(command, env={**os.environ, **dry}, check=True, capture_output=True)
         kernels = json.loads((folder / "report.0").read_text())["kernels"]
     totals: Counter[str] = Counter()
-    for name, traffic in kernels.items():
+    for traffic in kernels.values():
         totals.update(traffic)
-        totals["adapters"] += traffic["bytes"] * (name in FOR_ADAPTERS[matmul])
     return totals
 
 
@@ -64,28 +81,20 @@ def floor_bytes(model: str, matmul: str) -> int:
     return int(2 * weights * (4.25 / 8 + 2 * input_bytes) + 2 * activations * (input_bytes + result_bytes))
 
 
-def row(simulator: Path, model: str, matmul: str, recompute: str) -> str:
-    runs = {
-        (layers, batches): count(simulator, model, matmul, recompute, layers, batches)
-        for layers in (1, 2)
-        for batches in (1, 2)
-    }
+def row(simulator: Path, case: Case) -> str:
+    runs = {(layers, batches): count(simulator, case, layers, batches) for layers in (1, 2) for batches in (1, 2)}
     steps = 5  # that `bench` runs
     counted = {key: runs[2, 2][key] - runs[2, 1][key] - runs[1, 2][key] + runs[1, 1][key] for key in runs[2, 2]}
     if any(total % steps for total in counted.values()):
         raise ValueError(f"more than the layer's own work was counted: {counted}")
     layer = {key: total // steps for key, total in counted.items()}
-    floor = floor_bytes(model, matmul)
-    return (
-        f"{model} | {matmul} | {recompute} | {layer['launches']} | {layer['bytes'] / 1e9:.2f} "
-        f"| {floor / 1e9:.2f} | {layer['adapters'] / (layer['bytes'] - layer['adapters']):.1%}"
-    )
+    floor = floor_bytes(case.model, case.matmul)
+    return " | ".join([*case, str(layer["launches"]), f"{layer['bytes'] / 1e9:.2f}", f"{floor / 1e9:.2f}"])
 
 
 def table(simulator: Path) -> str:
-    cases = [("Llama-3.1-8B", "none"), ("Llama-3.1-70B", "none"), ("Llama-3.1-70B", "all")]
-    rows = [row(simulator, model, matmul, recompute) for model, recompute in cases for matmul in ("exact", "int8")]
-    return memory_table.table("Model | `matmul` | `recompute` | Launches | GB moved | Floor, GB | Added by LoRA", rows)
+    heading = "Model | `matmul` | `recompute` | Adapter | Launches | GB moved | Floor, GB"
+    return memory_table.table(heading, [row(simulator, case) for case in CASES])
 
 
 if __name__ == "__main__":

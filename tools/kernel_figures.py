@@ -28,6 +28,7 @@ class Kernel(NamedTuple):
     shared_kib: float  # given at the launch, so the compiled code does not have it
     prototype_registers: tuple[int, int]  # on sm_86 and sm_90
     prototype_loop: tuple[int, int]
+    prototype_shared_kib: float | None = None  # if it differs
 
 
 class Function(NamedTuple):
@@ -43,6 +44,12 @@ FORWARD = "attend_kernel<QueryTiling<HeadKind<"
 DQ = "query_gradient_kernel<QueryTiling<HeadKind<"
 DKV = "key_gradient_kernel<KeyTiling<HeadKind<"
 COLUMNS = "requantize_columns_kernel<Nf4Format,Half,"
+STRIP = "strip_kernel<{},{}>"
+THIN = "ThinReader<1,1,false>"
+NO_RESULT = "NoReader<false,false>"
+NORM = STRIP.format("FoldedNormBackward", "ThinReader<1,{},false>")
+PREPARE = "prepare_input_kernel<InputShape<false,{},(Direction){},false>>"
+GROUPED = "grouped_plain_kernel<RowPerColumn<{}>,true>"
 KERNELS = [
     Kernel("attention forward, 64", FORWARD + "64,false,false>", 128, 32, (219, 224), (849, 849)),
     Kernel("attention forward, 128", FORWARD + "128,false,false>,16", 128, 32, (168, 167), (383, 385)),
@@ -59,6 +66,27 @@ KERNELS = [
         "NF4 to int8, forward", "requantize_rows_kernel<Nf4Format,Half,(Output)1>", 256, 32.125, (48, 59), (427, 415)
     ),
     Kernel("NF4 to int8, backward", COLUMNS + "(Output)1,8>", 256, 68.25, (124, 126), (1483, 1472)),
+    Kernel("residual add", STRIP.format("AddResidual", THIN), 256, 60.8, (80, 96), (338, 327), 63.3),
+    Kernel("RoPE", STRIP.format("RopeForward", THIN), 256, 60.8, (82, 93), (319, 311), 55.3),
+    Kernel("measuring rows", STRIP.format("Measure", NO_RESULT), 256, 17.6, (32, 34), (78, 75), 20.8),
+    Kernel("gate", STRIP.format("Gate<false,true>", "ThinReader<2,1,false>"), 256, 87.3, (117, 124), (469, 466), 89.8),
+    Kernel("gate, backward", STRIP.format("GateBackward<false,false>", THIN), 256, 84.5, (128, 128), (601, 591), 87.5),
+    Kernel("epilogue, backward", STRIP.format("ApplyBackward", THIN), 256, 68.5, (91, 109), (221, 193), 71.5),
+    Kernel("norm of gate and up, backward", NORM.format(2), 256, 86, (128, 128), (473, 460), 93),
+    Kernel("norm of q, k and v, backward", NORM.format(3), 256, 87.5, (167, 187), (478, 453), 94.5),
+    Kernel("RoPE, backward", STRIP.format("RopeBackward", NO_RESULT), 256, 49.6, (71, 94), (308, 307), 44.8),
+    Kernel("input, 1 projection", PREPARE.format(1, 0), 256, 65.9, (102, 112), (279, 281), 64.9),
+    Kernel("input, 2 projections", PREPARE.format(2, 0), 256, 65.9, (126, 127), (286, 292), 64.9),
+    Kernel("input, 3 projections", PREPARE.format(3, 0), 256, 73.9, (128, 128), (308, 317), 72.9),
+    Kernel("input, backward", PREPARE.format(1, 1), 256, 67.4, (126, 127), (258, 261), 67.2),
+    Kernel("experts in 4 bits", "grouped_4_bit_kernel<(Direction)0>", 128, 48.5, (255, 250), (1614, 1607), 44.4),
+    Kernel("experts in 4 bits, backward", "grouped_4_bit_kernel<(Direction)1>", 128, 48.5, (255, 251), (1724, 1711), 44.4),
+    Kernel("experts in int8", GROUPED.format(4), 128, 48, (216, 212), (426, 434)),
+    Kernel("experts in int8, roomy", GROUPED.format(8), 128, 96, (221, 221), (816, 823)),
+    Kernel("delta rule, factors", "factors_kernel", 128, 42.8, (128, 128), (2567, 2533)),
+    Kernel("delta rule, scan", "scan_forward_kernel", 128, 94.5, (252, 255), (939, 944), 94),
+    Kernel("delta rule, scan backward", "scan_backward_kernel", 128, 94.5, (245, 247), (943, 962), 94),
+    Kernel("delta rule, gradients", "chunk_gradients_kernel", 256, 98, (255, 255), (1939, 2051), 97.9),
 ]
 # The kernels that may spill, with their most bytes on any architecture.
 ALLOWED_SPILLS = [
@@ -94,10 +122,10 @@ def functions_in(path: Path) -> Iterator[Function]:
             yield Function(path, symbol, name, int(architecture), int(registers), int(stack))
 
 
-def blocks_per_sm(kernel: Kernel, registers: int, architecture: int) -> int:
+def blocks_per_sm(kernel: Kernel, shared_kib: float, registers: int, architecture: int) -> int:
     # Each quarter of an SM has 512 registers a lane, given out in eights. The driver keeps 1 KiB for each block.
     threads = min(4 * 32 * (64 // math.ceil(registers / 8)), THREADS_OF_SM[architecture])
-    return min(threads // kernel.threads, int(SHARED_KIB_OF_SM[architecture] // (kernel.shared_kib + 1)))
+    return min(threads // kernel.threads, int(SHARED_KIB_OF_SM[architecture] // (shared_kib + 1)))
 
 
 def print_figures(functions: list[Function]) -> Iterator[str]:
@@ -108,9 +136,11 @@ def print_figures(functions: list[Function]) -> Iterator[str]:
             (own,) = (f for f in functions if f.name.startswith(kernel.function) and f.architecture == architecture)
             sass = output_of("cuobjdump", "-sass", "-arch", f"sm_{architecture}", "-fun", own.symbol, own.path)
             own_loop = main_loop_length(sass)
-            own_blocks, blocks = (blocks_per_sm(kernel, count, architecture) for count in (own.registers, registers))
+            shared_kib = kernel.prototype_shared_kib or kernel.shared_kib
+            own_blocks = blocks_per_sm(kernel, kernel.shared_kib, own.registers, architecture)
+            blocks = blocks_per_sm(kernel, shared_kib, registers, architecture)
             print(
-                f"| {kernel.label} | {architecture} | {kernel.threads} | {kernel.shared_kib:.0f} "
+                f"| {kernel.label} | {architecture} | {kernel.threads} | {kernel.shared_kib:.0f} ({shared_kib:.0f}) "
                 f"| {own.registers} ({registers}) | {own_blocks} ({blocks}) | {own_loop} ({loop}) |"
             )
             if own_loop > MOST_LOOP_RATIO * loop or own_blocks < blocks:
