@@ -46,10 +46,10 @@ DKV = "key_gradient_kernel<KeyTiling<HeadKind<"
 COLUMNS = "requantize_columns_kernel<Nf4Format,Half,"
 STRIP = "strip_kernel<{},{}>"
 THIN = "ThinReader<1,1,false>"
-NO_RESULT = "NoReader<false,false>"
+NO_RESULT = "NoReader<false,false,{}>"
 NORM = STRIP.format("FoldedNormBackward", "ThinReader<1,{},false>")
 PREPARE = "prepare_input_kernel<InputShape<false,{},(Direction){},false>>"
-GROUPED = "grouped_plain_kernel<RowPerColumn<{}>,true>"
+GROUPED = "grouped_plain_kernel<RowPerColumn<{}u>,true>"
 KERNELS = [
     Kernel("attention forward, 64", FORWARD + "64,false,false>", 128, 32, (219, 224), (849, 849)),
     Kernel("attention forward, 128", FORWARD + "128,false,false>,16", 128, 32, (168, 167), (383, 385)),
@@ -68,13 +68,13 @@ KERNELS = [
     Kernel("NF4 to int8, backward", COLUMNS + "(Output)1,8>", 256, 68.25, (124, 126), (1483, 1472)),
     Kernel("residual add", STRIP.format("AddResidual", THIN), 256, 60.8, (80, 96), (338, 327), 63.3),
     Kernel("RoPE", STRIP.format("RopeForward", THIN), 256, 60.8, (82, 93), (319, 311), 55.3),
-    Kernel("measuring rows", STRIP.format("Measure", NO_RESULT), 256, 17.6, (32, 34), (78, 75), 20.8),
+    Kernel("measuring rows", STRIP.format("Measure", NO_RESULT.format(6)), 256, 16.5, (32, 34), (78, 75), 20.8),
     Kernel("gate", STRIP.format("Gate<false,true>", "ThinReader<2,1,false>"), 256, 87.3, (117, 124), (469, 466), 89.8),
     Kernel("gate, backward", STRIP.format("GateBackward<false,false>", THIN), 256, 84.5, (128, 128), (601, 591), 87.5),
     Kernel("epilogue, backward", STRIP.format("ApplyBackward", THIN), 256, 68.5, (91, 109), (221, 193), 71.5),
     Kernel("norm of gate and up, backward", NORM.format(2), 256, 86, (128, 128), (473, 460), 93),
     Kernel("norm of q, k and v, backward", NORM.format(3), 256, 87.5, (167, 187), (478, 453), 94.5),
-    Kernel("RoPE, backward", STRIP.format("RopeBackward", NO_RESULT), 256, 49.6, (71, 94), (308, 307), 44.8),
+    Kernel("RoPE, backward", STRIP.format("RopeBackward", NO_RESULT.format(4)), 256, 48.5, (71, 94), (308, 307), 44.8),
     Kernel("input, 1 projection", PREPARE.format(1, 0), 256, 65.9, (102, 112), (279, 281), 64.9),
     Kernel("input, 2 projections", PREPARE.format(2, 0), 256, 65.9, (126, 127), (286, 292), 64.9),
     Kernel("input, 3 projections", PREPARE.format(3, 0), 256, 73.9, (128, 128), (308, 317), 72.9),
@@ -90,11 +90,15 @@ KERNELS = [
 ]
 # The kernels that may spill, with their most bytes on any architecture.
 ALLOWED_SPILLS = [
+    ("attention forward, 128", FORWARD + "128,false,false>,16", 8),
     ("attention forward, 128, roomy", FORWARD + "128,false,false>,32", 16),
     ("attention forward, 128, capped", FORWARD + "128,false,true>", 8),
+    ("attention forward, 256, capped", FORWARD + "256,false,true>", 8),
+    ("attention forward, 512", "attend_kernel<QueryTiling<WideHead", 24),
     ("attention dQ, 128, roomy", DQ + "128,false,false>,32", 8),
     ("attention dK and dV, 128", DKV + "128,false,false>", 8),
     ("attention dK and dV, 256, fp16", DKV + "256,true,", 80),
+    ("delta rule, gradients", "chunk_gradients_kernel", 24),
 ]
 
 
@@ -103,15 +107,17 @@ def output_of(*command: str | Path) -> str:
 
 
 def main_loop_length(sass: str) -> int:
-    """Counts the instructions within loops that use the tensor cores or, if none does, within any loop, or else all."""
+    """Counts the instructions within loops that use the tensor cores and have a barrier. Where a kernel has no such
+    loop, it takes those with either trait, or any loop, or all of the kernel."""
     code = [(int(address, 16), text) for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)]
     # What follows the last way out is for diverged warps, and jumps back without being a loop.
     last_exit = max(address for address, text in code if "EXIT" in text)
     end = 1 + min(address for address, text in code if address >= last_exit and re.match("EXIT|BRA 0x", text))
     jumps = [(int(to[1], 16), address) for address, text in code if (to := re.search(r"BRA\b.*0x(\w+)", text))]
     loops = [range(first, last + 1) for first, last in jumps if first < last < end]
-    with_mma = [loop for loop in loops if any("MMA" in text for address, text in code if address in loop)]
-    return sum(any(address in loop for loop in with_mma or loops or [range(end)]) for address, _ in code)
+    for opcode in ("MMA", "BAR"):
+        loops = [loop for loop in loops if any(opcode in text for address, text in code if address in loop)] or loops
+    return sum(any(address in loop for loop in loops or [range(end)]) for address, _ in code)
 
 
 def functions_in(path: Path) -> Iterator[Function]:

@@ -64,8 +64,8 @@ struct StripMemory {
   };
 
   Row ring[Reader::stages][strip_rows];
-  Half deltas[results > 0 ? results* strip_rows : 1][strip_width + 4 * vector_size];
-  Half forward_input[sums_gradients ? strip_rows : 1][strip_width + vector_size];
+  Half deltas[results > 0 ? results* strip_rows : 1][results > 0 ? strip_width + 4 * vector_size : vector_size];
+  Half forward_input[sums_gradients ? strip_rows : 1][sums_gradients ? strip_width + vector_size : vector_size];
   alignas(16) typename Reader::Memory reader;
 };
 
@@ -243,8 +243,14 @@ class StripBlock {
   const uint32_t* scalars_ = nullptr;
 };
 
+#if __CUDA_ARCH__ < 800
+constexpr int most_strip_blocks = 1024 / strip_threads;  // that an SM holds
+#else
+constexpr int most_strip_blocks = 1536 / strip_threads;
+#endif
+
 template <class Operation, class Reader>
-__global__ void __launch_bounds__(strip_threads, Reader::blocks_per_processor)
+__global__ void __launch_bounds__(strip_threads, std::min(Reader::blocks_per_processor, most_strip_blocks))
     strip_kernel(const StripJob job, const __grid_constant__ DeviceEpilogue epilogue, const Operation operation) {
   if (!Reader::is_f16 && ptx::is_turing()) return;  // it has no bf16
   StripBlock<Operation, Reader>(job, epilogue, operation).run();

@@ -102,14 +102,14 @@ struct DeviceEpilogue {
 };
 
 /// For operations that read no matmul's result.
-template <bool f16, bool edge>
+template <bool f16, bool edge, int blocks = 4>
 struct NoReader {
   static constexpr bool is_f16 = f16;
   static constexpr bool has_edge = edge;  ///< the last strip may be narrower
   static constexpr int results = 0;
   static constexpr int groups = 0;
   static constexpr int stages = 2;
-  static constexpr int blocks_per_processor = 4;
+  static constexpr int blocks_per_processor = blocks;
   struct Memory {};
 
   PPTRAIN_DEVICE NoReader(const DeviceEpilogue& /*epilogue*/, StripPlace /*place*/, Memory& /*memory*/) {}

@@ -156,7 +156,7 @@ void CudaBackend::measure_input(const MatmulInput& input) {
     return run_strips<NoReader<false, false>>(*this, work, MeasureAndSum<1>{{values}, input.folded_norm.weight});
   if (values.type == DType::f16) return run_strips<NoReader<true, true>>(*this, work, Measure{{values}});
   if (values.columns % strip_width != 0) return run_strips<NoReader<false, true>>(*this, work, Measure{{values}});
-  run_strips<NoReader<false, false>>(*this, work, Measure{{values}});
+  run_strips<NoReader<false, false, 6>>(*this, work, Measure{{values}});
 }
 
 void CudaBackend::folded_norm_backward(const MatmulInput& input, const Epilogue& output_gradient,

@@ -7,6 +7,23 @@ namespace {
 /// The CPU's fp32 has no fused kernels.
 bool has_strip_kernels(const CostBasis& basis) { return basis.element_bytes < sizeof(float); }
 
+struct AdaptedSizes {
+  double parameters = 0;
+  double outputs = 0;
+  double projections = 0;
+};
+
+AdaptedSizes adapted_sizes(const std::vector<const TensorSpec*>& weights, const AdapterSpec& adapter) {
+  AdaptedSizes sizes;
+  for (const TensorSpec* weight : weights) {
+    if (!adapter.adapts(*weight)) continue;
+    sizes.parameters += static_cast<double>(adapter.rank * (weight->rows + weight->columns));
+    sizes.outputs += static_cast<double>(weight->rows);
+    ++sizes.projections;
+  }
+  return sizes;
+}
+
 }  // namespace
 
 double Linear::result_bytes(const CostBasis& basis, Direction direction) const {
@@ -22,15 +39,7 @@ Costs Linear::measure_cost(const CostBasis& basis, Direction direction) const {
 Costs Linear::preparation_cost(const CostBasis& basis, Direction direction, bool with_codes) const {
   const bool forward = direction == Direction::forward;
   const auto depth = static_cast<double>(depth_of(direction));
-  double parameters = 0;
-  double adapted_outputs = 0;
-  double adapted = 0;
-  for (const TensorSpec* weight : weights_) {
-    if (!room_for_->adapts(*weight)) continue;
-    parameters += static_cast<double>(room_for_->rank * (weight->rows + weight->columns));
-    adapted_outputs += static_cast<double>(weight->rows);
-    ++adapted;
-  }
+  const auto [parameters, adapted_outputs, adapted] = adapted_sizes(weights_, *room_for_);
   const double flops = (forward ? 2 : 4) * basis.tokens * parameters;
   const bool is_fused = has_strip_kernels(basis) && is_adapted() &&
                         (forward ? rank_groups() <= static_cast<int64_t>(most_deltas) : room_for_->stored_rank() <= group_ranks);
