@@ -31,6 +31,7 @@ TIMED = {
     "8B": SHAPES["Llama-3.1-8B"],
     # A tenth of the layers, so that the peer's 16-bit weights fit one card too.
     "70B": SHAPES["Llama-3.1-70B"]._replace(num_hidden_layers=8),
+    "70B, whole": SHAPES["Llama-3.1-70B"],
     "8B, 4 layers": SHAPES["Llama-3.1-8B"]._replace(num_hidden_layers=4),
     "360M": SHAPES["SmolLM2-360M"],
 }
@@ -108,13 +109,16 @@ class Steps:
             sizes, config = TINY, {**config, **tiny_config}
         return str(sizes.write(self.folder, torch_dtype="bfloat16", **config))
 
-    def bench(self, shape: str, rank: int = 16, examples: int = EXAMPLES_PER_STEP, decoded: int = 0) -> None:
+    def bench(
+        self, shape: str, rank: int = 16, examples: int = EXAMPLES_PER_STEP, decoded: int = 0, memory: str = "auto"
+    ) -> None:
         """Fewer examples are longer, so that a step has the same tokens. `decoded` sequences are timed too."""
         settings = {
             "model.path": self.write_shape(shape),
             "lora.rank": rank,
             "train.max_length": self.length * EXAMPLES_PER_STEP // examples,
             "train.examples_per_step": examples,
+            "hardware.memory_limit": memory,
         }
         flags = ["--json", "--batch", str(min(decoded, 3) if self.rehearsal else decoded)]
         result = json.loads(subprocess.check_output([self.pptrain, "bench", *flags, *overrides(settings)]))
@@ -133,6 +137,12 @@ class Steps:
         for shape, rank, examples in (("8B, 4 layers", 16, 1), ("8B, 4 layers", 64, 4), ("360M", 16, 4)):
             print(f"\n{shape} at rank {rank}, a step in {examples} sequence(s)")
             self.bench(shape, rank, examples)
+
+    def bench_streamed(self) -> None:
+        """With the card's whole memory, `bench` prints a plan that shows whether 70B is then resident."""
+        for memory in ("23.5GiB", "auto"):
+            print(f"\nwith hardware.memory_limit = {memory}")
+            self.bench("70B, whole", memory=memory)
 
     def import_unsloth(self) -> Any:
         """None if it is missing or does not run here. It must come before transformers."""
@@ -180,6 +190,7 @@ STEPS: dict[str, tuple[int, Callable[[Steps], None]]] = {
     "peer at 70B, 8 layers": (150, lambda steps: steps.bench_peer("70B")),
     "peer at Qwen3-30B-A3B, 12 layers": (200, lambda steps: steps.bench_peer("Qwen3-30B-A3B, 12 layers")),
     "peer at Qwen3.5-9B": (280, lambda steps: steps.bench_peer("Qwen3.5-9B")),
+    "pptrain at 70B, streamed and resident": (280, Steps.bench_streamed),
 }
 
 

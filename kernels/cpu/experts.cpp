@@ -7,6 +7,7 @@
 #include "decoding.hpp"
 #include "pptrain/backend/profile.hpp"
 #include "rows.hpp"
+#include "scratch_matrix.hpp"
 
 namespace pptrain::cpu {
 namespace {
@@ -33,17 +34,6 @@ Tensor part_of_expert(const Routing& routing, const Tensor& factor, int64_t expe
   return factor.row_range(expert * rows, rows);
 }
 
-class ReusedMatrix {
- public:
-  Tensor as(int64_t rows, int64_t columns, DType type) {
-    bytes_.resize(std::max<size_t>(bytes_.size(), rows * columns * size_of(type)));
-    return {bytes_.data(), type, rows, columns, columns};
-  }
-
- private:
-  std::vector<std::byte> bytes_;
-};
-
 /// Brings a run's rows of an input together.
 class RunReader {
  public:
@@ -54,7 +44,8 @@ class RunReader {
   /// Valid until the next call.
   Tensor read(const Tensor& all, const ExpertRun& run) {
     if (!tokens_) return run.in(all);
-    const Tensor picked = buffer_.as(run.count, all.columns, all.type);
+    // On a single row, oneDNN's last bit depends on the address, so the buffer is aligned.
+    const Tensor picked = matrix_in(buffer_, run.count, all.columns).reshaped(run.count, all.columns, all.type);
     for_each_row(run.count, [&](int64_t row) {
       std::memcpy(picked.row_range(row, 1).data, all.row_range(tokens_[run.first + row], 1).data,
                   all.columns * size_of(all.type));
@@ -64,7 +55,7 @@ class RunReader {
 
  private:
   const int32_t* tokens_;
-  ReusedMatrix buffer_;
+  AlignedBuffer buffer_;
 };
 
 void multiply_in_int8(CpuBackend& backend, RunReader& reader, std::span<const ExpertRun> runs, const ExpertInput& input,

@@ -13,10 +13,10 @@ constexpr int most_chunks = 5;
 
 DType precision_for(const PlanRequest& request) {
   const DType precision = request.machines.precision(request.precision);
-  if (precision != DType::f16 || request.precision || !request.model.spec.overflows_fp16) return precision;
+  if (precision != DType::f16 || !request.model.spec.overflows_fp16) return precision;
   refuse(
-      "the activations of {} overflow fp16, and a card before sm_80 has no bf16. Use newer cards or another model. "
-      R"(model.precision = "fp16" tries it all the same)",
+      "the activations of {} overflow fp16. Use cards from the RTX 30 series or the A100 on, with "
+      R"(model.precision = "auto", or another model)",
       request.model.spec.model_type);
 }
 

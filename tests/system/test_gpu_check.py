@@ -41,7 +41,7 @@ def test_gpu_check_rehearses_from_the_bundle(bundle, tmp_path):
     (tmp_path / "unsloth.py").write_text(UNSLOTH)
     env = {"PATH": f"{tmp_path}:/usr/bin:/bin", "PYTHONPATH": str(tmp_path)}
     verdicts = gpu_check(bundle, tmp_path / "report.md", *options, env=env)
-    assert list(verdicts.values()) == ["passed"] * 14
+    assert list(verdicts.values()) == ["passed"] * 15
     report = (tmp_path / "report.md").read_text()
     assert "GiB planned" in report and report.count("int8: relative error") == 2
     assert report.count("tokens/s decoding") == 2

@@ -128,4 +128,4 @@ def test_a_model_that_cannot_run_is_refused_by_name(job, weightless, name, chang
 def test_a_family_that_overflows_fp16_is_refused_on_cards_without_bf16(job, weightless, name):
     (weightless / "config.json").write_text(text_config(name).to_json_string())
     assert f"{name} overflow fp16" in job.refusal("plan", "--gpus", "t4", model__path=weightless)
-    job.run("plan", "--gpus", "t4", model__path=weightless, model__precision="fp16")
+    assert "overflow fp16" in job.refusal("plan", "--gpus", "4090", model__path=weightless, model__precision="fp16")

@@ -42,7 +42,7 @@ def test_a_slow_link_gets_larger_micro_batches_and_the_plan_names_its_rate(job, 
     job.settings["train.tokens_per_step"] = 131072
     usual, riser = (
         json.loads(job.run("plan", "--json", "--gpus", "4090", hardware__host_link_rate=rate).stdout)
-        for rate in (None, "5GB")
+        for rate in (None, "2GB")
     )
     assert usual["streaming"]["speed_share"] > 0.85
     assert riser["micro_batch_tokens"] > usual["micro_batch_tokens"]
