@@ -80,7 +80,9 @@ KERNELS = [
     Kernel("input, 3 projections", PREPARE.format(3, 0), 256, 73.9, (128, 128), (308, 317), 72.9),
     Kernel("input, backward", PREPARE.format(1, 1), 256, 67.4, (126, 127), (258, 261), 67.2),
     Kernel("experts in 4 bits", "grouped_4_bit_kernel<(Direction)0>", 128, 48.5, (255, 250), (1614, 1607), 44.4),
-    Kernel("experts in 4 bits, backward", "grouped_4_bit_kernel<(Direction)1>", 128, 48.5, (255, 251), (1724, 1711), 44.4),
+    Kernel(
+        "experts in 4 bits, backward", "grouped_4_bit_kernel<(Direction)1>", 128, 48.5, (255, 251), (1724, 1711), 44.4
+    ),
     Kernel("experts in int8", GROUPED.format(4), 128, 48, (216, 212), (426, 434)),
     Kernel("experts in int8, roomy", GROUPED.format(8), 128, 96, (221, 221), (816, 823)),
     Kernel("delta rule, factors", "factors_kernel", 128, 42.8, (128, 128), (2567, 2533)),

@@ -102,8 +102,9 @@ def streamed_row(pptrain: str | Path, case: Case) -> str:
         sum(stage[key] for stage in planned["stages"]) for key in ("streamed_layers", "layer_count", "host_bytes")
     )
     return (
-        f"{case.model} | `{case.gpus}` | {streamed} of {layers} | {planned['micro_batch_tokens']:,} | {host / 2**30:.0f} "
-        f"| {planned['estimate']['tokens_per_second']:,.0f} | {planned['streaming']['speed_share']:.0%}"
+        f"{case.model} | `{case.gpus}` | {streamed} of {layers} | {planned['micro_batch_tokens']:,} "
+        f"| {host / 2**30:.0f} | {planned['estimate']['tokens_per_second']:,.0f} "
+        f"| {planned['streaming']['speed_share']:.0%}"
     )
 
 

@@ -11,7 +11,8 @@ constexpr int64_t rows_at_once = 24;
 void apply_mask(const DropoutMask& mask, uint32_t token_key, const float* from, float* to, int64_t count) {
   for (int64_t group = 0; group < count / DropoutMask::group; ++group) {
     const uint64_t drawn = mask.draw(token_key, group);
-    for (int member = 0; member < DropoutMask::group; ++member) *to++ = *from++ * (mask.keeps(drawn, member) ? 1.0F : 0.0F);
+    for (int member = 0; member < DropoutMask::group; ++member)
+      *to++ = *from++ * (mask.keeps(drawn, member) ? 1.0F : 0.0F);
   }
 }
 

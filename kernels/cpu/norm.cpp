@@ -5,7 +5,8 @@
 namespace pptrain::cpu {
 
 void CpuBackend::normalize(const Tensor& input, const Norm& norm, const MatmulInput& output) {
-  for_each_row(input.rows, [&](int64_t row) { NormedRow(row_of(input, row), norm).forward(row_of(output.values, row)); });
+  for_each_row(input.rows,
+               [&](int64_t row) { NormedRow(row_of(input, row), norm).forward(row_of(output.values, row)); });
 }
 
 void CpuBackend::normalize_backward(const Tensor& input, const Norm& norm, const Tensor& output_gradient,

@@ -9,10 +9,10 @@ namespace pptrain::cuda::delta {
 
 /// For each token of a chunk.
 struct alignas(16) ChunkGates {
-  float exponents[chunk_tokens];   ///< of 2, for the decay since the chunk's start
-  float from_start[chunk_tokens];  ///< that decay, or 0 if the token's sequence began in this chunk
-  float to_end[chunk_tokens];      ///< the decay until the chunk's end, or 0 if another sequence begins first
-  float beta_odds[chunk_tokens];   ///< (1 - beta) / beta
+  float exponents[chunk_tokens];     ///< of 2, for the decay since the chunk's start
+  float from_start[chunk_tokens];    ///< that decay, or 0 if the token's sequence began in this chunk
+  float to_end[chunk_tokens];        ///< the decay until the chunk's end, or 0 if another sequence begins first
+  float beta_odds[chunk_tokens];     ///< (1 - beta) / beta
   float decay_slopes[chunk_tokens];  ///< 0 where the decay has no effect
 
   /// How much of the entering state leaves the chunk.

@@ -14,7 +14,8 @@ __global__ void sigmoid_gate_kernel(Cells cells, Rows<const Half> gates, Rows<co
 }
 
 __global__ void sigmoid_gate_backward_kernel(Cells cells, Rows<const Half> gates, Rows<const Half> values,
-                                             Rows<const Half> incoming, Rows<Half> gradient, Rows<Half> gates_gradient) {
+                                             Rows<const Half> incoming, Rows<Half> gradient,
+                                             Rows<Half> gates_gradient) {
   const auto [row, column, exists] = cells.mine();
   if (!exists) return;
   const Vector sigmoid = sigmoid_of(load(gates[row] + column));
@@ -26,7 +27,8 @@ __global__ void sigmoid_gate_backward_kernel(Cells cells, Rows<const Half> gates
 __global__ void drop_kernel(Cells cells, Rows<const Half> input, DropoutMask mask, Rows<const uint32_t> token_keys,
                             Rows<Half> output) {
   const auto [row, column, exists] = cells.mine();
-  if (exists) store(output[row] + column, where_kept(load(input[row] + column), kept_bits(mask, token_keys[0][row], column)));
+  if (exists)
+    store(output[row] + column, where_kept(load(input[row] + column), kept_bits(mask, token_keys[0][row], column)));
 }
 
 __global__ void scale_kernel(Cells cells, Rows<const Half> input, float scale, Rows<Half> output) {

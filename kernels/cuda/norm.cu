@@ -1,4 +1,5 @@
-// The norms that are not folded into a matmul. A block takes a row and reads it several times; after the first it comes from the cache.
+// The norms that are not folded into a matmul. A block takes a row and reads it several times; after the first it comes
+// from the cache.
 
 #include "cuda_backend.hpp"
 #include "hadamard.cuh"

@@ -73,7 +73,8 @@ PPTRAIN_DEVICE void sum_row(const RowParts& lists, int row, float factor) {
   if (lane() % lanes_per_row > 0) return;
   if (lists.absmax.data)
     lists.absmax.data[row] = factor * (lists.absmax_parts.data ? __uint_as_float(absmax) : lists.absmax.data[row]);
-  if (lists.sums.data) lists.sums.data[row] = lists.norm_width > 0 ? rsqrtf(sum / lists.norm_width + lists.epsilon) : sum;
+  if (lists.sums.data)
+    lists.sums.data[row] = lists.norm_width > 0 ? rsqrtf(sum / lists.norm_width + lists.epsilon) : sum;
   if (lists.factors_copy.data) lists.factors_copy.data[row] = factor;
 }
 
@@ -97,13 +98,14 @@ __global__ void __launch_bounds__(summing_threads) partial_sums_kernel(const __g
 void add_partial_sums(const PartialSums& sums, cudaStream_t stream) {
   expect(sums.matrices.size() <= most_matrices, "few sums");
   const int64_t list_rows = std::max(sums.absmax.columns, sums.sums.columns);
-  AllParts all{{},
-               static_cast<unsigned>(sums.matrices.size()),
-               sums.scale,
-               sums.row_factors,
-               {static_cast<int>(list_rows), static_cast<int>(std::max(sums.absmax_parts.columns, sums.sum_parts.columns)),
-                sums.absmax_parts, sums.absmax, sums.sum_parts, sums.sums, static_cast<float>(sums.norm.weight.columns),
-                sums.norm.epsilon, sums.row_factors_copy}};
+  AllParts all{
+      {},
+      static_cast<unsigned>(sums.matrices.size()),
+      sums.scale,
+      sums.row_factors,
+      {static_cast<int>(list_rows), static_cast<int>(std::max(sums.absmax_parts.columns, sums.sum_parts.columns)),
+       sums.absmax_parts, sums.absmax, sums.sum_parts, sums.sums, static_cast<float>(sums.norm.weight.columns),
+       sums.norm.epsilon, sums.row_factors_copy}};
   int64_t most_rows = list_rows;
   for (size_t i = 0; i < sums.matrices.size(); ++i) {
     const auto& [parts, result] = sums.matrices[i];

@@ -23,7 +23,8 @@ void qwen3_moe_layer(const Json& config, LayerDraft& layer) {
   read_attention_bias(config, layer);
   add_head_norms(layer);
   if (field_or(config, "use_sliding_window", false)) read_window_of_all_layers(config, layer);
-  const bool listed_as_dense = std::ranges::count(field_or(config, "mlp_only_layers", std::vector<int>()), layer.index) > 0;
+  const bool listed_as_dense =
+      std::ranges::count(field_or(config, "mlp_only_layers", std::vector<int>()), layer.index) > 0;
   if (listed_as_dense || (layer.index + 1) % size_field(config, "decoder_sparse_step", 1024, 1) != 0) return;
   use_experts(config, layer, {"num_experts", "moe_intermediate_size"}).router.normalizes =
       field_or(config, "norm_topk_prob", false);
@@ -41,8 +42,8 @@ void glm4_moe_layer(const Json& config, LayerDraft& layer) {
   experts.router.choice_bias = "mlp.gate.e_score_correction_bias";
   experts.router.normalizes = field_or(config, "norm_topk_prob", true);
   experts.router.output_scale = float_field(config, "routed_scaling_factor", 1);
-  experts.shared =
-      shared_expert("mlp.shared_experts", layer.hidden(), experts.width() * size_field(config, "n_shared_experts", 64, 1));
+  experts.shared = shared_expert("mlp.shared_experts", layer.hidden(),
+                                 experts.width() * size_field(config, "n_shared_experts", 64, 1));
 }
 
 void prepare_gpt_oss(Json& config) {

@@ -5,9 +5,9 @@
 #include <cmath>
 #include <cstring>
 
+#include "pptrain/architecture/stored_views.hpp"
 #include "pptrain/base/error.hpp"
 #include "pptrain/base/numbers.hpp"
-#include "pptrain/architecture/stored_views.hpp"
 
 namespace pptrain {
 namespace {
@@ -25,15 +25,16 @@ std::array<float, 256> e4m3_values() {
 }
 
 [[noreturn]] void refuse_fp8(const TensorEntry& entry, std::string_view expected) {
-  refuse("the model's {} is {} of [{}], but its FP8 format needs {}. Use the checkpoint in bf16", entry.name, entry.type,
-         fmt::join(entry.shape, ", "), expected);
+  refuse("the model's {} is {} of [{}], but its FP8 format needs {}. Use the checkpoint in bf16", entry.name,
+         entry.type, fmt::join(entry.shape, ", "), expected);
 }
 
 /// `shape` has a scale for each block.
 std::vector<float> read_fp8_scales(ModelShards& shards, const std::string& name, const std::vector<int64_t>& shape) {
   const SafetensorsReader& shard = shards.shard_of(name);
   const TensorEntry& entry = shard.entry(name);
-  if (!entry.float_type() || !has_sizes(entry, shape)) refuse_fp8(entry, fmt::format("floats of [{}]", fmt::join(shape, ", ")));
+  if (!entry.float_type() || !has_sizes(entry, shape))
+    refuse_fp8(entry, fmt::format("floats of [{}]", fmt::join(shape, ", ")));
   const DType type = *entry.float_type();
   return StoredMatrix{shard.bytes(name).read, type, 1, entry.bytes / size_of(type)}.read_floats();
 }
@@ -53,7 +54,8 @@ StoredMatrix dequantized_fp8(ModelShards& shards, const std::string& name, std::
   const int64_t blocks_down = divide_up(rows, block[0]);
   const int64_t blocks_across = divide_up(columns, block[1]);
   const StoredMatrix codes{shard.bytes(name).read, DType::u8, matrices * rows, columns};
-  const auto read_rows = [=, scales = read_fp8_scales(shards, fp8_scales_of(name), {matrices, blocks_down, blocks_across})](
+  const auto read_rows = [=, scales =
+                                 read_fp8_scales(shards, fp8_scales_of(name), {matrices, blocks_down, blocks_across})](
                              int64_t first, int64_t count, std::span<std::byte> result) {
     static const std::array<float, 256> levels = e4m3_values();
     const std::vector<std::byte> stored = codes.read_rows(first, count);

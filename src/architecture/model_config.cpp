@@ -14,7 +14,7 @@ namespace {
 struct Wrapper {
   std::string_view model_type;
   std::string_view text_model_type;
-  bool lets_text_config_choose = false;  ///< another type
+  bool lets_text_config_choose = false;               ///< another type
   std::optional<TokenizerChoice> tokenizer_choice{};  ///< if not the family's
 };
 constexpr auto wrappers = std::to_array<Wrapper>({

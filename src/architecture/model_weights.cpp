@@ -6,9 +6,9 @@
 
 #include "bitsandbytes.hpp"
 #include "fp8.hpp"
+#include "pptrain/architecture/stored_views.hpp"
 #include "pptrain/base/error.hpp"
 #include "stored_names.hpp"
-#include "pptrain/architecture/stored_views.hpp"
 
 namespace pptrain {
 namespace {
@@ -40,7 +40,8 @@ StoredMatrix floats_in_any_shape(const SafetensorsReader& shard, const StoredPar
   if (!entry.float_type() || (entry.shape.size() < 3 && !part.is_fused()))
     return shard.matrix(part.name, part.rows, part.tensor->columns, "config.json");
   require_shape(entry, shape);
-  return {shard.bytes(part.name).read, *entry.float_type(), part.rows * part.tensor->columns / shape.back(), shape.back()};
+  return {shard.bytes(part.name).read, *entry.float_type(), part.rows * part.tensor->columns / shape.back(),
+          shape.back()};
 }
 
 /// A bias has its outputs in its columns.
@@ -159,8 +160,8 @@ StoredMatrix ModelWeights::matrix(const std::string& name, int64_t /*rows*/, int
 
 DType ModelWeights::stored_type() {
   if (spec_.prequantized || spec_.stored_in_fp8) return spec_.stored_type;
-  const TensorSpec& first =
-      *std::ranges::find_if(spec_.tensors.all(), [](const TensorSpec& tensor) { return tensor.projection.has_value(); });
+  const TensorSpec& first = *std::ranges::find_if(
+      spec_.tensors.all(), [](const TensorSpec& tensor) { return tensor.projection.has_value(); });
   return matrix(first.name, first.rows, first.columns).type;
 }
 

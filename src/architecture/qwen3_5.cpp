@@ -48,8 +48,8 @@ void qwen3_5_moe_layer(const Json& config, LayerDraft& layer) {
   qwen3_5_layer(config, layer);
   require_default(config, "mlp_only_layers", Json::array());
   ExpertsSpec& experts = use_experts(config, layer, {"num_experts", "moe_intermediate_size"});
-  experts.shared =
-      shared_expert("mlp.shared_expert", layer.hidden(), size_field(config, "shared_expert_intermediate_size", 1 << 18));
+  experts.shared = shared_expert("mlp.shared_expert", layer.hidden(),
+                                 size_field(config, "shared_expert_intermediate_size", 1 << 18));
   experts.shared->gate = "mlp.shared_expert_gate";
 }
 

@@ -57,7 +57,8 @@ void apply_yarn(RopeSpec& rope, double theta, const Json& settings, const Json& 
   const auto is_set = [&](const char* name) { return !field(settings, name).is_null() && settings.at(name) != 0; };
   const bool weighted = is_set("mscale") && is_set("mscale_all_dim");
   const double usual =
-      weighted ? growth(positive_field(settings, "mscale")) / growth(positive_field(settings, "mscale_all_dim")) : growth(1);
+      weighted ? growth(positive_field(settings, "mscale")) / growth(positive_field(settings, "mscale_all_dim"))
+               : growth(1);
   rope.amplitude = positive_field(settings, "attention_factor", usual);
 }
 
@@ -119,10 +120,9 @@ RopeSpec read_rope(const Json& settings, const Json& config, int head_size) {
   } else if (type == "linear") {
     stretch(rope, positive_field(settings, "factor"), [](size_t) { return 0; });
   } else if (type != "default") {
-    refuse(
-        R"(the RoPE type is "{}", and pptrain supports default, linear, llama3, yarn, longrope and proportional. )"
-        "Choose another model",
-        type);
+    refuse(R"(the RoPE type is "{}", and pptrain supports default, linear, llama3, yarn, longrope and proportional. )"
+           "Choose another model",
+           type);
   } else if (settings.contains("factor")) {
     refuse("the RoPE settings have a factor but no type of scaling. Add rope_type");
   }

@@ -19,7 +19,8 @@ void Backend::run_thin_matmuls(const Tensor& input, const InputPreparation& prep
     const Tensor columns =
         masked(*this, input.column_range(thin.first_column, thin.factor.rows), thin.mask, preparation.dropout);
     matmul(columns, thin.factor, preparation.scale, thin.result, Write::replace);
-    if (!thin.factor_gradient.empty()) matmul(transpose(columns), thin.forward_low, 1, thin.factor_gradient, Write::add);
+    if (!thin.factor_gradient.empty())
+      matmul(transpose(columns), thin.forward_low, 1, thin.factor_gradient, Write::add);
   }
 }
 

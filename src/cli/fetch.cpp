@@ -27,7 +27,8 @@ void run_fetch_command(const Arguments& arguments) {
 }  // namespace
 
 Command fetch_command() {
-  return {"fetch", "fetch CONFIG", "download the model and the data, and print the model's folder", {}, run_fetch_command};
+  return {
+      "fetch", "fetch CONFIG", "download the model and the data, and print the model's folder", {}, run_fetch_command};
 }
 
 }  // namespace pptrain

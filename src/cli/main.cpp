@@ -46,8 +46,8 @@ options::variables_map parse(const std::vector<std::string>& words, options::opt
 }
 
 void run(std::vector<std::string> words) {
-  const std::vector commands{train_command(),  plan_command(),   data_command(), fetch_command(),
-                             doctor_command(), bench_command(),  eval_command(), sample_command(),
+  const std::vector commands{train_command(),  plan_command(),   data_command(),   fetch_command(),
+                             doctor_command(), bench_command(),  eval_command(),   sample_command(),
                              merge_command(),  export_command(), import_command(), keys_command()};
   const auto named = words.empty() ? commands.end() : std::ranges::find(commands, words.front(), &Command::name);
   const Command& command = named == commands.end() ? commands.front() : *named;

@@ -64,7 +64,8 @@ void read_split(DataSource& source, const Value& value) {
   static const std::regex form(R"(\[(?:(-?\d{1,15})(%?))?:(?:(-?\d{1,15})(%?))?\])");
   const std::string slice = text.substr(bracket);
   std::smatch parts;
-  if (!std::regex_match(slice, parts, form)) value.reject(R"(a split with at most one slice, such as "train[:1000]" or "train[10%:20%]")");
+  if (!std::regex_match(slice, parts, form))
+    value.reject(R"(a split with at most one slice, such as "train[:1000]" or "train[10%:20%]")");
   const auto bound = [&](int part) -> std::optional<SliceBound> {
     if (!parts[part].matched) return std::nullopt;
     const SliceBound found{std::stoll(parts.str(part)), parts.length(part + 1) > 0};
@@ -80,7 +81,7 @@ void read_file_type(DataSource& source, const Value& value) {
                                                             {"json", FileType::json},
                                                             {"csv", FileType::csv},
                                                             {"parquet", FileType::parquet},
-{"arrow", FileType::arrow},
+                                                            {"arrow", FileType::arrow},
                                                             {"text", FileType::text}});
 }
 
@@ -107,12 +108,15 @@ void read_long_examples(DataSource& source, const Value& value) {
 
 std::span<const Key<DataSource>> source_keys() {
   static const std::vector<Key<DataSource>> keys{
-      {"path", "", "Required. A file, a folder, a glob, or [`hf://datasets/OWNER/NAME`](datasets.md). "
-"`[[data]]` and `[[eval_data]]` may each be repeated.",
+      {"path", "",
+       "Required. A file, a folder, a glob, or [`hf://datasets/OWNER/NAME`](datasets.md). "
+       "`[[data]]` and `[[eval_data]]` may each be repeated.",
        [](DataSource& s, const Value& v) { s.path = v.path(); }},
       {"split", R"("auto")",
-       "Which files of a data set, a folder or a glob, such as `train`, `test` or `all`. `auto` takes a folder's training split "
-       "for `[[data]]`, and its validation or else its test split for `[[eval_data]]`. A [slice](datasets.md#slices) may follow, as in `train[:1000]`.",
+       "Which files of a data set, a folder or a glob, such as `train`, `test` or `all`. `auto` takes a folder's "
+       "training split "
+       "for `[[data]]`, and its validation or else its test split for `[[eval_data]]`. A [slice](datasets.md#slices) "
+       "may follow, as in `train[:1000]`.",
        read_split},
       {"subset", "", "Which of the `configs` in the data set's card. By default, the one that the card marks so.",
        [](DataSource& s, const Value& v) { s.subset = v.text(); }},
@@ -126,8 +130,8 @@ std::span<const Key<DataSource>> source_keys() {
          if (s.weight > 1000) v.reject("at most 1000");
        }},
 
-      {"file_type", R"("auto")", "`json`, `csv`, `parquet`, `arrow` or `text`. `auto` goes by each file's name and start.",
-       read_file_type},
+      {"file_type", R"("auto")",
+       "`json`, `csv`, `parquet`, `arrow` or `text`. `auto` goes by each file's name and start.", read_file_type},
       {"format", R"("auto")",
        "`tokens`, `messages`, `text`, `sharegpt`, `alpaca`, `completion` or `preference`. `auto` goes by each record's "
        "fields.",

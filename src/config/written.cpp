@@ -62,7 +62,8 @@ WrittenValues read_toml_file(const fs::path& file) {
     flatten(toml::parse(read_file(file)), "", origin_of, values);
   } catch (const toml::parse_error& error) {
     if (file.extension() == ".yml" || file.extension() == ".yaml") {
-      refuse("{0} is YAML, and a config is TOML. `pptrain import {0}` converts one of Axolotl or LLaMA-Factory", file.string());
+      refuse("{0} is YAML, and a config is TOML. `pptrain import {0}` converts one of Axolotl or LLaMA-Factory",
+             file.string());
     }
     refuse("{}: {}. A config is TOML in UTF-8, with text in straight quotes", origin_of(error), error.description());
   }

@@ -122,8 +122,8 @@ bool looks_like_data(const fs::path& file, bool legacy) {
   const bool compressed = unpacked_name(file) != file;
   if (unpacked_name(file).extension() == ".md") return false;
   if (legacy) return !compressed && type_by_extension(file).value_or(FileType::arrow) != FileType::arrow;
-  constexpr std::array others{".feather", ".avro", ".orc", ".xlsx", ".xls",  ".ods",       ".zip", ".tar",
-                              ".tgz",   ".7z",      ".rar",  ".lz4", ".br",   ".lzma", ".jsonlines", ".pq"};
+  constexpr std::array others{".feather", ".avro", ".orc", ".xlsx", ".xls", ".ods",  ".zip",       ".tar",
+                              ".tgz",     ".7z",   ".rar", ".lz4",  ".br",  ".lzma", ".jsonlines", ".pq"};
   const std::string extension = boost::to_lower_copy(file.extension().string());
   return !is_paperwork(file) && (compressed || type_by_extension(file) || std::ranges::count(others, extension) > 0);
 }
@@ -150,10 +150,10 @@ void check_one_type(const std::vector<fs::path>& files, const fs::path& folder) 
 }
 
 std::optional<FileType> type_by_extension(const fs::path& path) {
-  static const std::map<std::string, FileType> types{{".jsonl", FileType::json},  {".json", FileType::json},
-                                                     {".ndjson", FileType::json}, {".csv", FileType::csv},
-                                                     {".tsv", FileType::csv},     {".parquet", FileType::parquet},
-                                                     {".txt", FileType::text},    {".md", FileType::text}, {".arrow", FileType::arrow}};
+  static const std::map<std::string, FileType> types{
+      {".jsonl", FileType::json}, {".json", FileType::json}, {".ndjson", FileType::json},
+      {".csv", FileType::csv},    {".tsv", FileType::csv},   {".parquet", FileType::parquet},
+      {".txt", FileType::text},   {".md", FileType::text},   {".arrow", FileType::arrow}};
   const std::string extension = boost::to_lower_copy(unpacked_name(path).extension().string());
   return types.contains(extension) ? std::optional(types.at(extension)) : std::nullopt;
 }

@@ -20,7 +20,8 @@ bool matches_glob(const fs::path& file, const fs::path& glob) {
     const bool any_depth = wanted == "**";
     std::vector<bool> next = any_depth ? reached : std::vector<bool>(reached.size());
     for (size_t i = 0; i < parts.size(); ++i) {
-      const bool fits = (!is_special(parts[i]) || is_special(wanted)) && fnmatch(wanted.c_str(), parts[i].c_str(), FNM_NOESCAPE) == 0;
+      const bool fits =
+          (!is_special(parts[i]) || is_special(wanted)) && fnmatch(wanted.c_str(), parts[i].c_str(), FNM_NOESCAPE) == 0;
       if (fits && (any_depth ? next[i] : reached[i])) next[i + 1] = true;
     }
     reached = std::move(next);
@@ -60,14 +61,17 @@ std::vector<Split> splits_by_words(const FileNames& files, const Part& part_of) 
 FileNames data_matching(const FileNames& files, const std::string& glob) {
   const fs::path normal = fs::path(glob).lexically_normal();
   FileNames found;
-  std::ranges::copy_if(files, std::back_inserter(found),
-                       [&](const std::string& file) { return matches_glob(file, normal) && looks_like_data(file, false); });
+  std::ranges::copy_if(files, std::back_inserter(found), [&](const std::string& file) {
+    return matches_glob(file, normal) && looks_like_data(file, false);
+  });
   return found;
 }
 
 std::vector<Split> splits_by_name(const FileNames& files, const std::string& folder) {
   const FileNames data = data_matching(files, folder + "**");
-  const auto folders_of = [&](const std::string& file) { return fs::path(file.substr(folder.size())).parent_path().string(); };
+  const auto folders_of = [&](const std::string& file) {
+    return fs::path(file.substr(folder.size())).parent_path().string();
+  };
   const auto name_of = [](const std::string& file) { return fs::path(file).stem().string(); };
   std::vector<Split> splits = splits_by_shards(data, folder);
   if (splits.empty()) splits = splits_by_words(data, folders_of);

@@ -34,15 +34,18 @@ RecordRange sliced_records(const std::vector<fs::path>& files, const DataSource&
   const auto place_of = [&](const SliceBound& bound) {
     if (bound.value >= 0 && !bound.percent) return bound.value;
     if (!total_size(files) && fs::exists(files.front())) {
-      refuse("{} can be read only once, so its records cannot be counted. Give data.split's slice in records from the start",
-             source.path.string());
+      refuse(
+          "{} can be read only once, so its records cannot be counted. Give data.split's slice in records from the "
+          "start",
+          source.path.string());
     }
     if (!count) count = count_records(files, source, pythons);
     // Halves go to the even number, as in `datasets`.
     const int64_t place = bound.percent ? std::lrint(static_cast<double>(bound.value * *count) / 100) : bound.value;
     return place < 0 ? std::max<int64_t>(0, *count + place) : place;
   };
-  return {source.slice_begin ? place_of(*source.slice_begin) : 0, source.slice_end ? place_of(*source.slice_end) : INT64_MAX};
+  return {source.slice_begin ? place_of(*source.slice_begin) : 0,
+          source.slice_end ? place_of(*source.slice_end) : INT64_MAX};
 }
 
 bool slices_are_apart(const DataSource& one, const DataSource& other) {

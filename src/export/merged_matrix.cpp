@@ -16,7 +16,8 @@ Tensor tensor_over(std::vector<T>& values, DType type, int64_t columns) {
 /// One stored weight, as the adapter is added to it.
 class BaseRows {
  public:
-  BaseRows(ModelWeights& weights, const StoredPart& part) : inputs_(part.tensor->columns), rounding_(part.tensor->format) {
+  BaseRows(ModelWeights& weights, const StoredPart& part)
+      : inputs_(part.tensor->columns), rounding_(part.tensor->format) {
     const std::optional<PackedWeight> packed = weights.packed_part(part);
     stored_ = packed ? packed->codes : weights.values_of(part);
     if (packed) scales_ = packed->scales;
@@ -76,7 +77,9 @@ void apply_magnitudes(Backend& backend, const Tensor& rows, const Tensor& magnit
 
 /// The slice has whole matrices of [outputs, inputs].
 void transpose_each(Slice& slice, DType type, int64_t outputs, int64_t inputs) {
-  const auto read = [&](int64_t offset, std::span<std::byte> part) { std::copy_n(&slice.bytes[offset], part.size(), part.begin()); };
+  const auto read = [&](int64_t offset, std::span<std::byte> part) {
+    std::copy_n(&slice.bytes[offset], part.size(), part.begin());
+  };
   const StoredMatrix transposed = each_transposed({read, type, slice.rows, inputs}, slice.rows / outputs);
   slice.bytes = transposed.read_rows(0, transposed.rows);
 }

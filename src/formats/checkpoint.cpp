@@ -10,7 +10,8 @@
 
 namespace pptrain {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(RateCurve, steps, warmup_steps, lengthened_at, share_there, restart_share)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(RateCurve, steps, warmup_steps, lengthened_at, share_there,
+                                                restart_share)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LossScale, factor, steady_steps)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Progress, step, examples, evaluated_step, best_step, best_loss, curve,
                                                 loss_scale)
@@ -73,7 +74,8 @@ CheckpointReader::CheckpointReader(const fs::path& path)
   }
   const Json progress = parse_json(file_->read_text("progress"));
   record_ = {progress, parse_json(file_->read_text("identity")), file_->read_text("metrics"),
-             field_or(progress, "in_8_bits", std::vector<uint8_t>()), field_or(progress, "reference_losses", std::vector<double>())};
+             field_or(progress, "in_8_bits", std::vector<uint8_t>()),
+             field_or(progress, "reference_losses", std::vector<double>())};
 }
 
 CheckpointReader::~CheckpointReader() = default;

@@ -41,18 +41,18 @@ void CachedRepository::note(const fs::path& name, std::string_view content) cons
 }
 
 void CachedRepository::store(const Download& file, const fs::path& link) const {
-    const fs::path blob = folder_ / "blobs" / file.etag;
-    const fs::path locks = folder_.parent_path() / ".locks" / folder_.filename();
-    for (const fs::path& folder : {blob.parent_path(), link.parent_path(), locks}) make_folder(folder);
-    File lock(locks / (file.etag + ".lock"), File::Mode::append);
-    note_progress("waiting for another process's download of " + file.title);
-    wait_for_turn(lock, blob);
-    if (fs::exists(link)) return;
+  const fs::path blob = folder_ / "blobs" / file.etag;
+  const fs::path locks = folder_.parent_path() / ".locks" / folder_.filename();
+  for (const fs::path& folder : {blob.parent_path(), link.parent_path(), locks}) make_folder(folder);
+  File lock(locks / (file.etag + ".lock"), File::Mode::append);
+  note_progress("waiting for another process's download of " + file.title);
+  wait_for_turn(lock, blob);
+  if (fs::exists(link)) return;
 
-    download(file, blob);
-    std::error_code no_links_on_this_disk;
-    fs::create_symlink(blob.lexically_relative(link.parent_path()), link, no_links_on_this_disk);
-    if (!fs::exists(link)) rename_durably(blob, link);
-  }
+  download(file, blob);
+  std::error_code no_links_on_this_disk;
+  fs::create_symlink(blob.lexically_relative(link.parent_path()), link, no_links_on_this_disk);
+  if (!fs::exists(link)) rename_durably(blob, link);
+}
 
 }  // namespace pptrain

@@ -39,7 +39,9 @@ class HubModel final : public ModelFiles {
   }
 
  private:
-  fs::path in_commit(const char* kind, const std::string& file) const { return cache_.folder() / kind / commit_ / file; }
+  fs::path in_commit(const char* kind, const std::string& file) const {
+    return cache_.folder() / kind / commit_ / file;
+  }
 
   std::optional<fs::path> fetch(const std::string& file) {
     note_progress("asking the Hub for " + file);
@@ -82,8 +84,7 @@ std::unique_ptr<ModelFiles> open_hub_model(const std::string& path) {
   const size_t at = path.find('@');
   if (at == std::string::npos) return std::make_unique<HubModel>(path, "");
   const std::string commit = path.substr(at + 1);
-  if (!is_full_commit(commit))
-    refuse("model.path: after @ must stand a commit's full hash, of 40 digits");
+  if (!is_full_commit(commit)) refuse("model.path: after @ must stand a commit's full hash, of 40 digits");
   return std::make_unique<HubModel>(path.substr(0, at), commit);
 }
 

@@ -76,8 +76,9 @@ void throw_if_failed(const HttpResponse& response, const HubSettings& settings, 
     refuse("{}: the Hub has disabled {}. Choose another {}", key, id, noun);
   }
   if (response.status == 403) {
-    refuse("{}: the Hub forbids access to {} (HTTP status 403). Check any proxy, and {} to a token that may read the {}",
-           key, id, set_token, noun);
+    refuse(
+        "{}: the Hub forbids access to {} (HTTP status 403). Check any proxy, and {} to a token that may read the {}",
+        key, id, set_token, noun);
   }
   refuse("{0}: {1}, and the Hub shows no such {2} (HTTP status {3}). Check the spelling. For a private {2}, {4}", key,
          subject, noun, response.status, set_token);
@@ -134,7 +135,8 @@ HubAnswer ask_hub(const HubSettings& settings, const HubRepository& repository, 
                   const std::string& file) {
   HttpResponse response = describe(request_for(settings, repository, commit, file));
   if (response.header("x-error-code") == "EntryNotFound") return {HubAnswer::Kind::absent};
-  if (repository.is_model() && response.status == 404 && response.header("x-error-code").empty() && file != "config.json") {
+  if (repository.is_model() && response.status == 404 && response.header("x-error-code").empty() &&
+      file != "config.json") {
     throw_if_failed(describe(request_for(settings, repository, commit, "config.json")), settings, repository, commit);
     return {HubAnswer::Kind::absent_at_mirror};
   }
@@ -145,8 +147,9 @@ HubAnswer ask_hub(const HubSettings& settings, const HubRepository& repository, 
   const std::string found_in = commit.empty() ? response.header("x-repo-commit") : commit;
   if (!is_hash(etag) || !is_hash(found_in)) refuse_foreign_answer(file, repository);
   // By its commit, since main can move before the download.
-  return {
-      HubAnswer::Kind::found, found_in, {request_for(settings, repository, found_in, file), file, size_in(response), etag}};
+  return {HubAnswer::Kind::found,
+          found_in,
+          {request_for(settings, repository, found_in, file), file, size_in(response), etag}};
 }
 
 std::string ask_commit(const HubSettings& settings, const HubRepository& dataset, const std::string& revision) {
@@ -161,7 +164,8 @@ Json ask_tree(const HubSettings& settings, const HubRepository& dataset, const s
   Json entries = Json::array();
   std::string url = fmt::format("{}/api/datasets/{}/tree/{}?recursive=true", settings.endpoint, dataset.id, commit);
   for (int pages = 0; !url.empty(); ++pages) {
-    if (pages == most_pages) refuse("data.path: {} has too many files to list. Download those that you need", dataset.id);
+    if (pages == most_pages)
+      refuse("data.path: {} has too many files to list. Download those that you need", dataset.id);
     const ApiPage page = ask_api(settings, dataset, commit, url);
     if (!page.content.is_array()) refuse_foreign_answer("the files", dataset);
     entries.insert(entries.end(), page.content.begin(), page.content.end());

@@ -24,7 +24,8 @@ void carry_axolotl_template(ForeignSettings& from, DraftTable& source) {
     if (jinja->find('{') == std::string::npos) {
       source["chat_template"] = *jinja;
     } else {
-      from.note("chat_template_jinja", "the model's own chat template is used. Save yours as a file, and name that in data.chat_template.");
+      from.note("chat_template_jinja",
+                "the model's own chat template is used. Save yours as a file, and name that in data.chat_template.");
     }
   } else if (!name.empty()) {
     source.erase("chat_template");
@@ -62,7 +63,8 @@ void carry_own_prompt(ForeignSettings type, DraftTable& source) {
   const std::string without_input = type.text("no_input_format").value_or("{instruction} ");
   const bool has_input = with_input.find("{input}") != std::string::npos && input;
   if (with_input != without_input) {
-    type.note(has_input ? "no_input_format" : "format", fmt::format("all records get the prompt of {}.", has_input ? "format" : "no_input_format"));
+    type.note(has_input ? "no_input_format" : "format",
+              fmt::format("all records get the prompt of {}.", has_input ? "format" : "no_input_format"));
   }
   std::string prompt = has_input ? with_input : without_input;
   boost::replace_all(prompt, "{input}", "{" + input.value_or("input") + "}");
@@ -77,7 +79,8 @@ void carry_axolotl_pairs(ForeignSettings& set, DraftTable& source) {
   source["format"] = "preference";
   const Json type = set.take("type");
   if (!type.is_string() || !is_among(type, "chat_template.default chat_template.argilla_chat")) {
-    set.note("type", "pptrain finds the prompt and the answers by their usual names, and writes them with the chat template.");
+    set.note("type",
+             "pptrain finds the prompt and the answers by their usual names, and writes them with the chat template.");
   }
   const std::optional<std::string> turns = set.text("field_messages");
   carry_column("prompt", type == "chat_template.default" ? turns.value_or("messages") : turns, source);
@@ -106,7 +109,9 @@ bool carry_axolotl_type(ForeignSettings& set, DraftTable& source) {
   } else if (type.empty()) {
     source["format"] = "tokens";
   } else {
-    set.note("type", fmt::format("pptrain does not know {}, and goes by the records' fields. `pptrain data` shows the result.", type));
+    set.note("type",
+             fmt::format("pptrain does not know {}, and goes by the records' fields. `pptrain data` shows the result.",
+                         type));
     return true;
   }
   return false;
@@ -121,7 +126,8 @@ Words axolotl_paths(ForeignSettings& set) {
   const bool on_hub = is_hub_id(path) && !fs::exists(path, absent) &&
                       !is_among(path, "*.json* *.csv *.tsv *.parquet *.arrow *.txt *.gz *.zst");
   if (!on_hub) {
-    if (path.find("://") != std::string::npos) set.note("path", "pptrain reads local files and the Hub. Download the data first.");
+    if (path.find("://") != std::string::npos)
+      set.note("path", "pptrain reads local files and the Hub. Download the data first.");
     return files.empty() ? Words{path} : files;
   }
   path.insert(0, hub_dataset_prefix);
@@ -147,7 +153,8 @@ void carry_axolotl_set(ForeignSettings& set, const AxolotlData& all, bool traine
   const bool lists_files = set.has("data_files");
   const Words paths = axolotl_paths(set);
   std::error_code absent;
-  const bool names_files = lists_files || (!paths[0].starts_with(hub_dataset_prefix) && fs::path(paths[0]).has_extension() && !fs::is_directory(paths[0], absent));
+  const bool names_files = lists_files || (!paths[0].starts_with(hub_dataset_prefix) &&
+                                           fs::path(paths[0]).has_extension() && !fs::is_directory(paths[0], absent));
   DraftTable source{{"path", ""}};
   carry_axolotl_split(set, names_files, paths.size(), source);
   if (all.pairs) carry_axolotl_pairs(set, source);
@@ -189,7 +196,9 @@ void import_axolotl_data(ForeignSettings& from, bool pairs) {
   arguments.finish("");
   for (ForeignSettings& set : from.mappings("datasets")) carry_axolotl_set(set, all, true);
   for (ForeignSettings& set : from.mappings("test_datasets")) carry_axolotl_set(set, all, false);
-  if (from.has("pretraining_dataset")) refuse("pretraining_dataset is streamed, which pptrain does not do. Name it under datasets, with `type: completion`");
+  if (from.has("pretraining_dataset"))
+    refuse(
+        "pretraining_dataset is streamed, which pptrain does not do. Name it under datasets, with `type: completion`");
 }
 
 }  // namespace pptrain

@@ -33,10 +33,12 @@ void carry_starting_adapter(ForeignSettings& from, const std::string& folder, st
   }
 }
 
-void carry_batch(ForeignSettings& from, const std::string& key, int64_t per_gpu, int gpus, std::optional<int64_t> packed_length) {
+void carry_batch(ForeignSettings& from, const std::string& key, int64_t per_gpu, int gpus,
+                 std::optional<int64_t> packed_length) {
   const char* ours = packed_length ? "train.tokens_per_step" : "train.examples_per_step";
   const double batch = static_cast<double>(per_gpu) * gpus * static_cast<double>(packed_length.value_or(1));
-  if (per_gpu < 1 || batch > INT32_MAX) refuse("{} and gradient_accumulation_steps must make a batch from 1 to 2^31", key);
+  if (per_gpu < 1 || batch > INT32_MAX)
+    refuse("{} and gradient_accumulation_steps must make a batch from 1 to 2^31", key);
   from.draft().set(ours, static_cast<int64_t>(batch));
   if (gpus > 1) return;
   from.note(key, fmt::format("{} is the batch that one GPU had. If the job ran on N, import it with --gpus N.", ours));
@@ -85,7 +87,8 @@ void carry_schedule(ForeignSettings& from, const std::string& key, const std::st
 }
 
 void carry_saving(ForeignSettings& from) {
-  for (const auto& [key, ours] : {std::pair("eval_steps", "train.eval_every"), {"save_steps", "checkpoint.every_steps"},
+  for (const auto& [key, ours] : {std::pair("eval_steps", "train.eval_every"),
+                                  {"save_steps", "checkpoint.every_steps"},
                                   {"save_total_limit", "checkpoint.keep"}}) {
     const std::optional<double> value = from.number(key);
     if (value >= 1) from.draft().set(ours, std::llround(*value));
@@ -107,7 +110,11 @@ void carry_template(ForeignSettings& from, const std::string& key, const std::st
   if (name == "chatml") {
     source["chat_template"] = name;
   } else {
-    from.note(key, fmt::format(R"(the model's own chat template takes the place of {}. `pptrain data` shows what it writes. For a model that has none, set data.chat_template to a Jinja file or "chatml".)", name));
+    from.note(
+        key,
+        fmt::format(
+            R"(the model's own chat template takes the place of {}. `pptrain data` shows what it writes. For a model that has none, set data.chat_template to a Jinja file or "chatml".)",
+            name));
   }
 }
 
@@ -115,7 +122,8 @@ void carry_column(const std::string& ours, const std::optional<std::string>& the
   if (theirs && *theirs != ours) source["columns." + ours] = *theirs;
 }
 
-void check_turn_name(ForeignSettings& from, const std::string& key, const std::string& meaning, const std::string& name) {
+void check_turn_name(ForeignSettings& from, const std::string& key, const std::string& meaning,
+                     const std::string& name) {
   static const std::map<std::string, std::string_view> usual{{"role", "role from"},
                                                              {"content", "content value text"},
                                                              {"system", "system"},
@@ -124,7 +132,8 @@ void check_turn_name(ForeignSettings& from, const std::string& key, const std::s
                                                              {"tool", "tool observation"},
                                                              {"function_call", "function_call tool_call"}};
   if (name == meaning || (usual.contains(meaning) && is_among(name, usual.at(meaning)))) return;
-  from.note(key, fmt::format("pptrain cannot be told to take {} for {} in a turn. Rename it in the data.", name, meaning));
+  from.note(key,
+            fmt::format("pptrain cannot be told to take {} for {} in a turn. Rename it in the data.", name, meaning));
 }
 
 }  // namespace pptrain

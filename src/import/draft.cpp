@@ -69,11 +69,14 @@ void Draft::note(const std::string& their_key, std::string_view difference) {
 ImportedConfig Draft::finish(const std::string& title) const {
   if (data_.empty()) refuse("it names no data to train on. Import the file of a training job");
   TomlWriter writer{as_comment(title, "", "")};
-  if (!notes_.empty()) writer.text += "#\n# These settings were not carried over as they are, so the result will differ:\n";
+  if (!notes_.empty())
+    writer.text += "#\n# These settings were not carried over as they are, so the result will differ:\n";
   for (const std::string& line : notes_) writer.text += as_comment(line, " -", "  ");
   if (!left_out_.empty()) {
-    writer.text += "#\n" + as_comment(fmt::format("Left out, since they change only speed, memory, rounding or reports: {}.",
-                                                 fmt::join(left_out_, ", ")), "", "");
+    writer.text +=
+        "#\n" + as_comment(fmt::format("Left out, since they change only speed, memory, rounding or reports: {}.",
+                                       fmt::join(left_out_, ", ")),
+                           "", "");
   }
   writer.text += "\n";
   writer.add("", "output_dir", keys_.at("output_dir"));

@@ -44,7 +44,9 @@ void carry_llama_factory_adapter(ForeignSettings& from) {
   const Words adapters = comma_separated(from, "adapter_name_or_path");
   const bool starts_anew = from.flag("create_new_adapter");
   if (adapters.size() > (starts_anew ? 0 : 1)) {
-    from.note("adapter_name_or_path", "pptrain merges no adapters into the model as it loads. Merge them first, and name the result in model.path.");
+    from.note(
+        "adapter_name_or_path",
+        "pptrain merges no adapters into the model as it loads. Merge them first, and name the result in model.path.");
   }
   if (!adapters.empty() && !starts_anew) {
     return carry_starting_adapter(from, adapters.back(), "lora_rank lora_alpha lora_target use_rslora use_dora");
@@ -69,7 +71,8 @@ void carry_llama_factory_batch(ForeignSettings& from, int gpus, const std::strin
   const bool keeps_apart = from.flag("neat_packing");
   const bool packs = (from.flag("packing", stage == "pt") || keeps_apart) && stage != "dpo";
   if (packs && !keeps_apart) from.note("packing", "packed examples never attend to each other, as with neat_packing.");
-  const int64_t per_gpu = from.count("per_device_train_batch_size").value_or(8) * from.count("gradient_accumulation_steps").value_or(1);
+  const int64_t per_gpu =
+      from.count("per_device_train_batch_size").value_or(8) * from.count("gradient_accumulation_steps").value_or(1);
   carry_batch(from, "per_device_train_batch_size", per_gpu, gpus, packs ? std::optional(length) : std::nullopt);
   if (from.flag("disable_shuffling")) from.draft().set("train.shuffle", false);
 }
@@ -109,7 +112,8 @@ void import_llama_factory(ForeignSettings& from, int gpus) {
   carry_schedule(from, "lr_scheduler_type", "linear", 0);
   carry_optimizer(from, "optim");
   carry_saving(from);
-  from.finish(fmt::format("{}{}", harmless_training_arguments, harmless_in_llama_factory), off_by_default_in_llama_factory);
+  from.finish(fmt::format("{}{}", harmless_training_arguments, harmless_in_llama_factory),
+              off_by_default_in_llama_factory);
 }
 
 }  // namespace pptrain

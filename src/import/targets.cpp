@@ -92,7 +92,8 @@ void carry_for_model(const ForeignTargets& wanted, const ModelSpec& model, Draft
   for (const TensorSpec* weight : passed_over) {
     if (!taken_targets.contains(weight->projection->target)) continue;
     if (in_range(weight->layer)) {
-      draft.note(wanted.key, "pptrain adapts the same targets in each layer of one range, which is more than this names.");
+      draft.note(wanted.key,
+                 "pptrain adapts the same targets in each layer of one range, which is more than this names.");
     } else {
       draft.set("lora.first_layer", *layers.begin());
       draft.set("lora.last_layer", *layers.rbegin());
@@ -102,12 +103,15 @@ void carry_for_model(const ForeignTargets& wanted, const ModelSpec& model, Draft
     draft.note(wanted.key, fmt::format("pptrain adapts no {} in this model.", fmt::join(matcher.unused_names(), ", ")));
   }
   if (lacks_experts && (wanted.all_linear || !matcher.unused_names().empty())) {
-    draft.note(wanted.key, R"(the routers and the routed experts are not adapted, though with some versions of PEFT they were. "all" includes the experts.)");
+    draft.note(
+        wanted.key,
+        R"(the routers and the routed experts are not adapted, though with some versions of PEFT they were. "all" includes the experts.)");
   }
 }
 
 void carry_unchecked(const ForeignTargets& wanted, Draft& draft) {
-  if (!wanted.pattern.empty()) draft.note(wanted.key, "without the model, a pattern cannot be turned into lora.targets.");
+  if (!wanted.pattern.empty())
+    draft.note(wanted.key, "without the model, a pattern cannot be turned into lora.targets.");
   if (wanted.all_linear || !wanted.pattern.empty()) return draft.set("lora.targets", wanted.experts ? "all" : "dense");
   Words targets;
   for (const std::string& name : wanted.names) targets.push_back(name.substr(name.rfind('.') + 1));

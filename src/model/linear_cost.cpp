@@ -33,7 +33,8 @@ double Linear::result_bytes(const CostBasis& basis, Direction direction) const {
 
 Costs Linear::measure_cost(const CostBasis& basis, Direction direction) const {
   if (!basis.int8_matmul || !has_strip_kernels(basis)) return {};
-  return {{.label = labels::quantize_input, .bytes = basis.bytes(static_cast<double>(depth_of(direction))), .launches = 2}};
+  return {
+      {.label = labels::quantize_input, .bytes = basis.bytes(static_cast<double>(depth_of(direction))), .launches = 2}};
 }
 
 Costs Linear::preparation_cost(const CostBasis& basis, Direction direction, bool with_codes) const {
@@ -41,25 +42,28 @@ Costs Linear::preparation_cost(const CostBasis& basis, Direction direction, bool
   const auto depth = static_cast<double>(depth_of(direction));
   const auto [parameters, adapted_outputs, adapted] = adapted_sizes(weights_, *room_for_);
   const double flops = (forward ? 2 : 4) * basis.tokens * parameters;
-  const bool is_fused = has_strip_kernels(basis) && is_adapted() &&
-                        (forward ? rank_groups() <= static_cast<int64_t>(most_deltas) : room_for_->stored_rank() <= group_ranks);
+  const bool is_fused =
+      has_strip_kernels(basis) && is_adapted() &&
+      (forward ? rank_groups() <= static_cast<int64_t>(most_deltas) : room_for_->stored_rank() <= group_ranks);
   Costs costs;
   if (with_codes || is_fused) {
-    costs.push_back({with_codes ? labels::quantize_input : labels::lora, basis.bytes(depth) + (with_codes ? basis.tokens * depth : 0),
-                     is_fused ? flops : 0, Arithmetic::matmul, is_fused ? 2.0 : 1.0});
+    costs.push_back({with_codes ? labels::quantize_input : labels::lora,
+                     basis.bytes(depth) + (with_codes ? basis.tokens * depth : 0), is_fused ? flops : 0,
+                     Arithmetic::matmul, is_fused ? 2.0 : 1.0});
   }
   if (!is_adapted()) return costs;
   // With dropout, the library reads each projection's input once it has been read and written masked.
   const double input_readings = (room_for_->dropout > 0 ? 3 * adapted : 1) * static_cast<double>(inputs());
   if (!is_fused) {
-    costs.push_back({labels::lora, basis.bytes(forward ? input_readings : 2 * adapted_outputs), flops, Arithmetic::matmul,
-                     forward ? 1 : 2 * adapted});
+    costs.push_back({labels::lora, basis.bytes(forward ? input_readings : 2 * adapted_outputs), flops,
+                     Arithmetic::matmul, forward ? 1 : 2 * adapted});
   }
   // A's gradient comes with the epilogue, where its ranks fit the registers.
   const int64_t most_groups = role_ == LinearRole::starts_block ? most_deltas : 1;
   if (!forward && !(with_codes && is_fused && inputs() % strip_width == 0 && rank_groups() <= most_groups))
     costs.push_back({labels::lora, basis.bytes(input_readings)});
-  if (room_for_->dora) costs.push_back({.label = labels::lora, .bytes = basis.bytes(4 * static_cast<double>(outputs())), .launches = 2});
+  if (room_for_->dora)
+    costs.push_back({.label = labels::lora, .bytes = basis.bytes(4 * static_cast<double>(outputs())), .launches = 2});
   return costs;
 }
 

@@ -12,7 +12,8 @@ namespace {
 void choose_targets(const std::vector<std::string>& wanted, AdapterSpec& adapter) {
   for (const std::string& target : wanted) {
     if (std::ranges::count(adapter.targets, target) == 0)
-      refuse(R"(lora.targets has "{}". Write "all" or "dense", or choose from {})", target, fmt::join(adapter.targets, ", "));
+      refuse(R"(lora.targets has "{}". Write "all" or "dense", or choose from {})", target,
+             fmt::join(adapter.targets, ", "));
   }
   std::erase_if(adapter.targets, [&](const std::string& name) { return std::ranges::count(wanted, name) == 0; });
 }

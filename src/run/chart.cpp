@@ -61,7 +61,8 @@ std::string drawn(const Axes& axes, const Curve& curve, const char* colour) {
   for (const auto& [step, value] : curve) {
     points += fmt::format("{:.1f},{:.1f} ", axes.x(step), axes.y(value));
     if (curve.size() <= 30)
-      dots += fmt::format(R"(<circle cx="{:.1f}" cy="{:.1f}" r="2.5" fill="{}"/>)", axes.x(step), axes.y(value), colour);
+      dots +=
+          fmt::format(R"(<circle cx="{:.1f}" cy="{:.1f}" r="2.5" fill="{}"/>)", axes.x(step), axes.y(value), colour);
   }
   return fmt::format(R"({}<polyline stroke="{}" points="{}"/>)", dots, colour, points);
 }

@@ -6,7 +6,8 @@
 
 namespace pptrain {
 
-inline constexpr std::array palette{"#2f7ed8", "#e8833a", "#3aa675", "#b45bcf", "#d9534f", "#8a8a8a", "#1fb5c4", "#b59a1f"};
+inline constexpr std::array palette{"#2f7ed8", "#e8833a", "#3aa675", "#b45bcf",
+                                    "#d9534f", "#8a8a8a", "#1fb5c4", "#b59a1f"};
 
 /// So that it stays text in a page.
 std::string escaped(std::string_view text);

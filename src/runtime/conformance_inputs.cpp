@@ -17,7 +17,8 @@ void check_codes(Trial& trial, const Tensor& codes, const Tensor& absmax, const 
   const Matrix wanted{values.rows, values.columns, [&](int64_t row, int64_t column) {
                         double sum = 0;
                         for (int64_t i = 0; i < size; ++i)
-                          sum += values(row, column / size * size + i) * (std::popcount<uint64_t>(i & column) % 2 == 0 ? 1 : -1);
+                          sum += values(row, column / size * size + i) *
+                                 (std::popcount<uint64_t>(i & column) % 2 == 0 ? 1 : -1);
                         return sum;
                       }};
   const Matrix bytes = trial.get(codes);
@@ -25,7 +26,8 @@ void check_codes(Trial& trial, const Tensor& codes, const Tensor& absmax, const 
   const Matrix decoded{values.rows, values.columns, [&](int64_t row, int64_t column) {
                          // The CPU's codes are unsigned.
                          const double byte = bytes(row, column);
-                         const double code = trial.backend.kind() == DeviceKind::cpu ? byte - 128 : byte - (byte >= 128 ? 256 : 0);
+                         const double code =
+                             trial.backend.kind() == DeviceKind::cpu ? byte - 128 : byte - (byte >= 128 ? 256 : 0);
                          return code * scales(0, row) / input_levels;
                        }};
   // Half a step, for an absmax of up to six deviations, and the transform's own rounding.
@@ -37,7 +39,8 @@ Tensor room_for_codes(Trial& trial, const MatmulInput& input) {
 }
 
 void check_forward_input(Trial& trial, int64_t rows, int64_t columns, const std::vector<int64_t>& ranks, bool masked) {
-  const bool folded = folds(trial, columns) && std::ranges::max(ranks) <= group_ranks * static_cast<int64_t>(most_deltas);
+  const bool folded =
+      folds(trial, columns) && std::ranges::max(ranks) <= group_ranks * static_cast<int64_t>(most_deltas);
   trial.begin(fmt::format("{}input {} x {} at ranks {}", masked ? "masked " : "", rows, columns, ranks));
   const Matrix stored = trial.random(rows, columns, 3);
   const Matrix weights = trial.random(1, columns, 2);
@@ -81,16 +84,24 @@ void check_backward_input(Trial& trial, int64_t rows, int64_t rank, const std::v
     const Matrix factor = trial.random(widths[i], rank);
     const Matrix before = trial.random(widths[i], rank, 1, DType::f32);
     const Matrix own = columns_of(incoming, first, widths[i]);
-    preparation.thin_matmuls.push_back({trial.put(factor), low_gradients.column_range(i * rank, rank), first, {},
-                                        trial.put(before, DType::f32), stored_lows.column_range(i * rank, rank)});
-    wanted.emplace_back(matmul_of(own, factor, 1.5, {rows, rank}), matmul_of(transposed(own), columns_of(lows, i * rank, rank), 1, before));
+    preparation.thin_matmuls.push_back({trial.put(factor),
+                                        low_gradients.column_range(i * rank, rank),
+                                        first,
+                                        {},
+                                        trial.put(before, DType::f32),
+                                        stored_lows.column_range(i * rank, rank)});
+    wanted.emplace_back(matmul_of(own, factor, 1.5, {rows, rank}),
+                        matmul_of(transposed(own), columns_of(lows, i * rank, rank), 1, before));
   }
   trial.backend.measure_input(input);
   trial.backend.prepare_input(input, preparation);
   check_codes(trial, preparation.codes, input.absmax, incoming);
   trial.compare("low", low_gradients,
-                {rows, lows.columns, [&](int64_t row, int64_t column) { return wanted[column / rank].first(row, column % rank); }}, 2);
-  for (size_t i = 0; i < widths.size(); ++i) trial.compare("factor", preparation.thin_matmuls[i].factor_gradient, wanted[i].second, 16);
+                {rows, lows.columns,
+                 [&](int64_t row, int64_t column) { return wanted[column / rank].first(row, column % rank); }},
+                2);
+  for (size_t i = 0; i < widths.size(); ++i)
+    trial.compare("factor", preparation.thin_matmuls[i].factor_gradient, wanted[i].second, 16);
 }
 
 }  // namespace

@@ -32,14 +32,19 @@ void check_norm(Trial& trial, int64_t rows, int64_t columns, bool centered) {
 
 void check_folded_norm(Trial& trial, int64_t rows, int64_t columns, const std::vector<int64_t>& ranks, bool masked) {
   if (!folds(trial, columns)) return;
-  trial.begin(fmt::format("folded norm {} x {} with {} {}deltas", rows, columns, ranks.size(), masked ? "masked " : ""));
+  trial.begin(
+      fmt::format("folded norm {} x {} with {} {}deltas", rows, columns, ranks.size(), masked ? "masked " : ""));
   const Matrix input = trial.random(rows, columns, 3);
   const Matrix weights = trial.random(1, columns, 2);
   const NormReference reference(input, weights, false);
-  const RandomEpilogue incoming(trial, rows, columns, ranks.empty() ? EpilogueCase{} : backward_epilogue(columns, ranks, masked));
+  const RandomEpilogue incoming(trial, rows, columns,
+                                ranks.empty() ? EpilogueCase{} : backward_epilogue(columns, ranks, masked));
   const Matrix residual = trial.random(rows, columns);
   const MatmulInput gradient = int8_input(trial, trial.put(residual));
-  trial.backend.folded_norm_backward({trial.put(input), {}, {trial.put(weights, DType::f32)}, trial.put(reference.inverse_rms(), DType::f32),
+  trial.backend.folded_norm_backward({trial.put(input),
+                                      {},
+                                      {trial.put(weights, DType::f32)},
+                                      trial.put(reference.inverse_rms(), DType::f32),
                                       trial.put(row_dots(incoming.result, reference.forward()), DType::f32)},
                                      incoming.epilogue, gradient);
   trial.compare("backward", gradient.values, sum_of(residual, reference.backward(incoming.result)));
@@ -87,7 +92,8 @@ void check_gate(Trial& trial, int64_t rows, int64_t width, bool gelu, int64_t ra
                   [&](int64_t row, int64_t column) { return activate(both(row, column)) * both(row, width + column); }};
   };
   const Activation activation = gelu ? gelu_tanh : silu;
-  const RandomEpilogue projected(trial, rows, 2 * width, rank > 0 ? forward_epilogue(2 * width) : awkward_epilogue(2 * width), 4);
+  const RandomEpilogue projected(trial, rows, 2 * width,
+                                 rank > 0 ? forward_epilogue(2 * width) : awkward_epilogue(2 * width), 4);
   const MatmulInput output = int8_input(trial, trial.blank(rows, width));
   trial.backend.gate(projected.epilogue, activation, true, output);
   trial.compare("kept", projected.epilogue.values, projected.result);
@@ -99,13 +105,15 @@ void check_gate(Trial& trial, int64_t rows, int64_t width, bool gelu, int64_t ra
   const Tensor stored = trial.put(both);
   trial.backend.gate({stored}, activation, false, output);
   trial.compare("plain forward", output.values, gated(both));
-  const RandomEpilogue incoming(trial, rows, width, rank > 0 ? backward_epilogue(width, {rank}, masked) : awkward_epilogue(width));
+  const RandomEpilogue incoming(trial, rows, width,
+                                rank > 0 ? backward_epilogue(width, {rank}, masked) : awkward_epilogue(width));
   const MatmulInput gradient = int8_gradient(trial, stored, stored);
   trial.backend.gate_backward(incoming.epilogue, activation, gradient);
   const Matrix wanted{rows, 2 * width, [&](int64_t row, int64_t column) {
                         const double gate = both(row, column % width);
                         const double slope = (activate(gate + 1e-5) - activate(gate - 1e-5)) / 2e-5;
-                        return incoming.result(row, column % width) * (column < width ? slope * both(row, width + column) : activate(gate));
+                        return incoming.result(row, column % width) *
+                               (column < width ? slope * both(row, width + column) : activate(gate));
                       }};
   trial.compare("backward", stored, wanted, 2);
   if (!gradient.dots.empty()) trial.compare("dots", gradient.dots, row_dots(wanted, both), 4);
@@ -119,7 +127,9 @@ void check_sigmoid_gate(Trial& trial, int64_t rows, int64_t columns) {
   const Matrix values = trial.random(rows, columns);
   const Matrix incoming = trial.random(rows, columns);
   const auto opened = [&](const Matrix& matrix, double sign) {
-    return Matrix{rows, columns, [&](int64_t row, int64_t column) { return matrix(row, column) / (1 + std::exp(-sign * gates(row, column))); }};
+    return Matrix{rows, columns, [&](int64_t row, int64_t column) {
+                    return matrix(row, column) / (1 + std::exp(-sign * gates(row, column)));
+                  }};
   };
   const Tensor output = trial.blank(rows, columns);
   trial.backend.sigmoid_gate(trial.put(gates), trial.put(values), output);
@@ -127,7 +137,8 @@ void check_sigmoid_gate(Trial& trial, int64_t rows, int64_t columns) {
   const Tensor gradient = trial.put(incoming);
   trial.backend.sigmoid_gate_backward(trial.put(gates), trial.put(values), gradient, output);
   trial.compare("values", gradient, opened(incoming, 1));
-  const Matrix products{rows, columns, [&](int64_t row, int64_t column) { return incoming(row, column) * values(row, column); }};
+  const Matrix products{rows, columns,
+                        [&](int64_t row, int64_t column) { return incoming(row, column) * values(row, column); }};
   trial.compare("gates", output, opened(opened(products, 1), -1));
 }
 

@@ -24,7 +24,8 @@ bool RandomWeights::has(const std::string& name) const {
 StoredMatrix RandomWeights::matrix(const std::string& name, int64_t rows, int64_t columns) {
   if (name.ends_with(tensor_names::scales_of(""))) {
     constexpr std::byte exponent{127 - 8};  // MXFP4's levels are then about as large as the other weights
-    return {[](int64_t, std::span<std::byte> bytes) { std::ranges::fill(bytes, std::byte{exponent}); }, DType::u8, rows, columns};
+    return {[](int64_t, std::span<std::byte> bytes) { std::ranges::fill(bytes, std::byte{exponent}); }, DType::u8, rows,
+            columns};
   }
   const auto read = [this](int64_t offset, std::span<std::byte> bytes) {
     for (size_t start = offset % pool_.size(); !bytes.empty(); start = 0) {

@@ -47,11 +47,16 @@ RandomEpilogue::RandomEpilogue(Trial& trial, int64_t rows, int64_t columns, cons
   const Matrix row_absmax = trial.random(1, rows, 1, DType::f32);
   const Matrix column_absmax = trial.random(1, columns, size, DType::f32);
   const Matrix bias = trial.random(1, columns, shape.has_bias ? 1 : 0, DType::f32);
-  epilogue = {trial.blank(rows, columns), trial.put(accumulators, DType::i32), trial.put(row_absmax, DType::f32),
-              trial.put(column_absmax, DType::f32), 0x1p-19F, shape.has_bias ? trial.put(bias, DType::f32) : Tensor{}};
+  epilogue = {trial.blank(rows, columns),
+              trial.put(accumulators, DType::i32),
+              trial.put(row_absmax, DType::f32),
+              trial.put(column_absmax, DType::f32),
+              0x1p-19F,
+              shape.has_bias ? trial.put(bias, DType::f32) : Tensor{}};
   epilogue.dropout = dropout_.context;
   result = {rows, columns, [&](int64_t row, int64_t column) {
-              return accumulators(row, column) * epilogue.unit * row_absmax(0, row) * column_absmax(0, column) + bias(0, column);
+              return accumulators(row, column) * epilogue.unit * row_absmax(0, row) * column_absmax(0, column) +
+                     bias(0, column);
             }};
   for (const auto& [rank, first, count, masked] : shape.deltas) {
     // A GPU rounds the sum of the deltas to 16 bits, as PEFT does. These few levels pass that unchanged.
@@ -59,7 +64,8 @@ RandomEpilogue::RandomEpilogue(Trial& trial, int64_t rows, int64_t columns, cons
     const Matrix factor{count, rank, [&](int64_t, int64_t) { return (trial.random_below(5) - 2) / 8.0; }};
     const Matrix gradient = trial.random(count, rank, 1, DType::f32);
     const DropoutMask mask = masked ? random_mask(trial) : DropoutMask{};
-    epilogue.deltas.push_back({trial.put(low), trial.put(factor), first, mask, shape.has_gradients ? trial.put(gradient, DType::f32) : Tensor{}});
+    epilogue.deltas.push_back({trial.put(low), trial.put(factor), first, mask,
+                               shape.has_gradients ? trial.put(gradient, DType::f32) : Tensor{}});
     lows_and_gradients_.emplace_back(low, gradient);
     const Matrix delta = dropout_.apply(mask, matmul_of(low, transposed(factor), 1, {rows, count}));
     for (int64_t i = 0; i < rows * count; ++i) result(i / count, first + i % count) += delta.values[i];
@@ -69,8 +75,9 @@ RandomEpilogue::RandomEpilogue(Trial& trial, int64_t rows, int64_t columns, cons
 void RandomEpilogue::check_gradients(Trial& trial, const Matrix& forward_input) const {
   for (size_t i = 0; epilogue.has_factor_gradients() && i < epilogue.deltas.size(); ++i) {
     const auto& [low, before] = lows_and_gradients_[i];
-    trial.compare_in_precision("A's gradient", epilogue.deltas[i].factor_gradient,
-                               matmul_of(transposed(dropout_.apply(epilogue.deltas[i].mask, forward_input)), low, 1, before), 6);
+    trial.compare_in_precision(
+        "A's gradient", epilogue.deltas[i].factor_gradient,
+        matmul_of(transposed(dropout_.apply(epilogue.deltas[i].mask, forward_input)), low, 1, before), 6);
   }
 }
 
@@ -87,7 +94,11 @@ Matrix row_dots(const Matrix& a, const Matrix& b) {
 }
 
 NormReference::NormReference(const Matrix& input, Matrix weights, bool centered, int64_t period)
-    : input_(input), weights_(std::move(weights)), centered_(centered), period_(period), centred_(centred(input)),
+    : input_(input),
+      weights_(std::move(weights)),
+      centered_(centered),
+      period_(period),
+      centred_(centred(input)),
       variance_(row_dots(centred_, centred_)) {
   for (double& value : variance_.values) value = value / static_cast<double>(input.columns) + epsilon;
 }
@@ -95,7 +106,8 @@ NormReference::NormReference(const Matrix& input, Matrix weights, bool centered,
 Matrix NormReference::centred(const Matrix& values) const {
   const double share = centered_ ? 1 / static_cast<double>(values.columns) : 0;
   const Matrix means = row_dots(values, {values.rows, values.columns, [&](int64_t, int64_t) { return share; }});
-  return {values.rows, values.columns, [&](int64_t row, int64_t column) { return values(row, column) - means(0, row); }};
+  return {values.rows, values.columns,
+          [&](int64_t row, int64_t column) { return values(row, column) - means(0, row); }};
 }
 
 Matrix NormReference::inverse_rms() const {
@@ -104,16 +116,20 @@ Matrix NormReference::inverse_rms() const {
 
 Matrix NormReference::forward() const {
   return {input_.rows, input_.columns, [&](int64_t row, int64_t column) {
-            return passes(row) ? input_(row, column) : centred_(row, column) / std::sqrt(variance_(0, row)) * weight(row, column);
+            return passes(row) ? input_(row, column)
+                               : centred_(row, column) / std::sqrt(variance_(0, row)) * weight(row, column);
           }};
 }
 
 Matrix NormReference::backward(const Matrix& incoming) const {
-  const Matrix weighted = centred({input_.rows, input_.columns, [&](int64_t row, int64_t column) { return incoming(row, column) * weight(row, column); }});
+  const Matrix weighted = centred({input_.rows, input_.columns, [&](int64_t row, int64_t column) {
+                                     return incoming(row, column) * weight(row, column);
+                                   }});
   const Matrix overlap = row_dots(weighted, centred_);
   return {input_.rows, input_.columns, [&](int64_t row, int64_t column) {
             const double along = overlap(0, row) / static_cast<double>(input_.columns) / variance_(0, row);
-            return passes(row) ? incoming(row, column) : (weighted(row, column) - centred_(row, column) * along) / std::sqrt(variance_(0, row));
+            return passes(row) ? incoming(row, column)
+                               : (weighted(row, column) - centred_(row, column) * along) / std::sqrt(variance_(0, row));
           }};
 }
 

@@ -79,8 +79,7 @@ void load_as_transformers(const TokenizerSettings& settings, Json& file) {
     rebuild_gemma(file);
   } else if (name == "Qwen2Tokenizer" || name == "Qwen3_5Tokenizer") {
     const char* pattern = name == "Qwen2Tokenizer" ? qwen_words : qwen3_5_words;
-    const Json words{
-        {"type", "Split"}, {"behavior", "Isolated"}, {"invert", false}, {"pattern", {{"Regex", pattern}}}};
+    const Json words{{"type", "Split"}, {"behavior", "Isolated"}, {"invert", false}, {"pattern", {{"Regex", pattern}}}};
     rebuild_byte_level(settings, words, false, file);
   } else if (name == "CohereTokenizer") {
     rebuild_byte_level(settings, {{"type", "Digits"}, {"individual_digits", true}}, true, file);

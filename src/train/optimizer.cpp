@@ -45,7 +45,8 @@ double share_of_peak(RateSchedule schedule, const RateCurve& curve, int64_t step
 }  // namespace
 
 RateCurve new_curve(const OptimizerSettings& settings, int64_t steps) {
-  if (settings.warmup_ratio) return {steps, std::llround(std::ceil(*settings.warmup_ratio * static_cast<double>(steps)))};
+  if (settings.warmup_ratio)
+    return {steps, std::llround(std::ceil(*settings.warmup_ratio * static_cast<double>(steps)))};
   return {steps, settings.warmup_steps.value_or(std::min(divide_up(steps, 20), longest_warmup))};
 }
 

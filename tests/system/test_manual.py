@@ -33,7 +33,10 @@ def test_the_manual_has_the_current_memory_tables():
 
 @needs_simulator
 def test_the_manual_has_the_counted_traffic():
-    assert count_traffic.row(SIMULATOR, count_traffic.Case("Llama-3.1-8B", "int8")) in (ROOT / "docs/performance.md").read_text()
+    assert (
+        count_traffic.row(SIMULATOR, count_traffic.Case("Llama-3.1-8B", "int8"))
+        in (ROOT / "docs/performance.md").read_text()
+    )
 
 
 def test_links_lead_somewhere():

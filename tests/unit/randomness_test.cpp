@@ -11,7 +11,9 @@ TEST_CASE("dropout drops its share, keeps the mean, and two tensors' masks are i
   double sum = 0;
   double both_dropped = 0;
   for (int i = 0; i < count; ++i) {
-    const auto factor = [&](const DropoutMask& mask) { return mask.keeps(mask.draw(i / 400, i % 400 / 4), i % 4) ? 1 / 0.75 : 0; };
+    const auto factor = [&](const DropoutMask& mask) {
+      return mask.keeps(mask.draw(i / 400, i % 400 / 4), i % 4) ? 1 / 0.75 : 0;
+    };
     sum += factor(one);
     both_dropped += factor(one) + factor(other) == 0 ? 1 : 0;
   }

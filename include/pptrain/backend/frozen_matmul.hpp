@@ -57,8 +57,8 @@ inline constexpr int strip_width = largest_hadamard;
 inline constexpr int group_ranks = 16;
 inline constexpr size_t most_deltas = 3;
 
-/// Whether an int8 matmul can read a norm's input directly, so that the normalized values never exist. The norm's weight
-/// then joins the Hadamard transform, and 1 / rms the row's scale. That needs the range of bf16.
+/// Whether an int8 matmul can read a norm's input directly, so that the normalized values never exist. The norm's
+/// weight then joins the Hadamard transform, and 1 / rms the row's scale. That needs the range of bf16.
 inline bool can_fold(const Norm& norm, DType precision, int64_t rank_groups) {
   return precision == DType::bf16 && !norm.centered && norm.weight.columns % strip_width == 0 &&
          rank_groups <= static_cast<int64_t>(most_deltas);

@@ -40,13 +40,14 @@ struct Rope {
   bool interleaved = false;  ///< neighbouring columns form the pairs, instead of the two halves
 };
 
-/// What lies between the matmul that gives Q, K and V, and attention. Each part may be absent, and they run in this order.
+/// What lies between the matmul that gives Q, K and V, and attention. Each part may be absent, and they run in this
+/// order.
 struct HeadTransform {
   HeadShape heads;
   bool values_from_keys = false;  ///< the input has no value heads, and its key heads stand in for them
   Norm norm{};                    ///< with a row of weights for each head. Heads past its last row pass unchanged.
   Rope rope{};                    ///< of queries and keys
-  float query_beta = 0;  ///< queries are multiplied by query_factor(query_beta, position / query_period)
+  float query_beta = 0;           ///< queries are multiplied by query_factor(query_beta, position / query_period)
   int query_period = 1;
   Tensor positions{};
 };

@@ -44,7 +44,8 @@ struct DropoutMask {
     return tensor.with(uint64_t{token_key} << 32U | column_group).bits;
   }
   PPTRAIN_SHARED bool keeps(uint64_t drawn, int member) const {
-    return (static_cast<uint32_t>(drawn >> (16 * member)) & 0xffffU) >= static_cast<uint32_t>(ceilf(probability * 65536));
+    return (static_cast<uint32_t>(drawn >> (16 * member)) & 0xffffU) >=
+           static_cast<uint32_t>(ceilf(probability * 65536));
   }
 };
 

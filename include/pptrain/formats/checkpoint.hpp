@@ -45,8 +45,8 @@ inline constexpr const char* revision_key = "Hub revision";
 struct RunRecord {
   Progress progress;
   Identity identity;
-  std::string metrics;                 ///< the content of metrics.jsonl
-  std::vector<uint8_t> int8_choice{};  ///< by matmul and direction; empty if the run is exact
+  std::string metrics;                     ///< the content of metrics.jsonl
+  std::vector<uint8_t> int8_choice{};      ///< by matmul and direction; empty if the run is exact
   std::vector<double> reference_losses{};  ///< DPO's, by answer; 0 where it is not known yet
 };
 

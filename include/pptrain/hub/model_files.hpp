@@ -14,7 +14,8 @@ inline constexpr std::array tokenizer_file_names{"tokenizer.json", "tokenizer_co
 
 /// The other files beside config.json and the weights that some command reads, or passes on to its output.
 inline constexpr std::array companion_file_names{"generation_config.json", "tokenizer.model",
-                                                 "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"};
+                                                 "preprocessor_config.json", "processor_config.json",
+                                                 "video_preprocessor_config.json"};
 
 /// The files of one model, which may have to be downloaded first.
 class ModelFiles {
