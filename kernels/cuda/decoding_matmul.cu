@@ -82,7 +82,7 @@ class LoadedRun {
     for (int i = 0; i < 2 * Tiling::bands; ++i) {
       const int column = first_column + 8 * i + lane() / 4;
       const bool exists = chunk < job.chunks && column < job.columns;
-      if (exists) codes_[i] = ptx::load_streaming(&job.codes[column][chunk * (chunk_depth / 2)]);
+      if (exists) codes_[i] = ptx::load_streaming(&job.codes[column][int64_t{chunk} * (chunk_depth / 2)]);
       scales_[i] = 0;
       if (exists && job.wide_scales.data) scales_[i] = job.wide_scales[column][chunk / 2];
       if (exists && !job.wide_scales.data) scales_[i] = static_cast<uint16_t>(job.narrow_scales[column][chunk / 2]);
@@ -169,6 +169,16 @@ PPTRAIN_DEVICE void add_warp_sums(const FewRowsJob& job, int first_column,
   }
 }
 
+/// Each byte's pair of levels, once for each lane's bank.
+template <int threads>
+PPTRAIN_DEVICE void fill_byte_table(uint4* table, const NibbleCodes& format) {
+  for (unsigned i = threadIdx.x; i < 256 * warp_size / 4; i += threads) {
+    uint32_t pairs[4];
+    format.decode(i / (warp_size / 4), pairs);
+    table[i] = {pairs[0], pairs[0], pairs[0], pairs[0]};
+  }
+}
+
 template <class Tiling>
 __global__ void __launch_bounds__(Tiling::threads, Tiling::blocks) few_rows_kernel(const FewRowsJob job) {
   if (!Tiling::is_f16 && ptx::is_turing()) return;  // it has no bf16
@@ -181,17 +191,13 @@ __global__ void __launch_bounds__(Tiling::threads, Tiling::blocks) few_rows_kern
 
   const NibbleCodes format = job.format.pinned();
   uint4* table = shared_memory<typename Tiling::Memory>()->table;
-  for (unsigned i = threadIdx.x; Tiling::has_table && i < 256 * warp_size / 4; i += Tiling::threads) {
-    uint32_t pairs[4];
-    format.decode(i / (warp_size / 4), pairs);
-    table[i] = {pairs[0], pairs[0], pairs[0], pairs[0]};
-  }
+  if (Tiling::has_table) fill_byte_table<Tiling::threads>(table, format);
   __syncthreads();
   const uint32_t own_bank = ptx::shared_address(table) + lane() * sizeof(uint32_t);
   const auto decode = [&](uint32_t word, uint32_t(&pairs)[4]) {
-    if (!Tiling::has_table) format.decode(word, pairs);
+    if (!Tiling::has_table) return format.decode(word, pairs);
 #pragma unroll
-    for (int byte = 0; byte < (Tiling::has_table ? 4 : 0); ++byte)  // one instruction adds 128 times the byte
+    for (int byte = 0; byte < 4; ++byte)  // one instruction adds 128 times the byte
       pairs[byte] = *static_cast<const uint32_t*>(ptx::shared_pointer(__dp4a(word, 128U << (8 * byte), own_bank)));
   };
 
@@ -199,11 +205,13 @@ __global__ void __launch_bounds__(Tiling::threads, Tiling::blocks) few_rows_kern
     float sums[Tiling::tiles][Tiling::bands][4] = {};
     for (int first = 0; first < job.runs; first += runs_at_once) {
       const bool is_last = first + runs_at_once >= job.runs;
+      const int next_column = is_last ? column + step : column;
+      const int next_first = is_last ? 0 : first + runs_at_once;
 #pragma unroll
       for (int turn = 0; turn < Tiling::ahead; ++turn) {
         const int own = turn * Tiling::warps + warp();
         if (first + own < job.runs) ring[turn].multiply(job, first + own, decode, sums);
-        ring[turn].load(job, is_last ? column + step : column, is_last ? own : first + runs_at_once + own);
+        ring[turn].load(job, next_column, next_first + own);
       }
     }
     add_warp_sums<Tiling>(job, column, sums);

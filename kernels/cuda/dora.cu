@@ -23,21 +23,22 @@ __global__ void amplify_kernel(Cells cells, Rows<const Half> input, Rows<const f
 }
 
 constexpr unsigned strip_vectors = 4;
-constexpr unsigned strip_threads = 256;
+constexpr unsigned column_dot_threads = 256;
 
 /// A block takes a strip of columns, in which each thread adds up every 64th row of one vector.
 __global__ void column_dots_kernel(Rows<const Half> left, Rows<const Half> right, int rows, unsigned columns,
                                    Rows<const float> factors, Rows<float> sums) {
   const unsigned column = (blockIdx.x * strip_vectors + threadIdx.x % strip_vectors) * vector_size;
   Vector sum{};
-  for (int row = threadIdx.x / strip_vectors; row < rows && column < columns; row += strip_threads / strip_vectors) {
+  for (int row = threadIdx.x / strip_vectors; row < rows && column < columns;
+       row += column_dot_threads / strip_vectors) {
     sum = sum + load(left[row] + column) * load(right[row] + column);
   }
   auto* by_thread = shared_memory<Vector>();
   by_thread[threadIdx.x] = sum;
   __syncthreads();
   if (threadIdx.x >= strip_vectors || column >= columns) return;
-  for (unsigned other = threadIdx.x + strip_vectors; other < strip_threads; other += strip_vectors)
+  for (unsigned other = threadIdx.x + strip_vectors; other < column_dot_threads; other += strip_vectors)
     sum = sum + by_thread[other];
   store(sums[0] + column, load(sums[0] + column) + sum * load(factors[0] + column));
 }
@@ -56,8 +57,9 @@ void CudaBackend::amplify(const Tensor& input, const Tensor& factors, const Tens
 
 void CudaBackend::add_column_dots(const Tensor& left, const Tensor& right, const Tensor& factors, const Tensor& sums) {
   const auto strips = static_cast<unsigned>(divide_up(left.columns, int64_t{strip_vectors} * vector_size));
-  launch(column_dots_kernel, {"adding up columns", stream(), strips, strip_threads, strip_threads * sizeof(Vector)},
-         left, right, left.rows, left.columns, factors, sums);
+  launch(column_dots_kernel,
+         {"adding up columns", stream(), strips, column_dot_threads, column_dot_threads * sizeof(Vector)}, left, right,
+         left.rows, left.columns, factors, sums);
 }
 
 }  // namespace pptrain::cuda

@@ -348,7 +348,7 @@ class GeneralReader {
 /// The deltas in groups of ranks, if a ThinReader with at most `most_groups` can take the epilogue of `results` parts.
 inline std::optional<std::vector<LoraDelta>> thin_deltas(const Epilogue& epilogue, int results,
                                                          size_t most_groups = 1) {
-  const auto groups = rank_groups(epilogue.deltas, [](const LoraDelta& delta, const auto& ranks) {
+  auto groups = rank_groups(epilogue.deltas, [](const LoraDelta& delta, const auto& ranks) {
     return LoraDelta{ranks(delta.low), ranks(delta.factor), delta.first_column, delta.mask,
                      ranks(delta.factor_gradient)};
   });

@@ -206,7 +206,7 @@ PPTRAIN_DEVICE void multiply_half(float (&sums)[runs][2][4], const uint32_t (&we
     const uint4 row = stage.input[64 * run + own];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const auto& even = weights[i % 2 * 2];
+      const auto& even = weights[(i % 2) << 1];
       const auto& odd = weights[i % 2 * 2 + 1];
       const int pair = i / 2 * 2;
       ptx::mma<false>(sums[run][i % 2], {even[pair], odd[pair], even[pair + 1], odd[pair + 1]},

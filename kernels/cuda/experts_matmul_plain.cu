@@ -184,8 +184,9 @@ PPTRAIN_DEVICE void scale_into(WarpResult<runs, 32, 2>& result, const int32_t (&
   for (int run = 0; run < runs; ++run) {
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
+      const int sum = sums[run][i / 4][i % 4];
       result.sums[run][i / 4][i % 4] =
-          static_cast<float>(sums[run][i / 4][i % 4]) * column_scales[i / 8][i / 2 % 4] * row_scales[run][i % 2];
+          static_cast<float>(sum) * column_scales[i / 8][i / 2 % 4] * row_scales[run][i % 2];
     }
   }
 }

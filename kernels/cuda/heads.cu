@@ -33,7 +33,7 @@ class RopeLane {
   /// It looks up the next tile's row now, so that no copy waits for its address.
   PPTRAIN_DEVICE void fetch_angles(Half* angles, int row, int side) {
     const float* source = rope_.table.at(table_rows_[side], 4 * lane());
-    if (4 * lane() < rope_.head_size) start_copy(angles + lane() * vector_size, source);
+    if (4 * lane() < rope_.head_size) start_copy(angles + size_t{vector_size} * lane(), source);
     table_rows_[side] = rope_.table_rows.data[static_cast<uint32_t>(Min()(row + place_.row_step, place_.end_row - 1))];
   }
 

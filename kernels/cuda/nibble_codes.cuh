@@ -36,7 +36,7 @@ class NibbleCodes {
   PPTRAIN_DEVICE NibbleCodes pinned() const {
     NibbleCodes own = *this;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) own.level_bytes_[i / 2][i % 2 * 2] += threadIdx.y;
+    for (int i = 0; i < 4; ++i) own.level_bytes_[i / 2][(i % 2) << 1] += threadIdx.y;
     return own;
   }
 

@@ -7,7 +7,7 @@ namespace {
 constexpr unsigned sum_threads = 256;
 constexpr int64_t most_partial_sums = 1024;
 
-__global__ void partial_sums_kernel(const float* values, int64_t count, Summand summand, double* partial_sums) {
+__global__ void block_sums_kernel(const float* values, int64_t count, Summand summand, double* partial_sums) {
   double sum = 0;
   for (int64_t i = blockIdx.x * sum_threads + threadIdx.x; i < count; i += int64_t{gridDim.x} * sum_threads) {
     const double value = values[i];
@@ -46,7 +46,7 @@ __global__ void update_kernel(int64_t count, Rows<float> master, Rows<float> gra
 void CudaBackend::accumulate(const Tensor& values, Summand summand, const Tensor& total) {
   const auto blocks = static_cast<unsigned>(std::min(divide_up(values.columns, 16 * kibibyte), most_partial_sums));
   auto* partial_sums = reinterpret_cast<double*>(workspace_.get());
-  launch(partial_sums_kernel, {"summing parts", stream(), blocks, sum_threads, block_reduction_bytes},
+  launch(block_sums_kernel, {"summing parts", stream(), blocks, sum_threads, block_reduction_bytes},
          values.row<float>(), values.columns, summand, partial_sums);
   launch(total_kernel, {"summing", stream(), 1, warp_size}, partial_sums, blocks, total.row<double>());
 }

@@ -95,6 +95,14 @@ PPTRAIN_DEVICE uint32_t largest_in_transform(float scale, int size) {
   return largest;
 }
 
+/// The scale of this lane's weights, twice, from the lane that has prepared those of their block.
+template <int scales_per_block>
+PPTRAIN_DEVICE uint32_t scale_from(int owner, uint32_t scale_pair) {
+  const uint32_t pair = __shfl_sync(all_lanes, scale_pair, owner);
+  if constexpr (scales_per_block == 1) return pair;
+  return ptx::permute_bytes(pair, 0, lane() % lanes_per_block < lanes_per_block / 2 ? 0x1010 : 0x3232);
+}
+
 /// The matrix is one flat run of blocks. A warp takes 32 at a time, and each lane prepares the scale of one.
 template <class Format, class Stored, Output output>
 __global__ void __launch_bounds__(row_threads, row_blocks_per_processor<Format>)
@@ -145,9 +153,7 @@ __global__ void __launch_bounds__(row_threads, row_blocks_per_processor<Format>)
     for (int i = 0; i < lanes_per_block; ++i) {
       constexpr int at_once = warp_size / lanes_per_block;
       const int owner = i * at_once + lane() / lanes_per_block;
-      uint32_t own_scale = __shfl_sync(all_lanes, scale_pair, owner);
-      if constexpr (scales_per_block == 2)
-        own_scale = ptx::permute_bytes(own_scale, 0, lane() % lanes_per_block < lanes_per_block / 2 ? 0x1010 : 0x3232);
+      const uint32_t own_scale = scale_from<scales_per_block>(owner, scale_pair);
       const float own_factor = __shfl_sync(all_lanes, factor, owner);
       Pairs weights;
 #pragma unroll

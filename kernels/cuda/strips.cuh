@@ -99,7 +99,7 @@ class ColumnSums {
     ptx::load_matrices_transposed(ranks, &low[lane() % 16][first_rank + lane() / 16 * 8]);
 #pragma unroll
     for (int i = 0; i < 2 * tiles; ++i)
-      mma<is_f16>(sums_[i / 2][i % 2], transposed[i / 2], ranks[i % 2 * 2], ranks[i % 2 * 2 + 1]);
+      mma<is_f16>(sums_[i / 2][i % 2], transposed[i / 2], ranks[(i % 2) << 1], ranks[i % 2 * 2 + 1]);
   }
 
   /// A row of 16 ranks for each of the first `count` columns.

@@ -10,7 +10,11 @@ namespace {
 // docs/tuning.md has the study behind these.
 constexpr int64_t least_steps_in_epoch = 50;
 constexpr int64_t wanted_steps = 150;
-constexpr int64_t most_automatic_epochs = 4;
+
+int64_t most_automatic_epochs(const ExampleSource& examples) {
+  const bool are_pairs = halves_of(examples.select(std::vector<int64_t>{0})[0]).size() == 2;
+  return are_pairs ? 1 : 4;
+}
 
 int64_t nearest_power_of_two(double value, int64_t least) {
   return std::clamp(int64_t{1} << std::llround(std::log2(std::max(value, 1.0))), least, largest_automatic_step);
@@ -56,7 +60,7 @@ StepPlan::StepPlan(const ExampleSource& examples, const TrainSettings& settings,
       current_(plan_epoch(0, 0)) {
   if (settings.steps) return;
   epochs_ = settings.epochs.value_or(
-      std::min(divide_up(wanted_steps, std::ssize(current_.step_ends)), most_automatic_epochs));
+      std::min(divide_up(wanted_steps, std::ssize(current_.step_ends)), most_automatic_epochs(examples)));
   for (int epoch = 0; epoch < epochs_; ++epoch) {
     const double share = std::min(1.0, epochs_ - epoch);
     const auto steps = static_cast<double>(plan_epoch(epoch, 0).step_ends.size());

@@ -57,7 +57,7 @@ PricedChoice best_streamed_choice(const CostModel& model, const std::vector<Laye
     choice.streamed = fewest_streamed(model, budget, choice);
     choices.push_back(priced(model, budget, choice));
   }
-  const PricedChoice fastest = std::ranges::min(choices, {}, &PricedChoice::cost);
+  PricedChoice fastest = std::ranges::min(choices, {}, &PricedChoice::cost);
   if (fastest.cost >= does_not_fit) return fastest;
   std::erase_if(choices, [&](const PricedChoice& other) { return other.cost > least_gain * fastest.cost; });
   return std::ranges::min(choices, {}, [](const PricedChoice& other) { return other.choice.streamed; });
@@ -75,7 +75,7 @@ PricedChoice best_choice(const CostModel& model, const std::vector<LayerRange>& 
     if (own.cost < most_frugal.cost) most_frugal = own;
   }
   if (budget.host.streaming != Streaming::as_needed) return most_frugal;
-  const PricedChoice streamed = best_streamed_choice(model, ranges, budget);
+  PricedChoice streamed = best_streamed_choice(model, ranges, budget);
   return streamed.cost < most_frugal.cost ? streamed : most_frugal;
 }
 

@@ -5,10 +5,10 @@
 namespace pptrain {
 namespace {
 
-/// docs/tuning.md has the study behind these. A narrow model needs a higher rate.
+/// docs/tuning.md has the study behind these. A narrow model needs a higher rate, but DPO soon does harm.
 double automatic_rate(bool pairs, int64_t width) {
-  const double factor = width >= 1536 ? 1 : width >= 768 ? 2 : 4;
-  return factor * (pairs ? 5e-5 : 2e-4);
+  if (pairs) return 1e-5;
+  return width >= 1536 ? 2e-4 : width >= 768 ? 4e-4 : 8e-4;
 }
 
 void settle_batch(const Dataset& data, const Identity& stored, Config& config) {

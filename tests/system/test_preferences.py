@@ -84,6 +84,12 @@ def test_loss_and_gradients_equal_pytorch(tmp_path, chat_model, device, ranks, s
     assert last == pytest.approx(dpo_figures(adapted, job.dump())["loss"].item(), abs=loss_bound * loss.item())
 
 
+def test_pairs_get_one_epoch_at_a_low_rate(tmp_path, chat_model):
+    job = Job(tmp_path, {"model.path": chat_model, "data.path": write_jsonl(tmp_path / "pairs.jsonl", PAIRS)})
+    rows = read_metrics(job.train(train__epochs=None, optimizer__learning_rate=None))
+    assert rows[-1]["epoch"] == 1 and max(row["learning_rate"] for row in rows) == 1e-5
+
+
 def test_the_reference_is_worked_out_once_and_kept_in_the_checkpoint(tmp_path, chat_model):
     settings = {"model.path": chat_model, "data.path": write_jsonl(tmp_path / "pairs.jsonl", PAIRS)}
     job = Job(tmp_path, {**settings, "train.examples_per_step": 2, "train.epochs": 2})
