@@ -194,10 +194,11 @@ __global__ void __launch_bounds__(Tiling::threads, Tiling::blocks) few_rows_kern
   if (Tiling::has_table) fill_byte_table<Tiling::threads>(table, format);
   __syncthreads();
   const uint32_t own_bank = ptx::shared_address(table) + lane() * sizeof(uint32_t);
+  constexpr int looked_up = Tiling::has_table ? 4 : 0;
   const auto decode = [&](uint32_t word, uint32_t(&pairs)[4]) {
-    if (!Tiling::has_table) return format.decode(word, pairs);
+    if (!Tiling::has_table) format.decode(word, pairs);
 #pragma unroll
-    for (int byte = 0; byte < 4; ++byte)  // one instruction adds 128 times the byte
+    for (int byte = 0; byte < looked_up; ++byte)  // one instruction adds 128 times the byte
       pairs[byte] = *static_cast<const uint32_t*>(ptx::shared_pointer(__dp4a(word, 128U << (8 * byte), own_bank)));
   };
 

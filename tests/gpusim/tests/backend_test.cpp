@@ -154,10 +154,12 @@ TEST_CASE("a step waits for the device once and allocates nothing, however many 
                       .ranks = {0},
                       .ranges = {{0, 0, 2}},
                       .recompute = {RecomputePolicy::keep, RecomputePolicy::offload},
+                      .streamed_layers = {},
                       .memory_options = {{true, mebibyte, 128}},
                       .micro_batch_tokens = 100,
                       .token_capacity = 128,
-                      .token_multiple = 128};
+                      .token_multiple = 128,
+                      .cache = {}};
   const World world(300);
   const Device device(1);
   const auto transport = make_mpi_transport(world, *device.backend);
