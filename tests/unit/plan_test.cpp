@@ -138,7 +138,8 @@ TEST_CASE("on small cases the planner equals a brute-force search") {
   std::mt19937 chance(6);
   std::array<int, 2> by_outcome{};
   for (int trial = 0; trial < 200; ++trial) {
-    const PlanRequest request = random_request(chance);
+    PlanRequest request = random_request(chance);
+    request.int8_head = false;  // spare memory decides that, and not the search
     const int64_t usual_tokens = traits_of(request.machines.device).micro_batch_tokens;
     double exact = INFINITY;
     double int8 = INFINITY;
