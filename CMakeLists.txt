@@ -95,7 +95,7 @@ if(with_cuda)
   add_library(pptrain_device OBJECT ${cuda_kernel_sources})
   target_include_directories(pptrain_device PRIVATE kernels/cuda)
   target_link_libraries(pptrain_device PUBLIC pptrain_headers CUDA::cudart_static)
-  target_compile_options(pptrain_device PRIVATE -lineinfo "$<$<BOOL:${PPTRAIN_WERROR}>:--Werror=all-warnings>")
+  target_compile_options(pptrain_device PRIVATE "$<$<BOOL:${PPTRAIN_WERROR}>:--Werror=all-warnings>")
   # Some kernels fill the registers by design. For them, tools/kernel_figures.py allows a few bytes of spill.
   set(never_spilling ${cuda_kernel_sources})
   list(FILTER never_spilling EXCLUDE REGEX "/(attention_(forward|query_gradient|key_gradient)|delta_rule_gradients).cu$")

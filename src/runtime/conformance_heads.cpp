@@ -41,7 +41,7 @@ Matrix at_positions(const HeadsCase& shape, const Matrix& qkv, const Matrix& tab
 
 void check_transform(Trial& trial, int64_t rows, const HeadsCase& shape, bool thin) {
   const HeadShape& heads = shape.heads;
-  trial.begin(fmt::format("{} + {} heads of {} over {} tokens, {} under a norm, {} columns under RoPE",
+  trial.begin(fmt::format("RoPE and norms on {} + {} heads of {} over {} tokens, {} under a norm, {} columns rotated",
                           heads.query_heads, heads.key_heads, heads.size, rows, shape.normalized_heads,
                           shape.rotary_width));
   const int64_t width = heads.qkv_width();

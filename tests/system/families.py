@@ -75,6 +75,10 @@ def save_random(model, folder, **options):
     trained_buffers = (own for name, own in model.named_buffers() if name.endswith(("layer_scalar", "correction_bias")))
     for weight in [*model.parameters(), *trained_buffers]:
         weight.data = torch.randn_like(weight) * (weight.shape[-1] ** -0.5 if weight.dim() > 1 else 0.2) + weight.data
+    for name, weight in model.named_parameters():
+        # Gemma 4 does not scale its scores. With this norm near 1, its softmax would magnify every rounding.
+        if model.config.model_type.startswith("gemma4") and name.endswith("q_norm.weight"):
+            weight.data *= len(weight) ** -0.5
     model.bfloat16().save_pretrained(folder, max_shard_size="300KB", **options)
     return folder
 

@@ -35,7 +35,7 @@ def test_int8_agrees_with_peft(tmp_path, exact, device, layout):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_int8_with_dropout_is_close_to_exact(tmp_path, exact, device):
-    job = Job(tmp_path, {**exact.settings, "lora.dropout": 0.3, "train.steps": 1})
+    job = Job(tmp_path, {**exact.settings, "lora.dropout": 0.3, "train.epochs": None, "train.steps": 1})
     wanted, got = read_metrics(job.train()), read_metrics(job.train(device=device, model__matmul="int8"))
     assert [row["grad_norm"] for row in got] == pytest.approx([row["grad_norm"] for row in wanted], rel=3e-2)
     assert "int8_share" not in wanted[0]
@@ -67,7 +67,9 @@ def test_folded_norms_agree_with_peft_and_with_their_recomputation(tmp_path, wid
 )
 def test_any_adapter_passes_the_folded_norms(tmp_path, wide, adapter):
     settings = {key: value for key, value in wide.settings.items() if not key.startswith("lora.")}
-    job = Job(tmp_path, {**settings, "train.steps": 2, "optimizer.learning_rate": 0.01, **adapter})
+    job = Job(
+        tmp_path, {**settings, "train.epochs": None, "train.steps": 2, "optimizer.learning_rate": 0.01, **adapter}
+    )
     wanted, got = read_metrics(job.train()), read_metrics(job.train(device="cuda", model__matmul="int8"))
     assert [row["grad_norm"] for row in got] == pytest.approx([row["grad_norm"] for row in wanted], rel=3e-2)
 

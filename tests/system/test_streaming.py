@@ -97,7 +97,7 @@ def test_the_largest_jobs_run_dry_at_their_planned_memory(job, tmp_path, model, 
     job.settings.update({"train.max_length": 2048 if cards == 1 else 4096, "train.examples_per_step": 8})
     stages = json.loads(job.run("plan", "--json", "--gpus", f"{cards}x24GiB").stdout)["stages"]
     env = {"GPUSIM_CARDS": f"{cards}*89:24576", "GPUSIM_DRY": "1", "GPUSIM_REPORT": str(tmp_path / "report")}
-    job.run("bench", device="cuda", ranks=cards, env={**env, "GPUSIM_HOST_MIB": "256000"})
+    job.run("bench", "--batch", "0", device="cuda", ranks=cards, env={**env, "GPUSIM_HOST_MIB": "256000"})
     for rank, stage in enumerate(stages):
         report = json.loads((tmp_path / f"report.{rank}").read_text())
         assert report["peak_bytes"] - WORKSPACE == stage["arena_bytes"]
