@@ -1,4 +1,4 @@
-"""Prints the tables of docs/kernels.md: what nvcc made of the hot kernels, beside the prototypes that were timed.
+"""Prints tables of docs/performance.md: what nvcc made of the hot kernels, beside the prototypes that were timed.
 
     python3 tools/kernel_figures.py [build]
 
