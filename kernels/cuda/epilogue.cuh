@@ -43,9 +43,9 @@ struct StripLane {
 };
 
 template <class Operation, class = void>
-constexpr int operand_count = 0;
+inline constexpr int operand_count = 0;
 template <class Operation>
-constexpr int operand_count<Operation, std::void_t<decltype(Operation::operands)>> =
+inline constexpr int operand_count<Operation, std::void_t<decltype(Operation::operands)>> =
     std::extent_v<decltype(Operation::operands)>;
 
 template <class Operation, class Reader>
